@@ -1,0 +1,64 @@
+package idempotency
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"embed"
+	"errors"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// Migrations creates this package's tables. The files are in goose's format.
+//
+//go:embed migrations
+var Migrations embed.FS
+
+// Config describes one consumer.
+type Config struct {
+	// DB is PostgreSQL, with Migrations applied. Required.
+	DB *sql.DB
+
+	// Consumer scopes the markers. Default: the handler's name on the router.
+	// Under a new name, every message is new again.
+	Consumer string
+
+	// Marker says what identifies a message. Default: its UUID.
+	Marker func(*message.Message) Marker
+
+	// Emit stores the messages that the handler returned, in an outbox. Without
+	// it such a handler fails: the router would publish them after the commit,
+	// and a crash in between would lose them for good.
+	Emit func(ctx context.Context, tx *sql.Tx, emitted ...*message.Message) error
+
+	// BeforeCommit, if set, runs last in the transaction, for duplicates too.
+	// fresh[i] is false if msgs[i] was one.
+	BeforeCommit func(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool) error
+}
+
+func (c Config) consumer(ctx context.Context) string {
+	return cmp.Or(c.Consumer, message.HandlerNameFromCtx(ctx))
+}
+
+func (c Config) marker(msg *message.Message) Marker {
+	if c.Marker == nil {
+		return Marker{ID: msg.UUID}
+	}
+	return c.Marker(msg)
+}
+
+func (c Config) finish(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool, emitted []*message.Message) error {
+	if len(emitted) > 0 {
+		if c.Emit == nil {
+			return errors.New("the handler returned messages, which a crash could lose: set idempotency.Config.Emit")
+		}
+		if err := c.Emit(ctx, tx, emitted...); err != nil {
+			return err
+		}
+	}
+	if c.BeforeCommit == nil {
+		return nil
+	}
+	return c.BeforeCommit(ctx, tx, msgs, fresh)
+}

@@ -1,0 +1,146 @@
+package idempotency
+
+import (
+	"context"
+	"crypto/sha256"
+	"database/sql"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/lib/pq"
+)
+
+// Trying again does not help with these errors.
+var (
+	ErrNoID     = errors.New("the message has no id")
+	ErrConflict = errors.New("conflict: this key was already processed with different content")
+	ErrTooOld   = errors.New("too old: the message is dated no later than markers that were pruned, so it may be a duplicate")
+)
+
+// Marker is what a consumer remembers of a message.
+type Marker struct {
+	// ID is the event id or a business key: any bytes, but not empty.
+	ID string
+	// Fingerprint is a hash of the content. Zero matches any.
+	Fingerprint int64
+	// OccurredAt is the message's date. Without one, a copy that comes after
+	// the marker was pruned is applied again.
+	OccurredAt time.Time
+	// Forever exempts the marker from pruning.
+	Forever bool
+	// Force accepts a message that would be ErrTooOld.
+	Force bool
+}
+
+// Claim inserts markers and reports which were not there yet. Of two copies in
+// one call the first is fresh. After an error, roll tx back.
+func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) (fresh []bool, err error) {
+	if consumer == "" {
+		return nil, errors.New("no consumer name: set idempotency.Config.Consumer")
+	}
+	var (
+		ids, dates   pq.StringArray
+		fingerprints pq.Int64Array
+		forever      pq.BoolArray
+	)
+	for _, m := range markers {
+		if m.ID == "" {
+			return nil, ErrNoID
+		}
+		ids, dates = append(ids, StoredID(m.ID)), append(dates, m.date())
+		fingerprints, forever = append(fingerprints, m.Fingerprint), append(forever, m.Forever)
+	}
+	// In id order, so that two batches cannot deadlock.
+	inserted, err := fingerprintsByID(ctx, tx, `
+		INSERT INTO processed_messages (consumer, message_id, occurred_at, fingerprint, forever)
+		SELECT $1, id, nullif(date, '')::timestamptz, fingerprint, forever
+		FROM unnest($2::text[], $3::text[], $4::bigint[], $5::boolean[]) WITH ORDINALITY AS m (id, date, fingerprint, forever, n)
+		ORDER BY id COLLATE "C", n
+		ON CONFLICT DO NOTHING
+		RETURNING message_id, fingerprint`, consumer, ids, dates, fingerprints, forever)
+	if err != nil {
+		return nil, fmt.Errorf("insert the marker: %w", err)
+	}
+
+	fresh = make([]bool, len(markers))
+	var news, copies []Marker
+	for i, m := range markers {
+		if _, fresh[i] = inserted[ids[i]]; fresh[i] {
+			delete(inserted, ids[i])
+			news = append(news, m)
+		} else {
+			copies = append(copies, m)
+		}
+	}
+	if err := checkCopies(ctx, tx, consumer, copies); err != nil {
+		return nil, err
+	}
+	return fresh, checkHorizon(ctx, tx, consumer, news)
+}
+
+// checkCopies fails if a copy's content differs from its marker's. It also moves
+// the marker's date up to the copy's, so that the horizon will cover both.
+func checkCopies(ctx context.Context, tx *sql.Tx, consumer string, copies []Marker) error {
+	if len(copies) == 0 {
+		return nil
+	}
+	var ids, dates pq.StringArray
+	for _, m := range copies {
+		ids, dates = append(ids, StoredID(m.ID)), append(dates, m.date())
+	}
+	stored, err := fingerprintsByID(ctx, tx, `
+		WITH redated AS (
+			UPDATE processed_messages p SET occurred_at = c.date
+			FROM (SELECT id, max(nullif(date, '')::timestamptz) AS date
+			      FROM unnest($2::text[], $3::text[]) AS c (id, date) GROUP BY id) c
+			WHERE consumer = $1 AND message_id = ANY($2) AND message_id = c.id
+			  AND NOT forever AND c.date > coalesce(occurred_at, processed_at))
+		SELECT message_id, fingerprint FROM processed_messages WHERE consumer = $1 AND message_id = ANY($2)`,
+		consumer, ids, dates)
+	if err != nil {
+		return fmt.Errorf("read the marker: %w", err)
+	}
+	for i, m := range copies {
+		if first := stored[ids[i]]; first != 0 && m.Fingerprint != 0 && first != m.Fingerprint {
+			return ErrConflict
+		}
+	}
+	return nil
+}
+
+func fingerprintsByID(ctx context.Context, tx *sql.Tx, query string, args ...any) (map[string]int64, error) {
+	rows, err := tx.QueryContext(ctx, query, args...)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	found := map[string]int64{}
+	var id string
+	var fingerprint int64
+	for rows.Next() {
+		if err := rows.Scan(&id, &fingerprint); err != nil {
+			return nil, err
+		}
+		found[id] = fingerprint
+	}
+	return found, rows.Err()
+}
+
+func (m Marker) date() string {
+	if m.OccurredAt.IsZero() {
+		return ""
+	}
+	return m.OccurredAt.UTC().Truncate(time.Microsecond).Format(time.RFC3339Nano)
+}
+
+// StoredID returns id as it stands in processed_messages: unchanged, or hashed
+// if a text index could not hold it or if it could be taken for such a hash.
+func StoredID(id string) string {
+	if len(id) <= 512 && utf8.ValidString(id) && !strings.Contains(id, "\x00") && !strings.HasPrefix(id, "sha256:") {
+		return id
+	}
+	return fmt.Sprintf("sha256:%x", sha256.Sum256([]byte(id)))
+}

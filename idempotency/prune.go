@@ -1,0 +1,76 @@
+package idempotency
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// Each step is one short statement over 2,000 rows. It does nothing while
+// another replica is in a step of its own.
+const (
+	myTurn = `(SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' pruning', 0)))`
+	cutoff = `now() - make_interval(secs => $1)`
+	oldest = `FROM processed_messages WHERE ` + myTurn + ` AND NOT forever AND greatest(processed_at, occurred_at) < ` + cutoff + `
+		ORDER BY greatest(processed_at, occurred_at) LIMIT 2000`
+
+	raiseHorizons = `
+		INSERT INTO prune_horizons AS h
+		SELECT consumer, max(date) FROM (SELECT consumer, coalesce(occurred_at, processed_at) AS date ` + oldest + `) old GROUP BY consumer
+		ON CONFLICT (consumer) DO UPDATE SET horizon = excluded.horizon WHERE excluded.horizon > h.horizon`
+	deleteMarkers = `
+		DELETE FROM processed_messages p WHERE ctid = ANY(ARRAY(SELECT ctid ` + oldest + ` FOR UPDATE SKIP LOCKED))
+		AND coalesce(occurred_at, processed_at) <= (SELECT horizon FROM prune_horizons WHERE consumer = p.consumer)`
+	deleteKeys = `
+		DELETE FROM idempotency_keys WHERE ctid = ANY(ARRAY(
+			SELECT ctid FROM idempotency_keys WHERE ` + myTurn + ` AND created_at < ` + cutoff + ` ORDER BY created_at LIMIT 2000))`
+)
+
+// Prune deletes markers and HTTP keys that are older than retention, and
+// returns how many. A marker's age counts from its processing or its message's
+// date, whichever is later.
+//
+// A consumer's horizon is committed before the markers behind it are deleted,
+// and Claim reads it after its insert. So a copy finds either the marker or the horizon.
+func Prune(ctx context.Context, db *sql.DB, retention time.Duration) (total int64, err error) {
+	for {
+		before := total
+		for _, step := range []string{raiseHorizons, deleteMarkers, deleteKeys} {
+			result, err := db.ExecContext(ctx, step, retention.Seconds())
+			if err != nil {
+				return total, fmt.Errorf("prune markers: %w", err)
+			}
+			if n, _ := result.RowsAffected(); step != raiseHorizons {
+				total += n
+			}
+		}
+		if total == before {
+			return total, nil
+		}
+	}
+}
+
+// checkHorizon fails if a message that looks new may be a copy of a pruned one.
+func checkHorizon(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) error {
+	var earliest Marker
+	for _, m := range markers {
+		if !m.Forever && !m.Force && !m.OccurredAt.IsZero() && (earliest.ID == "" || m.OccurredAt.Before(earliest.OccurredAt)) {
+			earliest = m
+		}
+	}
+	if earliest.ID == "" {
+		return nil
+	}
+	var horizon time.Time
+	err := tx.QueryRowContext(ctx, `SELECT horizon FROM prune_horizons WHERE consumer = $1 AND horizon >= $2`,
+		consumer, earliest.date()).Scan(&horizon)
+	if errors.Is(err, sql.ErrNoRows) {
+		return nil
+	}
+	if err != nil {
+		return fmt.Errorf("read the pruning horizon: %w", err)
+	}
+	return fmt.Errorf("%w (dated %s, pruned up to %s)", ErrTooOld, earliest.date(), horizon.UTC().Format(time.RFC3339Nano))
+}
