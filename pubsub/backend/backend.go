@@ -1,0 +1,55 @@
+// Package backend is what a broker must provide, and the parts that all brokers share.
+package backend
+
+import (
+	"context"
+	"errors"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// Backend is one kind of broker. Its methods fail while the broker is away;
+// package pubsub tries again.
+type Backend interface {
+	// Declare creates the topic and, unless group is empty, the group's place
+	// on it. What exists is used as it is.
+	Declare(ctx context.Context, topic, group string) error
+
+	// Producer connects for sending to a declared topic.
+	Producer(ctx context.Context, topic string) (Producer, error)
+
+	// Consume feeds out through a [Window] until ctx ends or the connection fails.
+	Consume(ctx context.Context, topic, group string, out chan<- *message.Message) error
+
+	// Backlog counts the messages that wait for the group.
+	Backlog(ctx context.Context, topic, group string) (int64, error)
+
+	// Delete removes a topic, its messages and its groups.
+	Delete(ctx context.Context, topic string, groups []string) error
+
+	Ping(ctx context.Context) error
+	Close() error
+}
+
+// Producer sends to one topic, for one caller at a time.
+type Producer interface {
+	// Send takes up to MaxSend messages. It returns an error for each, nil
+	// only if the broker confirmed that it has stored that message.
+	Send(ctx context.Context, msgs []*message.Message) []error
+	Close() error
+}
+
+// MaxSend is the most messages in one Send.
+const MaxSend = 1000
+
+var (
+	// ErrRefused marks a no that waiting will not change: wrong credentials,
+	// an untrusted certificate, a missing permission.
+	ErrRefused = errors.New("refused")
+
+	// ErrTooLarge marks a message that was too large, or was sent along with one.
+	ErrTooLarge = errors.New("too large for the broker")
+
+	// ErrUnroutable marks a message that no queue would have received.
+	ErrUnroutable = errors.New("unroutable: no queue is bound to the exchange")
+)

@@ -1,0 +1,138 @@
+package backend
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/internal/pause"
+	"example.com/millrace/pubsub/event"
+)
+
+// A window is full at this many unfinished messages, or bytes of them.
+const (
+	WindowMessages = 2000
+	WindowBytes    = 16 << 20
+)
+
+// Window delivers many messages at once, but one at a time per ordering key.
+// Watermill's subscribers deliver one per partition or queue, and its router
+// keeps no order at all.
+type Window struct {
+	ctx     context.Context
+	out     chan<- *message.Message
+	running sync.WaitGroup
+
+	mu              sync.Mutex
+	room            *sync.Cond
+	behind          map[string][]entry // for each key in flight, those that wait for it
+	messages, bytes int
+}
+
+type entry struct {
+	msg   *message.Message
+	size  int
+	acked func()
+}
+
+// NewWindow returns a window that delivers until ctx ends. That also ends the
+// contexts of the messages in flight, which the broker will deliver again.
+func NewWindow(ctx context.Context, out chan<- *message.Message) *Window {
+	w := &Window{ctx: ctx, out: out, behind: map[string][]entry{}}
+	w.room = sync.NewCond(&w.mu)
+	context.AfterFunc(ctx, func() {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.room.Broadcast()
+	})
+	return w
+}
+
+// AwaitRoom blocks while the window is full. It reports false once the window has ended.
+func (w *Window) AwaitRoom() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for w.ctx.Err() == nil && (w.messages >= WindowMessages || w.bytes >= WindowBytes) {
+		w.room.Wait()
+	}
+	return w.ctx.Err() == nil
+}
+
+// Add delivers msg after the earlier ones of its key, and calls acked when it is acked.
+func (w *Window) Add(msg *message.Message, acked func()) {
+	e := entry{msg, len(msg.Payload), acked}
+	for name, value := range msg.Metadata {
+		e.size += len(name) + len(value)
+	}
+	key := msg.Metadata[event.Key]
+	if key == "" {
+		// Only copies wait for each other, so that of two in conflict the first wins.
+		envelope, _ := event.Read(msg)
+		key = envelope.ID
+	}
+
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.messages++
+	w.bytes += e.size
+	if queue, busy := w.behind[key]; busy && key != "" {
+		w.behind[key] = append(queue, e)
+		return
+	}
+	w.behind[key] = nil
+	w.running.Go(func() {
+		for more := true; more && w.deliver(e.msg); {
+			e.acked()
+			e, more = w.next(key, e)
+		}
+	})
+}
+
+// Wait returns when every message is acked, or the window has ended.
+func (w *Window) Wait() { w.running.Wait() }
+
+func (w *Window) next(key string, finished entry) (next entry, ok bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.messages--
+	w.bytes -= finished.size
+	w.room.Broadcast()
+	queue := w.behind[key]
+	if len(queue) == 0 {
+		delete(w.behind, key)
+		return entry{}, false
+	}
+	next, queue[0] = queue[0], entry{}
+	w.behind[key] = queue[1:]
+	return next, true
+}
+
+// deliver resends after a nack from here: requeueing would reorder the key.
+func (w *Window) deliver(msg *message.Message) (acked bool) {
+	ctx, cancel := context.WithCancel(w.ctx)
+	defer cancel()
+	for ctx.Err() == nil {
+		msg.SetContext(ctx)
+		select {
+		case w.out <- msg:
+		case <-ctx.Done():
+			return false
+		}
+		select {
+		case <-msg.Acked():
+			return true
+		case <-msg.Nacked():
+			msg = msg.Copy()
+			pause.For(ctx, 50*time.Millisecond)
+		case <-ctx.Done():
+		}
+	}
+	select {
+	case <-msg.Acked():
+		return true
+	default:
+		return false
+	}
+}

@@ -1,0 +1,113 @@
+// Package deadletter keeps the messages that a consumer gave up on, byte for
+// byte, until they are replayed or discarded.
+package deadletter
+
+import (
+	"context"
+	"crypto/sha256"
+	"database/sql"
+	"embed"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/lib/pq"
+
+	"example.com/millrace/postgres"
+	"example.com/millrace/pubsub/event"
+)
+
+//go:embed migrations
+var migrations embed.FS
+
+// Schema creates the dead_letters table.
+var Schema = postgres.Schema{Name: "deadletter", Files: migrations}
+
+// ErrNotFound is the error for an id that is not parked.
+var ErrNotFound = errors.New("no such dead letter; it may have been replayed or discarded")
+
+// Letter describes a parked message.
+type Letter struct {
+	ID        int64     `json:"id"`
+	Consumer  string    `json:"consumer"`
+	MessageID string    `json:"messageId"`
+	Reason    string    `json:"reason"`
+	Attempts  int       `json:"attempts"`
+	Times     int       `json:"times"`
+	ParkedAt  time.Time `json:"parkedAt"`
+}
+
+const columns = `id, consumer, message_id, reason, attempts, times, parked_at`
+
+func (l *Letter) columns() []any {
+	return []any{&l.ID, &l.Consumer, &l.MessageID, &l.Reason, &l.Attempts, &l.Times, &l.ParkedAt}
+}
+
+// Digest tells one of a consumer's parked messages from another.
+func Digest(eventID string, body []byte) []byte {
+	hash := sha256.New()
+	fmt.Fprintf(hash, "%d:%s", len(eventID), eventID)
+	hash.Write(body)
+	return hash.Sum(nil)
+}
+
+// Park stores msg and returns its row's id. Parking it again updates that row.
+func Park(ctx context.Context, db *sql.DB, consumer, eventID string, msg *message.Message, cause error, attempts int) (id int64, err error) {
+	err = db.QueryRowContext(ctx, `
+		INSERT INTO dead_letters AS d (consumer, message_id, digest, headers, body, reason, attempts) VALUES ($1, $2, $3, $4, $5, $6, $7)
+		ON CONFLICT (consumer, digest) DO UPDATE SET reason = excluded.reason, attempts = greatest(d.attempts, excluded.attempts), times = d.times + 1
+		RETURNING id`,
+		consumer, text(eventID), Digest(eventID, msg.Payload), event.PackHeaders(msg), append([]byte{}, msg.Payload...), text(cause.Error()), attempts).Scan(&id)
+	return id, err
+}
+
+// text makes s fit a text column.
+func text(s string) string {
+	return strings.ToValidUTF8(strings.ReplaceAll(s[:min(len(s), 2000)], "\x00", "\ufffd"), "\ufffd")
+}
+
+// Release deletes the rows of messages that tx has now handled, if there are any.
+func Release(ctx context.Context, tx *sql.Tx, consumer string, digests [][]byte) error {
+	_, err := tx.ExecContext(ctx, `DELETE FROM dead_letters WHERE consumer = $1 AND digest = ANY($2)`, consumer, pq.ByteaArray(digests))
+	return err
+}
+
+// Filter selects dead letters. An empty field matches all.
+type Filter struct {
+	Consumer  string
+	MessageID string
+	After     int64 // the last id of the page before
+	Limit     int   // required
+}
+
+// List returns the matching letters, oldest first.
+func List(ctx context.Context, db *sql.DB, f Filter) ([]Letter, error) {
+	return postgres.Select(ctx, db, (*Letter).columns, `
+		SELECT `+columns+` FROM dead_letters WHERE $1 IN ('', consumer) AND $2 IN ('', message_id) AND id > $3 ORDER BY id LIMIT $4`,
+		text(f.Consumer), text(f.MessageID), f.After, f.Limit)
+}
+
+// Get returns a letter, and its message as it arrived.
+func Get(ctx context.Context, db *sql.DB, id int64) (Letter, *message.Message, error) {
+	var (
+		l       Letter
+		headers string
+		body    []byte
+	)
+	err := db.QueryRowContext(ctx, `SELECT `+columns+`, headers, body FROM dead_letters WHERE id = $1`, id).Scan(append(l.columns(), &headers, &body)...)
+	if errors.Is(err, sql.ErrNoRows) {
+		err = ErrNotFound
+	}
+	return l, event.Unpack(headers, body), err
+}
+
+// Discard deletes a letter for good.
+func Discard(ctx context.Context, db *sql.DB, id int64) error {
+	err := db.QueryRowContext(ctx, `DELETE FROM dead_letters WHERE id = $1 RETURNING id`, id).Scan(&id)
+	if errors.Is(err, sql.ErrNoRows) {
+		return ErrNotFound
+	}
+	return err
+}

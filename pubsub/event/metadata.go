@@ -1,0 +1,97 @@
+package event
+
+import (
+	"fmt"
+	"net/url"
+	"regexp"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// Names in a message's Metadata for what brokers carry outside the headers.
+const (
+	Topic     = "_topic"      // where an emitted message goes
+	Key       = "_key"        // the ordering key: Kafka's record key, AMQP's routing key
+	Timestamp = "_timestamp"  // the broker's date for a received message
+	MessageID = "_message_id" // AMQP's message_id
+
+	uuidHeader = "_watermill_message_uuid"
+)
+
+// Every broker takes what is within these limits, so a swap refuses nothing new.
+const (
+	MaxSize = 960 << 10 // Kafka's default 1 MiB, less room for headers
+	MaxKey  = 255       // an AMQP routing key
+)
+
+var validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$`)
+
+// CheckName refuses a topic, consumer or service name that some broker could not hold.
+func CheckName(name string) error {
+	if !validName.MatchString(name) {
+		return fmt.Errorf("%.120q is not a valid name: use up to 100 letters, digits, dots, dashes and underscores, starting with a letter or digit", name)
+	}
+	return nil
+}
+
+// CheckLimits refuses a message that is too large to send.
+func CheckLimits(msg *message.Message) error {
+	if len(msg.Payload) > MaxSize {
+		return fmt.Errorf("the event is too large: %d bytes, and the limit is %d", len(msg.Payload), MaxSize)
+	}
+	if key := msg.Metadata[Key]; len(key) > MaxKey {
+		return fmt.Errorf("the ordering key is too long: %d bytes, and the limit is %d", len(key), MaxKey)
+	}
+	return nil
+}
+
+// ForWire returns a copy of msg with only the metadata that is sent as headers.
+func ForWire(msg *message.Message) *message.Message {
+	wire := &message.Message{UUID: msg.UUID, Payload: msg.Payload, Metadata: message.Metadata{}}
+	for name, value := range msg.Metadata {
+		if name != Topic && name != Key && name != Timestamp && name != MessageID && name != uuidHeader {
+			wire.Metadata[name] = value
+		}
+	}
+	return wire
+}
+
+// Received records what the broker knows of msg, over any header that claims the same names.
+func Received(msg *message.Message, key, messageID string, at time.Time) {
+	var timestamp string
+	if at.Unix() > 0 {
+		timestamp = at.UTC().Format(time.RFC3339Nano)
+	}
+	for _, field := range [][2]string{{Key, key}, {MessageID, messageID}, {Timestamp, timestamp}} {
+		if field[1] == "" {
+			delete(msg.Metadata, field[0])
+		} else {
+			msg.Metadata[field[0]] = field[1]
+		}
+	}
+}
+
+// PackHeaders returns msg's UUID and metadata for a text column. They are
+// URL-encoded, which unlike JSON keeps every byte.
+func PackHeaders(msg *message.Message) string {
+	values := make(url.Values, len(msg.Metadata)+1)
+	for name, value := range msg.Metadata {
+		values.Set(name, value)
+	}
+	if msg.UUID != "" {
+		values.Set(uuidHeader, msg.UUID)
+	}
+	return values.Encode()
+}
+
+// Unpack rebuilds a message from PackHeaders' text and its body.
+func Unpack(headers string, body []byte) *message.Message {
+	values, _ := url.ParseQuery(headers) // PackHeaders wrote it
+	msg := message.NewMessage(values.Get(uuidHeader), body)
+	values.Del(uuidHeader)
+	for name := range values {
+		msg.Metadata[name] = values.Get(name)
+	}
+	return msg
+}

@@ -1,0 +1,86 @@
+package pubsub
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/pubsub/backend"
+)
+
+// sendTimeout ends the wait for a confirmation. The message may still arrive.
+const sendTimeout = 8 * time.Second
+
+// producer is one topic's connection, so that a stuck topic holds up no other.
+type producer struct {
+	mu   sync.Mutex
+	open backend.Producer
+}
+
+func (p *producer) disconnect() {
+	if p.open != nil {
+		p.open.Close()
+		p.open = nil
+	}
+}
+
+// Publish sends msgs in order, and returns nil if the broker confirmed them all.
+// A message's ordering key is its metadata under event.Key.
+func (b *Broker) Publish(topic string, msgs ...*message.Message) error {
+	for chunk := range slices.Chunk(msgs, backend.MaxSend) {
+		if err := cmp.Or(b.Send(chunk[0].Context(), topic, chunk)...); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Send is Publish for up to backend.MaxSend messages, with a result for each.
+// One that fails does not stop those after it.
+func (b *Broker) Send(ctx context.Context, topic string, msgs []*message.Message) []error {
+	ctx, cancel := context.WithTimeout(ctx, sendTimeout)
+	defer cancel()
+	errs := b.send(ctx, topic, msgs)
+	for i, err := range errs {
+		// A broker refuses a large message's neighbours with it.
+		if errors.Is(err, backend.ErrTooLarge) && len(msgs) > 1 && ctx.Err() == nil {
+			errs[i] = b.send(ctx, topic, msgs[i:i+1])[0]
+		}
+	}
+	return errs
+}
+
+func (b *Broker) send(ctx context.Context, topic string, msgs []*message.Message) []error {
+	b.mu.Lock()
+	p := b.producers[topic]
+	if p == nil && b.producers != nil {
+		p = &producer{}
+		b.producers[topic] = p
+	}
+	b.mu.Unlock()
+	if p == nil {
+		return slices.Repeat([]error{errors.New("the broker is closed")}, len(msgs))
+	}
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.open == nil {
+		err := b.Declare(ctx, topic, "")
+		if err == nil {
+			p.open, err = b.backend.Producer(ctx, b.prefix+topic)
+		}
+		if err != nil {
+			return slices.Repeat([]error{err}, len(msgs))
+		}
+	}
+	errs := p.open.Send(ctx, msgs)
+	if slices.ContainsFunc(errs, func(err error) bool { return err != nil && !errors.Is(err, backend.ErrUnroutable) }) {
+		p.disconnect()
+	}
+	return errs
+}

@@ -1,0 +1,105 @@
+// Package pubsub turns a broker URL into a Watermill publisher and subscribers
+// that lose nothing, keep each key's order, and reconnect by themselves.
+package pubsub
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"sync"
+
+	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/kafka"
+	"example.com/millrace/pubsub/rabbitmq"
+	"example.com/millrace/pubsub/sqlbroker"
+)
+
+// Config says which broker to use.
+type Config struct {
+	// URL begins with kafka://, kafkas://, amqp://, amqps:// or sql://.
+	URL string
+	// TopicPrefix goes before every topic's name on the broker.
+	TopicPrefix string
+	// DB is for sql:// only. Each subscription holds one of its connections, so
+	// it must not be the pool that handlers use.
+	DB *sql.DB
+	// Log gets the outages. Default: slog's default.
+	Log *slog.Logger
+}
+
+// Broker is a message.Publisher, and the source of subscribers.
+type Broker struct {
+	backend backend.Backend
+	name    string
+	prefix  string
+	log     *slog.Logger
+
+	mu        sync.Mutex
+	producers map[string]*producer // nil once closed
+}
+
+// Open checks the URL. It does not connect.
+func Open(cfg Config) (*Broker, error) {
+	b := &Broker{prefix: cfg.TopicPrefix, log: cfg.Log, producers: map[string]*producer{}}
+	if b.log == nil {
+		b.log = slog.Default()
+	}
+	u, err := backend.ParseURL(cfg.URL)
+	if err == nil {
+		b.name = u.Scheme + "://" + strings.Join(u.Hosts, ",")
+		b.log = b.log.With("broker", b.name)
+		switch u.Scheme {
+		case "kafka", "kafkas":
+			b.backend, err = kafka.New(u, b.log)
+		case "amqp", "amqps":
+			b.backend, err = rabbitmq.New(u)
+		case "sql":
+			b.backend, err = sqlbroker.New(u, cfg.DB)
+		default:
+			err = errors.New("the scheme is unknown")
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w; write it like kafka://localhost:9092, amqp://guest:guest@localhost:5672 or sql://", err)
+	}
+	return b, nil
+}
+
+// String returns the scheme and hosts, without credentials.
+func (b *Broker) String() string { return b.name }
+
+// Declare creates the topic and, unless group is empty, the group's queue, if they are missing.
+func (b *Broker) Declare(ctx context.Context, topic, group string) error {
+	return b.backend.Declare(ctx, b.prefix+topic, group)
+}
+
+// Backlog counts the messages that wait for the group. RabbitMQ leaves out
+// those that a running consumer already holds.
+func (b *Broker) Backlog(ctx context.Context, topic, group string) (int64, error) {
+	return b.backend.Backlog(ctx, b.prefix+topic, group)
+}
+
+// Delete removes a topic, its messages and its groups.
+func (b *Broker) Delete(ctx context.Context, topic string, groups ...string) error {
+	return b.backend.Delete(ctx, b.prefix+topic, groups)
+}
+
+// Ping checks that the broker answers.
+func (b *Broker) Ping(ctx context.Context) error { return b.backend.Ping(ctx) }
+
+// Close waits for running sends and disconnects. Close subscribers first.
+func (b *Broker) Close() error {
+	b.mu.Lock()
+	producers := b.producers
+	b.producers = nil
+	b.mu.Unlock()
+	for _, p := range producers {
+		p.mu.Lock()
+		p.disconnect()
+		p.mu.Unlock()
+	}
+	return b.backend.Close()
+}

@@ -1,0 +1,92 @@
+package rabbitmq
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/event"
+)
+
+type producer struct {
+	exchange string
+	conn     *amqp.Connection
+	channel  *amqp.Channel
+	returned chan amqp.Return
+	closed   chan *amqp.Error
+}
+
+func (s *server) Producer(ctx context.Context, topic string) (backend.Producer, error) {
+	conn, err := s.dial(ctx, nil)
+	if err != nil {
+		return nil, err
+	}
+	channel, err := conn.Channel()
+	if err == nil {
+		err = channel.Confirm(false)
+	}
+	if err != nil {
+		return nil, errors.Join(err, hangUp(conn))
+	}
+	return &producer{
+		exchange: topic, conn: conn, channel: channel,
+		returned: channel.NotifyReturn(make(chan amqp.Return, backend.MaxSend)),
+		closed:   channel.NotifyClose(make(chan *amqp.Error, 1)),
+	}, nil
+}
+
+// Send writes every message before it waits for the first confirmation.
+func (p *producer) Send(ctx context.Context, msgs []*message.Message) []error {
+	// A broker that is short of memory or disk stops reading, and only closing interrupts the write.
+	defer context.AfterFunc(ctx, func() { p.Close() })()
+
+	errs := make([]error, len(msgs))
+	confirmations := make([]*amqp.DeferredConfirmation, len(msgs))
+	for i, msg := range msgs {
+		var publishing amqp.Publishing
+		if publishing, errs[i] = (wamqp.DefaultMarshaler{}).Marshal(event.ForWire(msg)); errs[i] != nil {
+			continue
+		}
+		publishing.ContentType, publishing.Timestamp = "application/json", time.Now()
+		if len(msg.UUID) <= event.MaxKey {
+			publishing.MessageId = msg.UUID
+		}
+		const mandatory = true
+		confirmations[i], errs[i] = p.channel.PublishWithDeferredConfirm(p.exchange, msg.Metadata[event.Key], mandatory, false, publishing)
+	}
+	for i, confirmation := range confirmations {
+		if errs[i] != nil {
+			continue
+		}
+		if stored, err := confirmation.WaitContext(ctx); !stored {
+			errs[i] = cmp.Or(err, errors.New("the broker did not confirm the message; a queue may be full"))
+		}
+	}
+
+	// A message that no queue took is returned, and then confirmed all the same.
+	unroutable := map[string]bool{}
+	for len(p.returned) > 0 {
+		uuid, _ := (<-p.returned).Headers[wamqp.DefaultMessageUUIDHeaderKey].(string)
+		unroutable[uuid] = true
+	}
+	var cause error
+	if len(p.closed) > 0 {
+		cause = explain(<-p.closed)
+	}
+	for i, msg := range msgs {
+		if unroutable[msg.UUID] {
+			errs[i] = backend.ErrUnroutable
+		} else if errs[i] != nil {
+			errs[i] = cmp.Or(cause, errs[i])
+		}
+	}
+	return errs
+}
+
+func (p *producer) Close() error { return hangUp(p.conn) }

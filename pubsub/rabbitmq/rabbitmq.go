@@ -1,0 +1,141 @@
+// Package rabbitmq is the RabbitMQ backend: a fanout exchange per topic and a
+// quorum queue per group. It keeps watermill-amqp's message format, topology
+// and client. The publish and consume loops are its own, because that package's
+// handle one message at a time, count an unroutable one as sent, and requeue
+// for ever on a header that is not a string.
+package rabbitmq
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"example.com/millrace/pubsub/backend"
+)
+
+const (
+	heartbeat   = 5 * time.Second // either side drops a peer that is silent for about three
+	dialTimeout = 5 * time.Second
+)
+
+type server struct {
+	url       backend.URL
+	addresses []string
+	tls       *tls.Config
+	competing bool
+
+	shared chan *amqp.Connection // holds the connection for topology, or nil; empty while in use
+}
+
+// New checks the URL. It does not connect.
+func New(u backend.URL) (backend.Backend, error) {
+	s := &server{url: u, competing: u.Options.Has("consumers"), shared: make(chan *amqp.Connection, 1)}
+	s.shared <- nil
+	if s.competing && u.Options.Get("consumers") != "competing" {
+		return nil, errors.New("the option consumers can only be competing")
+	}
+	var err error
+	if s.tls, err = u.TLS("consumers"); err != nil {
+		return nil, err
+	}
+	if s.addresses, err = u.Addresses(map[string]string{"amqp": "5672", "amqps": "5671"}[u.Scheme]); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// dial connects to the first host that answers. wrap, if set, wraps the socket.
+func (s *server) dial(ctx context.Context, wrap func(net.Conn) net.Conn) (conn *amqp.Connection, err error) {
+	for _, address := range s.addresses {
+		conn, err = amqp.DialConfig(s.url.Scheme+"://"+address, amqp.Config{
+			SASL:            []amqp.Authentication{&amqp.PlainAuth{Username: cmp.Or(s.url.User, "guest"), Password: cmp.Or(s.url.Password, "guest")}},
+			Vhost:           cmp.Or(s.url.Path, "/"),
+			Heartbeat:       heartbeat,
+			TLSClientConfig: s.tls.Clone(),
+			Dial: func(network, address string) (net.Conn, error) {
+				socket, err := (&net.Dialer{Timeout: dialTimeout}).DialContext(ctx, network, address)
+				if err != nil {
+					return nil, err
+				}
+				if wrap != nil {
+					socket = wrap(socket)
+				}
+				return socket, socket.SetDeadline(time.Now().Add(dialTimeout)) // for the handshake
+			},
+		})
+		if err == nil {
+			return conn, nil
+		}
+	}
+	switch {
+	case errors.Is(err, amqp.ErrCredentials), errors.Is(err, amqp.ErrVhost):
+		// The client also reports a connection that was cut mid-handshake this way.
+		return nil, fmt.Errorf("%w: %w; check the user, the password and the virtual host (the URL's path)", backend.ErrRefused, err)
+	case hasCode(err, amqp.FrameError), errors.Is(err, amqp.ErrClosed):
+		if s.tls == nil {
+			return nil, fmt.Errorf("%w; the broker may want TLS (amqps://)", err)
+		}
+		return nil, fmt.Errorf("%w; the broker may want a client certificate: add ?cert=/path/to/cert.pem&key=/path/to/key.pem", err)
+	}
+	return nil, s.url.Explain(err)
+}
+
+// hangUp gives the broker a moment to take the last acks.
+func hangUp(conn *amqp.Connection) error { return conn.CloseDeadline(time.Now().Add(time.Second)) }
+
+// onChannel runs call on a new channel, since a refusal closes the one it came on.
+func (s *server) onChannel(ctx context.Context, call func(*amqp.Channel) error) (err error) {
+	var conn *amqp.Connection
+	select {
+	case conn = <-s.shared:
+		defer func() { s.shared <- conn }()
+	case <-ctx.Done():
+		return fmt.Errorf("no answer from RabbitMQ: %w", ctx.Err())
+	}
+	if conn == nil || conn.IsClosed() {
+		if conn, err = s.dial(ctx, nil); err != nil {
+			return err
+		}
+	}
+	defer context.AfterFunc(ctx, func() { _ = hangUp(conn) })()
+	channel, err := conn.Channel()
+	if err != nil {
+		return err
+	}
+	defer channel.Close()
+	return explain(call(channel))
+}
+
+func (s *server) Ping(ctx context.Context) error {
+	return s.onChannel(ctx, func(*amqp.Channel) error { return nil })
+}
+
+func (s *server) Close() error {
+	if conn := <-s.shared; conn != nil {
+		_ = hangUp(conn) // nothing is pending on it
+	}
+	s.shared <- nil
+	return nil
+}
+
+func explain(err error) error {
+	switch {
+	case hasCode(err, amqp.AccessRefused):
+		return fmt.Errorf("%w: %w; have the exchange and queue created and bound, or grant this user the permission", backend.ErrRefused, err)
+	case hasCode(err, amqp.PreconditionFailed) && strings.Contains(err.Error(), "message size"):
+		return fmt.Errorf("%w: %w", backend.ErrTooLarge, err)
+	}
+	return err
+}
+
+func hasCode(err error, code int) bool {
+	reply, ok := errors.AsType[*amqp.Error](err)
+	return ok && reply.Code == code
+}

@@ -1,0 +1,114 @@
+// Package sqlbroker is the PostgreSQL backend: watermill-sql over a log in the
+// service's own database.
+package sqlbroker
+
+import (
+	"context"
+	"database/sql"
+	"embed"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill"
+	wsql "github.com/ThreeDotsLabs/watermill-sql/v4/pkg/sql"
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/postgres"
+	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/event"
+)
+
+//go:embed migrations
+var migrations embed.FS
+
+// Schema creates the log's tables.
+var Schema = postgres.Schema{Name: "broker", Files: migrations}
+
+type database struct{ db *sql.DB }
+
+// New returns the backend. The caller keeps db, and closes it.
+func New(u backend.URL, db *sql.DB) (backend.Backend, error) {
+	if len(u.Hosts) > 0 || u.User != "" || u.Path != "" || len(u.Options) > 0 {
+		return nil, errors.New("nothing follows sql://, which uses the service's own database")
+	}
+	if db == nil {
+		return nil, errors.New("sql:// needs DATABASE_URL")
+	}
+	return database{db}, nil
+}
+
+// Declare looks before it inserts, because an insert would wait for a busy consumer's row.
+func (d database) Declare(ctx context.Context, topic, group string) error {
+	_, err := d.db.ExecContext(ctx, `
+		WITH topic AS (
+			INSERT INTO broker_topics SELECT $1 WHERE NOT EXISTS (SELECT FROM broker_topics WHERE topic = $1) ON CONFLICT DO NOTHING)
+		INSERT INTO broker_offsets SELECT $1, $2
+		WHERE $2 <> '' AND NOT EXISTS (SELECT FROM broker_offsets WHERE topic = $1 AND consumer_group = $2)
+		ON CONFLICT DO NOTHING`, topic, group)
+	return err
+}
+
+func (d database) Backlog(ctx context.Context, topic, group string) (backlog int64, err error) {
+	err = d.db.QueryRowContext(ctx, `
+		SELECT coalesce(max(position) - greatest(min(position) - 1,
+			(SELECT position FROM broker_offsets WHERE topic = $1 AND consumer_group = $2)), 0)
+		FROM broker_messages WHERE topic = $1`, topic, group).Scan(&backlog)
+	return backlog, err
+}
+
+func (d database) Delete(ctx context.Context, topic string, _ []string) error {
+	_, err := d.db.ExecContext(ctx, `
+		WITH messages AS (DELETE FROM broker_messages WHERE topic = $1), offsets AS (DELETE FROM broker_offsets WHERE topic = $1)
+		DELETE FROM broker_topics WHERE topic = $1`, topic)
+	return err
+}
+
+func (d database) Ping(ctx context.Context) error { return d.db.PingContext(ctx) }
+func (database) Close() error                     { return nil }
+
+type producer struct {
+	*wsql.Publisher
+	topic string
+}
+
+func (d database) Producer(_ context.Context, topic string) (backend.Producer, error) {
+	publisher, err := wsql.NewPublisher(wsql.BeginnerFromStdSQL(d.db), wsql.PublisherConfig{SchemaAdapter: &schema{}}, watermill.NopLogger{})
+	if err != nil {
+		return nil, err
+	}
+	return producer{publisher, topic}, nil
+}
+
+func (p producer) Send(ctx context.Context, msgs []*message.Message) []error {
+	rows := make([]*message.Message, len(msgs))
+	for i, msg := range msgs {
+		rows[i] = event.ForWire(msg)
+		rows[i].SetContext(ctx)
+		event.Received(rows[i], msg.Metadata[event.Key], "", time.Now())
+	}
+	return slices.Repeat([]error{p.Publish(p.topic, rows...)}, len(msgs))
+}
+
+// Prune deletes, in short steps, the messages older than retention that every
+// group of their topic has consumed. A topic without a group keeps everything.
+func Prune(ctx context.Context, db *sql.DB, retention time.Duration) error {
+	for {
+		result, err := db.ExecContext(ctx, `
+			DELETE FROM broker_messages WHERE ctid = ANY(ARRAY(
+				SELECT m.ctid
+				FROM (SELECT topic, min(position) AS consumed FROM broker_offsets GROUP BY topic) o,
+				LATERAL (SELECT ctid, published_at FROM broker_messages
+				         WHERE topic = o.topic AND position <= o.consumed ORDER BY position LIMIT 2000) m
+				WHERE m.published_at < now() - make_interval(secs => $1)
+				  AND (SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' broker pruning', 0)))))`,
+			retention.Seconds())
+		if err != nil {
+			return fmt.Errorf("prune consumed messages: %w", err)
+		}
+		if n, err := result.RowsAffected(); n == 0 {
+			return err
+		}
+	}
+}
