@@ -1,0 +1,109 @@
+package handlers
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/sha256"
+	"encoding"
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+)
+
+// fingerprint hashes what a handler can read of an event. It works on the
+// decoded struct, so spacing, key order and unknown fields do not count. It
+// leaves out fields at their zero value, so neither does a field that a deploy
+// adds and the event lacks.
+//
+// Fingerprints are stored: a change to the result turns duplicates into conflicts.
+func fingerprint(eventType string, e Event) int64 {
+	text := appendFields(strconv.AppendQuote(make([]byte, 0, 256), eventType), reflect.ValueOf(e), true)
+	sum := sha256.Sum256(text)
+	return int64(binary.BigEndian.Uint64(sum[:])) | 1 // zero would mean none
+}
+
+func appendFields(text []byte, v reflect.Value, top bool) []byte {
+	for _, f := range fieldsOf(v.Type()) {
+		if value, err := v.FieldByIndexErr(f.index); err == nil && !value.IsZero() && (!top || !f.envelope) {
+			text = append(appendValue(strconv.AppendQuote(text, f.name), value), ',')
+		}
+	}
+	return text
+}
+
+func appendValue(text []byte, v reflect.Value) []byte {
+	if k := v.Kind(); (k == reflect.Pointer || k == reflect.Interface) && !v.IsNil() {
+		return appendValue(text, v.Elem())
+	}
+	addressable := reflect.New(v.Type()) // some types have their methods on the pointer
+	addressable.Elem().Set(v)
+	switch value := addressable.Interface().(type) {
+	case *time.Time:
+		return value.UTC().AppendFormat(text, time.RFC3339Nano)
+	case *json.RawMessage:
+		var tree any
+		decoder := json.NewDecoder(bytes.NewReader(*value))
+		decoder.UseNumber()
+		_ = decoder.Decode(&tree) // it was decoded once already
+		return appendJSON(text, tree)
+	case json.Marshaler, encoding.TextMarshaler, *[]byte:
+		return appendJSON(text, value)
+	}
+	switch v.Kind() {
+	case reflect.Struct:
+		return append(appendFields(append(text, '{'), v, false), '}')
+	case reflect.Slice, reflect.Array:
+		text = append(text, '[')
+		for i := range v.Len() {
+			text = append(appendValue(text, v.Index(i)), ',')
+		}
+		return append(text, ']')
+	case reflect.Map:
+		var entries []string
+		for key, value := range v.Seq2() {
+			entries = append(entries, string(appendValue(append(appendValue(nil, key), ':'), value)))
+		}
+		slices.Sort(entries)
+		return fmt.Append(text, entries)
+	default:
+		return appendJSON(text, addressable.Interface())
+	}
+}
+
+func appendJSON(text []byte, value any) []byte {
+	encoded, _ := json.Marshal(value) // it came from JSON
+	return append(text, encoded...)
+}
+
+type field struct {
+	name     string // in JSON, lower case
+	index    []int
+	envelope bool
+}
+
+var fieldCache sync.Map // reflect.Type to []field
+
+// fieldsOf lists a struct's JSON fields by name, so their order in Go does not count.
+func fieldsOf(t reflect.Type) []field {
+	if cached, ok := fieldCache.Load(t); ok {
+		return cached.([]field)
+	}
+	var fields []field
+	for _, f := range reflect.VisibleFields(t) {
+		tag, _, _ := strings.Cut(f.Tag.Get("json"), ",")
+		flattened := f.Anonymous && tag == "" && (f.Type.Kind() == reflect.Struct || f.Type.Kind() == reflect.Pointer)
+		if f.IsExported() && !flattened && tag != "-" {
+			name := strings.ToLower(cmp.Or(tag, f.Name))
+			fields = append(fields, field{name, f.Index, name == "eventid" || name == "type" || name == "occurredat"})
+		}
+	}
+	slices.SortStableFunc(fields, func(a, b field) int { return cmp.Compare(a.name, b.name) })
+	fieldCache.Store(t, fields)
+	return fields
+}

@@ -1,0 +1,22 @@
+package orders
+
+import (
+	"context"
+	"crypto/rand"
+	"strings"
+
+	"example.com/millrace/handlers"
+)
+
+func place(ctx context.Context, tx *handlers.Tx, e CheckoutCompleted) error {
+	_, err := createOrder(ctx, tx, e)
+	return err
+}
+
+func createOrder(ctx context.Context, tx *handlers.Tx, e CheckoutCompleted) (id string, err error) {
+	id = "ord_" + strings.ToLower(rand.Text())
+	if _, err := tx.ExecContext(ctx, `INSERT INTO orders (id, wallet_id, amount) VALUES ($1, $2, $3)`, id, e.WalletID, e.Amount); err != nil {
+		return "", err
+	}
+	return id, tx.Emit("orders", e.WalletID, OrderPlaced{id, e})
+}
