@@ -1,0 +1,165 @@
+// Package embedded starts throwaway servers for development and tests:
+// PostgreSQL, a Kafka-protocol broker, and a locally installed RabbitMQ. They
+// listen on loopback, and neither they nor their data outlive this process.
+package embedded
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"time"
+
+	"example.com/millrace/internal/pause"
+)
+
+// ErrNotInstalled means that a server's programs were not found.
+var ErrNotInstalled = errors.New("not installed")
+
+// Server is a running server. Its methods are for one goroutine at a time.
+type Server struct {
+	URL string
+
+	addr       string
+	advertised string // where Kafka tells its clients to connect
+	dir        string
+	commands   func() []*exec.Cmd
+	ready      func(context.Context) error
+	janitor    *janitor
+	running    []process
+}
+
+type process struct {
+	cmd    *exec.Cmd
+	exited chan struct{}
+}
+
+// Broker starts "kafka" or "rabbitmq". For "sql" there is nothing to start.
+func Broker(ctx context.Context, name string) (*Server, error) {
+	switch name {
+	case "kafka":
+		return Kafka(ctx)
+	case "rabbitmq":
+		return RabbitMQ(ctx, "")
+	case "sql":
+		return &Server{URL: "sql://"}, nil
+	}
+	return nil, errors.New("--broker must be kafka, rabbitmq, sql, or a URL such as kafka://localhost:9092")
+}
+
+// start makes a folder under parent, lets prepare describe the server, and runs it.
+func start(ctx context.Context, parent, signal string, prepare func(*Server) error) (*Server, error) {
+	dir, err := os.MkdirTemp(parent, "millrace-")
+	if err != nil {
+		return nil, err
+	}
+	s := &Server{dir: dir, addr: FreeAddr()}
+	if s.janitor, err = newJanitor(dir, signal); err != nil {
+		return nil, errors.Join(err, os.Remove(dir))
+	}
+	if err = prepare(s); err == nil {
+		err = s.Restart(ctx)
+	}
+	if err != nil {
+		s.Stop()
+		return nil, err
+	}
+	return s, nil
+}
+
+// Restart crashes the server if it is running, and starts it on the same port and data.
+func (s *Server) Restart(ctx context.Context) error {
+	s.Crash()
+	log, err := os.Create(filepath.Join(s.dir, "log"))
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	for _, cmd := range s.commands() {
+		cmd.Dir, cmd.Stdout, cmd.Stderr = s.dir, log, log
+		Detach(cmd)
+		if err := cmd.Start(); err != nil {
+			return err
+		}
+		p := process{cmd, make(chan struct{})}
+		go func() {
+			_ = cmd.Wait() // it ends by a signal, or the log says why
+			close(p.exited)
+		}()
+		s.running = append(s.running, p)
+		s.janitor.watch(s.running)
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	defer cancel()
+	main := s.running[len(s.running)-1]
+	for s.ready(ctx) != nil {
+		select {
+		case <-main.exited:
+			output, _ := os.ReadFile(log.Name())
+			return fmt.Errorf("%s did not start: %s", main.cmd.Path, output[max(0, len(output)-2000):])
+		default:
+		}
+		if !pause.For(ctx, 25*time.Millisecond) {
+			return fmt.Errorf("wait for %s: %w", main.cmd.Path, ctx.Err())
+		}
+	}
+	return nil
+}
+
+// Crash ends the server without letting it save anything.
+func (s *Server) Crash() {
+	for _, p := range s.running {
+		s.janitor.kill(p)
+		<-p.exited
+	}
+	s.running = nil
+	s.janitor.watch(nil)
+}
+
+// Stop ends the server and deletes its data.
+func (s *Server) Stop() {
+	if s.dir != "" {
+		s.Crash()
+		_ = os.RemoveAll(s.dir) // the janitor tries again
+		s.janitor.finish()
+	}
+}
+
+// FreeAddr returns a free loopback address. The port is below the range that
+// outgoing connections use, so it stays free while its server restarts.
+func FreeAddr() (addr string) {
+	for range 100 {
+		addr = fmt.Sprint("127.0.0.1:", 10000+rand.N(22000))
+		if listener, err := net.Listen("tcp", addr); err == nil {
+			listener.Close()
+			break
+		}
+	}
+	return addr
+}
+
+func port(addr string) string {
+	_, p, _ := net.SplitHostPort(addr)
+	return p
+}
+
+// find returns the real path of a program, or "". It tries the patterns in order.
+func find(patterns ...string) string {
+	for _, pattern := range patterns {
+		matches, _ := filepath.Glob(pattern)
+		if len(matches) > 0 && filepath.IsAbs(pattern) {
+			pattern = matches[len(matches)-1] // the highest version
+		}
+		if path, err := exec.LookPath(pattern); err == nil {
+			if path, err = filepath.EvalSymlinks(path); err == nil {
+				return path
+			}
+		}
+	}
+	return ""
+}
