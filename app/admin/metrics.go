@@ -1,0 +1,139 @@
+package admin
+
+import (
+	"context"
+	"database/sql"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+
+	"example.com/millrace/handlers"
+	"example.com/millrace/internal/pause"
+)
+
+// Metrics counts this replica's outcomes, for Prometheus and for [Status].
+type Metrics struct {
+	registry *prometheus.Registry
+	messages *prometheus.CounterVec
+	seconds  *prometheus.HistogramVec
+
+	mu      sync.Mutex
+	unsaved map[tally]int64
+}
+
+type tally struct {
+	consumer string
+	outcome  handlers.Outcome
+}
+
+// NewMetrics returns metrics that also report o's status at each scrape.
+func NewMetrics(o *Operator) *Metrics {
+	m := &Metrics{
+		registry: prometheus.NewRegistry(),
+		unsaved:  map[tally]int64{},
+		messages: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "millrace_messages_total", Help: "Messages and tries by outcome.",
+		}, []string{"consumer", "outcome"}),
+		seconds: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "millrace_handler_seconds", Help: "Time of one try, with its wait for a connection and its commit.",
+			Buckets: prometheus.ExponentialBuckets(0.001, 2, 16),
+		}, []string{"consumer"}),
+	}
+	for _, c := range o.Consumers { // from zero, or increase() would miss the first
+		for _, outcome := range []handlers.Outcome{handlers.Applied, handlers.Duplicate, handlers.Ignored, handlers.Parked, handlers.Retried, handlers.Waited} {
+			m.messages.WithLabelValues(c.Name, string(outcome))
+		}
+	}
+	m.registry.MustRegister(m.messages, m.seconds, gauges{o}, collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), collectors.NewDBStatsCollector(o.Runtime.DB, "handlers"))
+	return m
+}
+
+// Observe is for handlers.Runtime.
+func (m *Metrics) Observe(consumer string, outcome handlers.Outcome, took time.Duration) {
+	m.messages.WithLabelValues(consumer, string(outcome)).Inc()
+	if took > 0 {
+		m.seconds.WithLabelValues(consumer).Observe(took.Seconds())
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.unsaved[tally{consumer, outcome}]++
+}
+
+// Run saves the counts to the database each second, until ctx ends.
+func (m *Metrics) Run(ctx context.Context, db *sql.DB) {
+	for more := true; more; {
+		more = pause.For(ctx, time.Second)
+		m.save(context.WithoutCancel(ctx), db)
+	}
+}
+
+func (m *Metrics) save(ctx context.Context, db *sql.DB) {
+	var consumers, outcomes []string
+	var counts []int64
+	m.mu.Lock()
+	for t, n := range m.unsaved {
+		consumers, outcomes, counts = append(consumers, t.consumer), append(outcomes, string(t.outcome)), append(counts, n)
+	}
+	clear(m.unsaved)
+	m.mu.Unlock()
+	if len(counts) == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	// An outage leaves a gap here. Prometheus has the full counts.
+	_, _ = db.ExecContext(ctx, `
+		WITH old AS (DELETE FROM consumer_activity WHERE at < now() - interval '1 hour')
+		INSERT INTO consumer_activity (consumer, outcome, count) SELECT * FROM unnest($1::text[], $2::text[], $3::bigint[])`,
+		consumers, outcomes, counts)
+}
+
+var (
+	upGauge          = prometheus.NewDesc("millrace_dependency_up", "Whether the database or a broker answered.", []string{"dependency"}, nil)
+	backlogGauge     = prometheus.NewDesc("millrace_backlog_messages", "Messages that wait on the broker.", []string{"consumer", "broker"}, nil)
+	deadLettersGauge = prometheus.NewDesc("millrace_dead_letters", "Parked messages.", []string{"consumer"}, nil)
+	outboxRowsGauge  = prometheus.NewDesc("millrace_outbox_rows", "Events that are not sent yet.", nil, nil)
+	outboxAgeGauge   = prometheus.NewDesc("millrace_outbox_oldest_seconds", "The age of the oldest of them.", nil, nil)
+)
+
+// gauges are the same on every replica: aggregate them with max.
+type gauges struct{ operator *Operator }
+
+func (gauges) Describe(chan<- *prometheus.Desc) {} // unchecked, so that registering queries nothing
+
+func (g gauges) Collect(out chan<- prometheus.Metric) {
+	set := func(desc *prometheus.Desc, value float64, labels ...string) {
+		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), 6*time.Second)
+	defer cancel()
+	status, err := g.operator.Status(ctx)
+	if err != nil {
+		set(upGauge, 0, "database")
+		return
+	}
+	set(upGauge, 1, "database")
+	for b, role := range []string{"current", "previous"}[:len(status.Brokers)] {
+		up := 1.0
+		for _, c := range status.Consumers {
+			if backlog := c.Backlogs[b]; backlog.Messages != nil {
+				set(backlogGauge, float64(*backlog.Messages), c.Name, role)
+			} else if backlog.Error != "" {
+				up = 0
+			}
+		}
+		set(upGauge, up, role+" broker")
+	}
+	for _, c := range status.Consumers {
+		set(deadLettersGauge, float64(c.DeadLetters), c.Name)
+	}
+	var rows, oldest float64
+	for _, topic := range status.Outbox {
+		rows, oldest = rows+float64(topic.Rows), max(oldest, topic.OldestSeconds)
+	}
+	set(outboxRowsGauge, rows)
+	set(outboxAgeGauge, oldest)
+}

@@ -1,0 +1,110 @@
+package admin
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"example.com/millrace/postgres"
+	"example.com/millrace/pubsub/outbox"
+)
+
+// Status is the state of the whole service.
+type Status struct {
+	Brokers   []string         `json:"brokers"` // the current one first
+	Consumers []ConsumerStatus `json:"consumers"`
+	Outbox    []outbox.Waiting `json:"outbox"`
+}
+
+// ConsumerStatus counts over the last hour, except where a field says otherwise.
+type ConsumerStatus struct {
+	Name        string    `json:"name"`
+	Topic       string    `json:"topic"`
+	PerSecond   float64   `json:"perSecond"` // over the last minute
+	Applied     int64     `json:"applied"`
+	Duplicates  int64     `json:"duplicates"`
+	Retries     int64     `json:"retries"`
+	DeadLetters int64     `json:"deadLetters"` // now
+	Backlogs    []Backlog `json:"backlogs"`    // now, in the order of Status.Brokers
+}
+
+// Backlog is what waits on one broker. Messages is null if the broker could not say.
+type Backlog struct {
+	Broker   string `json:"broker"`
+	Messages *int64 `json:"messages"`
+	Error    string `json:"error,omitempty"`
+}
+
+func (b Backlog) String() string {
+	if b.Messages == nil {
+		return "unknown"
+	}
+	return fmt.Sprint(*b.Messages)
+}
+
+// Status fails if the database does. A broker's failure is part of the answer.
+func (o *Operator) Status(ctx context.Context) (s Status, err error) {
+	var names, topics []string
+	for _, c := range o.Consumers {
+		names, topics = append(names, c.Name), append(topics, c.Topic)
+	}
+	// Dead letters of a consumer that is no longer registered get a row too.
+	s.Consumers, err = postgres.Select(ctx, o.Runtime.DB, func(c *ConsumerStatus) []any {
+		return []any{&c.Name, &c.Topic, &c.PerSecond, &c.Applied, &c.Duplicates, &c.Retries, &c.DeadLetters}
+	}, `
+		SELECT consumer, coalesce(topic, ''), coalesce(recent, 0) / 60.0, coalesce(applied, 0), coalesce(duplicates, 0), coalesce(retries, 0), coalesce(parked, 0)
+		FROM unnest($1::text[], $2::text[]) WITH ORDINALITY AS c (consumer, topic, n)
+		FULL JOIN (SELECT consumer, count(*) AS parked FROM dead_letters GROUP BY consumer) d USING (consumer)
+		LEFT JOIN (
+			SELECT consumer,
+				sum(count) FILTER (WHERE outcome NOT IN ('retried', 'waited') AND at > now() - interval '1 minute') AS recent,
+				sum(count) FILTER (WHERE outcome = 'applied') AS applied,
+				sum(count) FILTER (WHERE outcome = 'duplicate') AS duplicates,
+				sum(count) FILTER (WHERE outcome IN ('retried', 'waited')) AS retries
+			FROM consumer_activity WHERE at > now() - interval '1 hour' GROUP BY consumer) a USING (consumer)
+		ORDER BY n, consumer`, names, topics)
+	if err != nil {
+		return s, err
+	}
+	if s.Outbox, err = outbox.Inspect(ctx, o.Runtime.DB); err != nil {
+		return s, err
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, 4*time.Second)
+	defer cancel()
+	for i := range s.Consumers {
+		s.Consumers[i].Backlogs = make([]Backlog, len(o.Brokers))
+	}
+	s.Brokers = make([]string, len(o.Brokers))
+	var asking sync.WaitGroup
+	for b, broker := range o.Brokers {
+		s.Brokers[b] = broker.String()
+		asking.Go(func() {
+			for i, c := range o.Consumers {
+				backlog := Backlog{Broker: broker.String()}
+				if n, err := broker.Backlog(ctx, c.Topic, o.Group(c)); err != nil {
+					backlog.Error = err.Error()
+				} else {
+					backlog.Messages = &n
+				}
+				s.Consumers[i].Backlogs[b] = backlog
+			}
+		})
+	}
+	asking.Wait()
+	return s, nil
+}
+
+// BrokerErrors returns the first error of each broker that had one.
+func (s Status) BrokerErrors() (errs []string) {
+	for b, name := range s.Brokers {
+		for _, c := range s.Consumers {
+			if cause := c.Backlogs[b].Error; cause != "" {
+				errs = append(errs, name+": "+cause)
+				break
+			}
+		}
+	}
+	return errs
+}

@@ -1,0 +1,115 @@
+// Package app is the command line. modules.go lists the handlers that it runs.
+package app
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"reflect"
+	"runtime/debug"
+	"strings"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+	"github.com/lib/pq"
+	"github.com/lib/pq/pqerror"
+
+	"example.com/millrace/app/admin"
+	"example.com/millrace/app/service"
+)
+
+// version is set by the linker in a release; else the module's version is shown.
+var version string
+
+type cli struct {
+	Settings service.Settings `embed:"" group:"Settings"`
+	Modules  moduleSettings   `embed:"" group:"Settings"`
+	Version  kong.VersionFlag `help:"Print the version."`
+
+	Local       localCommands  `embed:""`
+	Serve       serveCmd       `cmd:"" help:"Migrate, then run the service."`
+	Migrate     migrateCmd     `cmd:"" help:"Bring the tables up to date."`
+	Check       checkCmd       `cmd:"" help:"Try the database and broker settings, and say what is wrong."`
+	Publish     publishCmd     `cmd:"" help:"Send events from JSON Lines."`
+	Status      statusCmd      `cmd:"" help:"Show each consumer's rate and backlog, and the outbox."`
+	Lookup      lookupCmd      `cmd:"" help:"Show who processed or parked an id, and when."`
+	DeadLetters deadLettersCmd `cmd:"" help:"Work with parked messages."`
+}
+
+// Main runs the command line, and exits if it fails.
+func Main() {
+	if err := run(os.Args[1:]); err != nil {
+		if pq.As(err, pqerror.UndefinedTable) != nil {
+			err = fmt.Errorf("%w; if this database is new, run migrate", err)
+		}
+		fmt.Fprintln(os.Stderr, "millrace:", admin.Printable(strings.ReplaceAll(err.Error(), "\n", "; ")))
+		os.Exit(1)
+	}
+}
+
+func run(args []string) error {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+
+	if info, ok := debug.ReadBuildInfo(); ok {
+		version = cmp.Or(version, info.Main.Version)
+	}
+	var c cli
+	parser, err := kong.New(&c, kong.Name("millrace"), kong.Vars{"version": "millrace " + version},
+		kong.Description("A service whose message handlers take effect once, however often a message is delivered."),
+		kong.BindTo(ctx, (*context.Context)(nil)), kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
+	if err != nil {
+		return err
+	}
+	if err := checkEnvironment(parser.Model.Flags); err != nil {
+		return err
+	}
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	command, err := parser.Parse(args)
+	if err != nil {
+		return fmt.Errorf("%w (see --help)", err)
+	}
+	slog.SetDefault(slog.New(slog.NewJSONHandler(os.Stderr, &slog.HandlerOptions{Level: c.Settings.LogLevel})))
+	err = command.Run(&c, c.Settings)
+	if ctx.Err() != nil && err != nil {
+		return errors.New("interrupted")
+	}
+	return err
+}
+
+// checkEnvironment names a variable that cannot be read, and shows a right value.
+// An empty one counts as unset, since that is how compose files pass "not given".
+func checkEnvironment(flags []*kong.Flag) error {
+	for _, flag := range flags {
+		for _, name := range flag.Envs {
+			value := os.Getenv(name)
+			if value == "" {
+				os.Unsetenv(name)
+			} else if flag.Parse(kong.ScanFromTokens(kong.Token{Type: kong.FlagValueToken, Value: value}), reflect.New(flag.Target.Type()).Elem()) != nil {
+				return fmt.Errorf("%s=%q is not valid; write it like %s=%s", name, value, name, cmp.Or(flag.Default, "true"))
+			}
+		}
+	}
+	return nil
+}
+
+// with runs do on the service that the settings describe.
+func (c *cli) with(do func(*service.Service) error) error {
+	modules, err := c.Modules.modules()
+	if err != nil {
+		return err
+	}
+	s, err := service.New(c.Settings, modules, slog.Default())
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+	return do(s)
+}

@@ -1,0 +1,167 @@
+package demo
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"example.com/millrace/app/embedded"
+	"example.com/millrace/app/service"
+	"example.com/millrace/internal/pause"
+)
+
+type chaosCmd struct {
+	Seed     uint64        `default:"1" help:"Chooses the faults and their order."`
+	Duration time.Duration `default:"1m" help:"How long the load and the faults go on; up to an hour."`
+	Rate     int           `default:"200" help:"Checkouts per second; up to 2000."`
+	Mode     mode          `default:"idempotent" enum:"idempotent,at-least-once" help:"at-least-once shows that the audit can fail."`
+}
+
+type chaosResult struct {
+	run
+	Faults  int            `json:"faults"`
+	ByKind  map[string]int `json:"faultsByKind"`
+	Settled int64          `json:"settledDuringFaults"`
+}
+
+func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings service.Settings) error {
+	if cmd.Duration < time.Second || cmd.Duration > time.Hour || cmd.Rate < 1 || cmd.Rate > 2000 {
+		return errors.New("--duration must be from 1s to 1h, and --rate from 1 to 2000")
+	}
+	settings.DatabaseURL = "" // only a database of its own is crashed
+	on, err := startServers(ctx, settings, parent.Broker)
+	if err != nil {
+		return err
+	}
+	defer on.stop()
+	h := &havoc{random: rand.New(rand.NewPCG(cmd.Seed, 0)), fired: map[string]int{}}
+	defer h.close()
+	if err := h.prepare(ctx, on, cmd.Mode); err != nil {
+		return err
+	}
+	result, err := cmd.rage(ctx, h)
+	if err != nil {
+		return err
+	}
+
+	if parent.JSON {
+		err = json.NewEncoder(os.Stdout).Encode(map[string][]chaosResult{"runs": {result}})
+	} else {
+		fmt.Printf("\n%s, seed %d: %d faults\n", cmd.Mode, cmd.Seed, result.Faults)
+		for _, kind := range slices.Sorted(maps.Keys(result.ByKind)) {
+			fmt.Printf("  %4d  %s\n", result.ByKind[kind], kind)
+		}
+		fmt.Printf("checkouts %d (%d settled while faults went on), orders %d, charges %d\n", result.Checkouts, result.Settled, result.Orders, result.Charges)
+		fmt.Printf("money expected %s, taken %s\n", money(result.Expected), money(result.Taken))
+		fmt.Printf("doubled %d, lost %d, parked %d, in the outbox %d: %s\n", result.Doubled, result.Lost, result.Parked, result.Unsent, result.Verdict)
+	}
+	if result.Verdict != correct {
+		return errors.New("the audit failed: " + result.Verdict)
+	}
+	return err
+}
+
+func (cmd chaosCmd) rage(ctx context.Context, h *havoc) (result chaosResult, err error) {
+	s := h.stage
+	checkouts := make([]body, int(cmd.Duration.Seconds()*float64(cmd.Rate)))
+	const wallets = 1000
+	for i := range checkouts {
+		checkouts[i] = checkout(i%wallets, int64(100+i/wallets))
+	}
+	if err := errors.Join(s.openWallets(ctx, wallets, 1e12), s.expect(ctx, checkouts...)); err != nil {
+		return result, err
+	}
+	var addrs []string
+	for _, r := range h.replicas {
+		addrs = append(addrs, r.job.Settings.HTTPAddr)
+	}
+
+	bounded, cancel := context.WithTimeoutCause(ctx, 2*cmd.Duration+5*time.Minute, errors.New("the checkouts were not all accepted in time"))
+	defer cancel()
+	group, running := errgroup.WithContext(bounded)
+	group.Go(func() error { return offerLoad(running, s, addrs, checkouts, cmd.Rate) })
+	group.Go(func() error {
+		for end := time.Now().Add(cmd.Duration); time.Now().Before(end); {
+			if err := h.strike(running); err != nil {
+				return err
+			}
+		}
+		progress("The faults are over; waiting for the backlog")
+		_ = s.db.QueryRowContext(running, `SELECT count(*) FROM orders WHERE status <> 'pending'`).Scan(&result.Settled) // only for the report
+		return nil
+	})
+	if err := group.Wait(); err != nil {
+		return result, err
+	}
+
+	// Nothing is mended by hand: the replicas must recover by themselves.
+	var b books
+	for moved, quiet := time.Now(), 0; quiet < 3 && time.Since(moved) < 2*time.Minute; {
+		if !pause.For(ctx, time.Second) {
+			return result, ctx.Err()
+		}
+		if err := h.checkAlive(); err != nil {
+			return result, err
+		}
+		waiting, waitingErr := s.waiting(ctx, "")
+		now, auditErr := s.audit(ctx, "")
+		if quiet++; waitingErr != nil || auditErr != nil || waiting > 0 || now.Lost > 0 || now != b {
+			quiet = 0
+		}
+		if auditErr == nil && now != b {
+			b, moved = now, time.Now()
+		}
+	}
+	if b, err = s.audit(ctx, ""); err != nil {
+		return result, err
+	}
+	result.run, result.ByKind = run{Mode: cmd.Mode, Fault: "chaos", Verdict: b.verdict(), books: b, Kills: h.fired["SIGKILL"]}, h.fired
+	for _, n := range h.fired {
+		result.Faults += n
+	}
+	return result, nil
+}
+
+// prepare puts proxies before the servers that the demo started, and starts three replicas.
+func (h *havoc) prepare(ctx context.Context, on *servers, m mode) (err error) {
+	for name, server := range map[string]*embedded.Server{"database": on.database, "broker": on.broker} {
+		if server == nil || server.URL == "sql://" {
+			continue
+		}
+		proxy, err := server.Proxy(ctx)
+		if err != nil {
+			return err
+		}
+		h.targets = append(h.targets, target{name, server, proxy})
+		if name == "database" {
+			on.settings.DatabaseURL = proxy.URL
+		} else {
+			on.settings.BrokerURL = proxy.URL
+		}
+	}
+	slices.SortFunc(h.targets, func(a, b target) int { return len(a.name) - len(b.name) })
+	on.settings.HandlerTimeout = 5 * time.Second // the timeouts that free a frozen replica's locks follow it
+	if h.stage, err = newStage(ctx, on, job{Mode: m}); err != nil {
+		return err
+	}
+	for i := range h.replicas {
+		r := &h.replicas[i]
+		r.job = h.stage.job
+		r.job.Settings.HTTPAddr = embedded.FreeAddr()
+		if on.isKafka() && i > 0 { // one leaves and joins, and two keep their place in the group
+			r.job.Settings.BrokerURL = withOption(r.job.Settings.BrokerURL, fmt.Sprint("instance_id=", i))
+		}
+		if r.process, err = h.stage.launch(ctx, "", r.job); err != nil {
+			return err
+		}
+	}
+	return nil
+}

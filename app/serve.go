@@ -1,0 +1,77 @@
+package app
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"time"
+
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracehttp"
+	"go.opentelemetry.io/otel/sdk/resource"
+	"go.opentelemetry.io/otel/sdk/trace"
+
+	"example.com/millrace/app/service"
+)
+
+type serveCmd struct{}
+
+func (serveCmd) Run(ctx context.Context, c *cli) error { return c.serve(ctx, nil) }
+
+func (c *cli) serve(ctx context.Context, ready func()) error {
+	flush, err := startTracing(ctx, c.Settings.ServiceName)
+	if err != nil {
+		return err
+	}
+	defer flush()
+	return c.with(func(s *service.Service) error { return s.Run(ctx, ready) })
+}
+
+// startTracing exports spans over OTLP/HTTP if the standard variables ask for it.
+func startTracing(ctx context.Context, serviceName string) (flush func(), err error) {
+	exporterName := os.Getenv("OTEL_TRACES_EXPORTER")
+	wanted := exporterName == "otlp" || exporterName == "" && os.Getenv("OTEL_EXPORTER_OTLP_ENDPOINT")+os.Getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") != ""
+	if !wanted || os.Getenv("OTEL_SDK_DISABLED") == "true" {
+		return func() {}, nil
+	}
+	if os.Getenv("OTEL_EXPORTER_OTLP_PROTOCOL") == "grpc" {
+		return nil, fmt.Errorf("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, with an endpoint like http://localhost:4318")
+	}
+	exporter, err := otlptracehttp.New(ctx)
+	if err != nil {
+		return nil, err
+	}
+	about, err := resource.New(ctx, resource.WithAttributes(attribute.String("service.name", serviceName)), resource.WithFromEnv())
+	if err != nil {
+		return nil, fmt.Errorf("OTEL_RESOURCE_ATTRIBUTES: %w", err)
+	}
+	provider := trace.NewTracerProvider(trace.WithBatcher(exporter), trace.WithResource(about))
+	otel.SetTracerProvider(provider)
+	return func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
+		defer cancel()
+		if err := provider.Shutdown(ctx); err != nil {
+			slog.Warn("the last spans were not exported", "error", err)
+		}
+	}, nil
+}
+
+type migrateCmd struct{}
+
+func (migrateCmd) Run(ctx context.Context, c *cli) error {
+	return c.with(func(s *service.Service) error {
+		err := s.Migrate(ctx)
+		if err == nil {
+			fmt.Println("The tables are up to date.")
+		}
+		return err
+	})
+}
+
+type checkCmd struct{}
+
+func (checkCmd) Run(ctx context.Context, c *cli) error {
+	return c.with(func(s *service.Service) error { return s.Check(ctx, os.Stdout) })
+}

@@ -1,0 +1,134 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill"
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/app/admin"
+	"example.com/millrace/handlers"
+	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/pause"
+	"example.com/millrace/postgres"
+	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/outbox"
+	"example.com/millrace/pubsub/sqlbroker"
+)
+
+// drainTimeout leaves room in the 30 s that orchestrators allow after SIGTERM.
+// Work that is cut off is rolled back and delivered again.
+const drainTimeout = 20 * time.Second
+
+// Run serves until ctx ends, and then drains. It waits for a database or broker
+// that is away, and fails only on what waiting cannot mend. ready, if set, is
+// called when the consumers start.
+func (s *Service) Run(ctx context.Context, ready func()) error {
+	if s.settings.DatabaseURL == "" {
+		return ErrNoDatabase
+	}
+	if len(s.Brokers) == 0 {
+		return ErrNoBroker
+	}
+	consumers, err := s.selected()
+	if err != nil {
+		return err
+	}
+	relay := outbox.NewRelay(s.background, s.Brokers[0], s.log)
+	metrics := admin.NewMetrics(s.Operator)
+	s.Runtime.Committed, s.Runtime.Observe = relay.Wake, metrics.Observe
+	web, err := s.serveHTTP(metrics)
+	if err != nil {
+		return err
+	}
+	defer web.close()
+
+	if err := s.await(ctx, s.Migrate, func(err error) bool { return postgres.IsRefused(err) || !postgres.IsTransient(err) }); err != nil || ctx.Err() != nil {
+		return err
+	}
+	web.migrated.Store(true) // with the outbox, the API works while the broker is away
+	if err := s.await(ctx, s.Declare, func(err error) bool { return errors.Is(err, backend.ErrRefused) }); err != nil || ctx.Err() != nil {
+		return err
+	}
+
+	// These outlive ctx, to see the drain through.
+	work, stop := context.WithCancel(context.WithoutCancel(ctx))
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer stop()
+	router, err := s.router(consumers)
+	if err != nil {
+		return err
+	}
+	if len(consumers) > 0 {
+		running.Go(func() { _ = router.Run(work) }) // Subscribe does not fail: it reconnects
+	}
+	running.Go(func() { relay.Run(work) })
+	running.Go(func() { metrics.Run(work, s.background) })
+	running.Go(func() { s.prune(ctx) })
+	web.ready.Store(true)
+	s.log.Info("ready", "broker", s.Brokers[0].String(), "api", web.api.Addr, "admin", web.admin.Addr, "settings", s.settings)
+	if ready != nil {
+		ready()
+	}
+
+	<-ctx.Done()
+	s.log.Info("draining")
+	web.ready.Store(false)
+	deadline, cancel := context.WithTimeout(work, drainTimeout)
+	defer cancel()
+	var draining sync.WaitGroup
+	draining.Go(func() { web.shutdown(deadline) })
+	s.Runtime.Drain(deadline)
+	draining.Wait()
+	return nil
+}
+
+func (s *Service) router(consumers []handlers.Consumer) (*message.Router, error) {
+	// The pipelines log for themselves.
+	router, err := message.NewRouter(message.RouterConfig{CloseTimeout: 3 * time.Second}, watermill.NopLogger{})
+	if err != nil {
+		return nil, err
+	}
+	for _, c := range consumers {
+		pipeline := s.Runtime.Pipeline(c)
+		for i, broker := range s.Brokers {
+			router.AddConsumerHandler(c.Name+" on "+brokerSettings[i], c.Topic, broker.Subscriber(s.Group(c)), pipeline.Handle)
+		}
+	}
+	return router, nil
+}
+
+// await repeats step until it succeeds or ctx ends. It gives up on the third
+// fatal error in a row: a connection that is cut during login looks like a refusal.
+func (s *Service) await(ctx context.Context, step func(context.Context) error, fatal func(error) bool) error {
+	for failures, refusals := 1, 0; ; failures++ {
+		err := step(ctx)
+		if err == nil || ctx.Err() != nil {
+			return nil
+		}
+		if !fatal(err) {
+			refusals = 0
+			s.log.Warn("not ready, will try again", "error", err)
+		} else if refusals++; refusals == 3 {
+			return err
+		}
+		pause.Backoff(ctx, failures)
+	}
+}
+
+func (s *Service) prune(ctx context.Context) {
+	retention := s.settings.Retention
+	for interval := min(max(retention/4, 100*time.Millisecond), time.Minute); ; {
+		_, err := idempotency.Prune(ctx, s.background, retention)
+		if err = errors.Join(err, sqlbroker.Prune(ctx, s.background, retention)); err != nil && ctx.Err() == nil {
+			s.log.Warn("pruning failed, will try again", "error", err)
+		}
+		if !pause.For(ctx, interval) {
+			return
+		}
+	}
+}
