@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -41,26 +42,10 @@ func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) 
 	if consumer == "" {
 		return nil, errors.New("no consumer name: set idempotency.Config.Consumer")
 	}
-	var (
-		ids, dates   pq.StringArray
-		fingerprints pq.Int64Array
-		forever      pq.BoolArray
-	)
-	for _, m := range markers {
-		if m.ID == "" {
-			return nil, ErrNoID
-		}
-		ids, dates = append(ids, StoredID(m.ID)), append(dates, m.date())
-		fingerprints, forever = append(fingerprints, m.Fingerprint), append(forever, m.Forever)
+	if slices.ContainsFunc(markers, func(m Marker) bool { return m.ID == "" }) {
+		return nil, ErrNoID
 	}
-	// In id order, so that two batches cannot deadlock.
-	inserted, err := fingerprintsByID(ctx, tx, `
-		INSERT INTO processed_messages (consumer, message_id, occurred_at, fingerprint, forever)
-		SELECT $1, id, nullif(date, '')::timestamptz, fingerprint, forever
-		FROM unnest($2::text[], $3::text[], $4::bigint[], $5::boolean[]) WITH ORDINALITY AS m (id, date, fingerprint, forever, n)
-		ORDER BY id COLLATE "C", n
-		ON CONFLICT DO NOTHING
-		RETURNING message_id, fingerprint`, consumer, ids, dates, fingerprints, forever)
+	inserted, err := insert(ctx, tx, consumer, markers)
 	if err != nil {
 		return nil, fmt.Errorf("insert the marker: %w", err)
 	}
@@ -68,8 +53,9 @@ func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) 
 	fresh = make([]bool, len(markers))
 	var news, copies []Marker
 	for i, m := range markers {
-		if _, fresh[i] = inserted[ids[i]]; fresh[i] {
-			delete(inserted, ids[i])
+		id := StoredID(m.ID)
+		if _, fresh[i] = inserted[id]; fresh[i] {
+			delete(inserted, id)
 			news = append(news, m)
 		} else {
 			copies = append(copies, m)
@@ -79,6 +65,33 @@ func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) 
 		return nil, err
 	}
 	return fresh, checkHorizon(ctx, tx, consumer, news)
+}
+
+// insert returns the markers that it added.
+func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) (map[string]int64, error) {
+	const (
+		into     = `INSERT INTO processed_messages (consumer, message_id, occurred_at, fingerprint, forever) `
+		ifAbsent = ` ON CONFLICT DO NOTHING RETURNING message_id, fingerprint`
+	)
+	if len(markers) == 1 { // a statement over arrays is planned anew each time
+		m := markers[0]
+		return fingerprintsByID(ctx, tx, into+`VALUES ($1, $2, nullif($3, '')::timestamptz, $4, $5)`+ifAbsent,
+			consumer, StoredID(m.ID), m.date(), m.Fingerprint, m.Forever)
+	}
+	var (
+		ids, dates   pq.StringArray
+		fingerprints pq.Int64Array
+		forever      pq.BoolArray
+	)
+	for _, m := range markers {
+		ids, dates = append(ids, StoredID(m.ID)), append(dates, m.date())
+		fingerprints, forever = append(fingerprints, m.Fingerprint), append(forever, m.Forever)
+	}
+	// In id order, so that two batches cannot deadlock.
+	return fingerprintsByID(ctx, tx, into+`
+		SELECT $1, id, nullif(date, '')::timestamptz, fingerprint, forever
+		FROM unnest($2::text[], $3::text[], $4::bigint[], $5::boolean[]) WITH ORDINALITY AS m (id, date, fingerprint, forever, n)
+		ORDER BY id COLLATE "C", n`+ifAbsent, consumer, ids, dates, fingerprints, forever)
 }
 
 // checkCopies fails if a copy's content differs from its marker's. It also moves

@@ -17,6 +17,7 @@ type benchCmd struct {
 	Orders int      `default:"50000" help:"The backlog for the fastest contenders; slower ones get a part of it."`
 	Runs   int      `default:"1" help:"Run everything this often, and print medians."`
 	Only   []string `default:"drain,hot-key,latency,delay,sql" enum:"drain,hot-key,latency,delay,sql,scale" help:"The parts to run. scale, which is not among the defaults, is ten times the backlog with five million markers."`
+	Skip   []string `placeholder:"NAME" enum:"stock,tuned,plain,batch" help:"Contenders to leave out: stock, tuned, plain or batch."`
 }
 
 // trial is one contender under one load.
@@ -46,7 +47,8 @@ func (cmd benchCmd) trials(broker string) []trial {
 		{Part: "scale", Contender: batchHandler, Orders: n * 10},
 	}
 	return slices.DeleteFunc(all, func(t trial) bool {
-		return !slices.Contains(cmd.Only, t.Part) || broker == "sql" && (t.Part == "sql" || t.Contender == stock || t.Contender == tunedStock)
+		return !slices.Contains(cmd.Only, t.Part) || slices.Contains(cmd.Skip, strings.Fields(string(t.Contender))[0]) ||
+			broker == "sql" && (t.Part == "sql" || t.Contender == stock || t.Contender == tunedStock)
 	})
 }
 

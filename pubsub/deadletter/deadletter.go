@@ -70,7 +70,9 @@ func text(s string) string {
 
 // Release deletes the rows of messages that tx has now handled, if there are any.
 func Release(ctx context.Context, tx *sql.Tx, consumer string, digests [][]byte) error {
-	_, err := tx.ExecContext(ctx, `DELETE FROM dead_letters WHERE consumer = $1 AND digest = ANY($2)`, consumer, pq.ByteaArray(digests))
+	// The subquery hides the array's length from the planner, which then keeps its plan.
+	_, err := tx.ExecContext(ctx, `DELETE FROM dead_letters WHERE consumer = $1 AND digest = ANY((SELECT $2::bytea[])::bytea[])`,
+		consumer, pq.ByteaArray(digests))
 	return err
 }
 

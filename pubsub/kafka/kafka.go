@@ -70,7 +70,9 @@ func (c *cluster) Backlog(ctx context.Context, topic, group string) (int64, erro
 			return err
 		}
 		committed, err := admin.ListConsumerGroupOffsets(group, map[string][]int32{topic: partitions})
-		if err != nil {
+		if errors.Is(err, sarama.ErrGroupIDNotFound) { // it has yet to start
+			committed = &sarama.OffsetFetchResponse{}
+		} else if err != nil {
 			return err
 		}
 		for _, partition := range partitions {

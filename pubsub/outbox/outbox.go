@@ -39,8 +39,13 @@ func Add(ctx context.Context, tx *sql.Tx, msgs ...*message.Message) error {
 			return err
 		}
 	}
-	_, err := tx.ExecContext(ctx, `INSERT INTO outbox (topic, headers, payload) SELECT * FROM unnest($1::text[], $2::text[], $3::bytea[])`,
-		topics, headers, payloads)
+	const into = `INSERT INTO outbox (topic, headers, payload) `
+	var err error
+	if len(msgs) == 1 { // a statement over arrays is planned anew each time
+		_, err = tx.ExecContext(ctx, into+`VALUES ($1, $2, $3)`, topics[0], headers[0], payloads[0])
+	} else {
+		_, err = tx.ExecContext(ctx, into+`SELECT * FROM unnest($1::text[], $2::text[], $3::bytea[])`, topics, headers, payloads)
+	}
 	if err != nil {
 		return fmt.Errorf("write to the outbox: %w", err)
 	}

@@ -18,7 +18,7 @@ const (
 	// poll finds rows that no Wake announced, such as a dead replica's.
 	poll = 250 * time.Millisecond
 	// gather follows a round, so that a stream of commits shares the next one.
-	gather = 10 * time.Millisecond
+	gather = 25 * time.Millisecond
 )
 
 // Sender is a broker. It returns an error per message, nil if that one is stored.
