@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/url"
 	"regexp"
+	"strings"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -87,11 +88,14 @@ func PackHeaders(msg *message.Message) string {
 
 // Unpack rebuilds a message from PackHeaders' text and its body.
 func Unpack(headers string, body []byte) *message.Message {
-	values, _ := url.ParseQuery(headers) // PackHeaders wrote it
-	msg := message.NewMessage(values.Get(uuidHeader), body)
-	values.Del(uuidHeader)
-	for name := range values {
-		msg.Metadata[name] = values.Get(name)
+	msg := message.NewMessage("", body)
+	for pair := range strings.SplitSeq(headers, "&") { // url.ParseQuery gives up on many pairs
+		if name, value, ok := strings.Cut(pair, "="); ok {
+			name, _ = url.QueryUnescape(name) // PackHeaders escaped both
+			msg.Metadata[name], _ = url.QueryUnescape(value)
+		}
 	}
+	msg.UUID = msg.Metadata[uuidHeader]
+	delete(msg.Metadata, uuidHeader)
 	return msg
 }
