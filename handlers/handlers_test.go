@@ -1,0 +1,31 @@
+package handlers_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"example.com/millrace/handlers"
+)
+
+func TestRegistrationMistakesAreNamed(t *testing.T) {
+	module := func(name string, consumers ...handlers.Consumer) handlers.Module {
+		return handlers.Module{Name: name, Consumers: consumers}
+	}
+	good := handlers.Plain("add", "notes", note)
+	for cause, modules := range map[string][]handlers.Module{
+		`consumer "add" is registered twice, in modules a and b`: {module("a", good), module("b", good)},
+		`module "a" is registered twice`:                         {module("a"), module("a")},
+		`module "My Notes": name it with`:                        {module("My Notes")},
+		`"add note" is not a valid name`:                         {module("a", handlers.Plain("add note", "notes", note))},
+		`its topic "a/b" is not a valid name`:                    {module("a", handlers.Plain("add", "a/b", note))},
+		`use up to 100 letters`:                                  {module("a", handlers.Plain(strings.Repeat("x", 101), "notes", note))},
+		`make it with Plain, Batch or External`:                  {module("a", handlers.Consumer{Name: "add", Topic: "notes"})},
+		`must be a struct`:                                       {module("a", handlers.Plain("add", "notes", func(context.Context, *handlers.Tx, *Noted) error { return nil }))},
+	} {
+		_, err := handlers.Consumers(modules...)
+		assert.ErrorContains(t, err, cause)
+	}
+}

@@ -1,0 +1,114 @@
+package handlertest
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/stretchr/testify/require"
+
+	"example.com/millrace/app/embedded/testenv"
+	"example.com/millrace/postgres"
+)
+
+// table holds quoted names. The lists of columns are comma-separated.
+type table struct{ name, writable, compared string }
+
+func (k *Kit) tables() []table {
+	k.t.Helper()
+	tables, err := postgres.Select(k.t.Context(), k.DB, func(t *table) []any { return []any{&t.name, &t.writable, &t.compared} }, `
+		SELECT c.oid::regclass::text,
+		       string_agg(quote_ident(attname), ',') FILTER (WHERE attgenerated = ''),
+		       coalesce(string_agg(quote_ident(attname), ',') FILTER (WHERE atttypid NOT IN ('timestamp'::regtype, 'timestamptz'::regtype)), '')
+		FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+		WHERE relnamespace = current_schema()::regnamespace AND relkind = 'r' AND relname NOT LIKE '%\_migrations'
+		GROUP BY c.oid`)
+	require.NoError(k.t, err)
+	return tables
+}
+
+// snapshot returns a function that puts every table back as it is now. That
+// takes one statement for all inserts, so foreign keys hold in any order.
+func (k *Kit) snapshot() (restore func()) {
+	k.t.Helper()
+	var names, inserts []string
+	var rows []any
+	var triggers string
+	for i, t := range k.tables() {
+		names = append(names, t.name)
+		rows = append(rows, k.Text(`SELECT coalesce(array_agg((t.*)::`+t.name+`), '{}')::text FROM `+t.name+` t`))
+		inserts = append(inserts, fmt.Sprintf(`t%[1]d AS (INSERT INTO %[2]s (%[3]s) OVERRIDING SYSTEM VALUE SELECT %[3]s FROM unnest($%[1]d::%[2]s[]))`,
+			i+1, t.name, t.writable))
+		triggers += `ALTER TABLE ` + t.name + ` ENABLE TRIGGER USER;`
+	}
+	return func() {
+		k.t.Helper()
+		testenv.Exec(k.t, k.DB, strings.ReplaceAll(triggers, " ENABLE ", " DISABLE ")+`TRUNCATE `+strings.Join(names, ","))
+		testenv.Exec(k.t, k.DB, `WITH `+strings.Join(inserts, ",")+` SELECT`, rows...)
+		testenv.Exec(k.t, k.DB, triggers)
+	}
+}
+
+// state holds each table's rows. Emitted events count as a table per type.
+type state map[string][]row
+
+type row map[string]json.RawMessage
+
+func (k *Kit) state(emitted []Emitted) state {
+	k.t.Helper()
+	s := state{}
+	for _, t := range k.tables() {
+		var rows []row
+		require.NoError(k.t, json.Unmarshal([]byte(k.Text(`SELECT coalesce(jsonb_agg(to_jsonb(t.*)), '[]') FROM (SELECT `+t.compared+` FROM `+t.name+`) t`)), &rows))
+		s[t.name] = rows
+	}
+	for _, e := range emitted {
+		fields := row{"(key)": []byte(e.Key)}
+		require.NoError(k.t, json.Unmarshal([]byte(e.JSON), &fields))
+		name := e.Type + " to " + e.Topic
+		s[name] = append(s[name], fields)
+	}
+	return s
+}
+
+type column struct{ table, name string }
+
+func (s state) columnsDifferingFrom(other state) map[column]bool {
+	values := func(of state) map[column][]string {
+		all := map[column][]string{}
+		for table, rows := range of {
+			for _, r := range rows {
+				for name, value := range r {
+					all[column{table, name}] = append(all[column{table, name}], string(value))
+				}
+			}
+		}
+		return all
+	}
+	differing, theirs := map[column]bool{}, values(other)
+	for c, ours := range values(s) {
+		slices.Sort(ours)
+		slices.Sort(theirs[c])
+		differing[c] = !slices.Equal(ours, theirs[c])
+	}
+	return differing
+}
+
+// lines lists the rows in an order of their own, without the columns in skip.
+func (s state) lines(skip map[column]bool) (lines []string) {
+	for table, rows := range s {
+		for _, r := range rows {
+			line := table + ":"
+			for _, name := range slices.Sorted(maps.Keys(r)) {
+				if !skip[column{table, name}] {
+					line += fmt.Sprintf(" %s=%s", name, r[name])
+				}
+			}
+			lines = append(lines, line)
+		}
+	}
+	slices.Sort(lines)
+	return lines
+}
