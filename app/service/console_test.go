@@ -1,0 +1,108 @@
+package service_test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"example.com/millrace/app/embedded/testenv"
+	"example.com/millrace/handlers"
+	"example.com/millrace/internal/browsertest"
+)
+
+func metric(t *testing.T, r replica, series string) (value int) {
+	_, rest, _ := strings.Cut(fetch(t, "GET", r.admin+"/metrics"), series+" ")
+	_, _ = fmt.Sscan(rest, &value)
+	return value
+}
+
+func TestTokensGuardAllButTheHealthRoutes(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	f.settings.APIToken, f.settings.AdminToken = "api", "admin"
+	r := f.start()
+	assert.Regexp(t, "^200", fetch(t, "GET", r.api+"/healthz"))
+	assert.Regexp(t, "^401", fetch(t, "GET", r.api+"/anything", "Authorization: Bearer admin"))
+	assert.Regexp(t, "^404", fetch(t, "GET", r.api+"/anything", "Authorization: Bearer api"))
+	for _, path := range []string{"/", "/metrics", "/debug/pprof/", "/style.css"} {
+		assert.Regexp(t, "(?s)^401.*Log in", fetch(t, "GET", r.admin+path, "Authorization: Bearer api", "Cookie: millrace_session=9999999999.00"))
+		assert.Regexp(t, "^200", fetch(t, "GET", r.admin+path, "Authorization: Bearer admin"))
+	}
+}
+
+func TestTheConsoleRefusesOtherSites(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	r := f.start()
+	testenv.Exec(t, f.db, `INSERT INTO dead_letters (consumer, reason) VALUES ('first', 'a reason')`)
+	discard := r.admin + "/dead-letters/1/discard"
+	assert.Regexp(t, "^403", fetch(t, "GET", r.admin, "Host: other.example"))
+	assert.Regexp(t, "^403", fetch(t, "POST", discard, "Origin: https://other.example"))
+	assert.Regexp(t, "^403", fetch(t, "POST", discard, "Sec-Fetch-Site: same-site"))
+	assert.Regexp(t, "^405", fetch(t, "GET", discard))
+	assert.Regexp(t, "(?s)^200.*Discarded", fetch(t, "POST", discard))
+	assert.Regexp(t, "^404", fetch(t, "POST", discard))
+}
+
+func TestEveryAlertHasItsMetricAndItsRunbookEntry(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	r := f.start()
+	f.send(1)
+	f.awaitOnce()
+	rules, rulesErr := os.ReadFile("../../docs/alerts.yml")
+	runbook, runbookErr := os.ReadFile("../../docs/runbook.md")
+	require.NoError(t, errors.Join(rulesErr, runbookErr))
+	alerts := regexp.MustCompile(`alert: (\w+)`).FindAllStringSubmatch(string(rules), -1)
+	require.NotEmpty(t, alerts)
+	for _, alert := range alerts {
+		assert.Contains(t, string(runbook), "### "+alert[1]+"\n")
+	}
+	for _, name := range regexp.MustCompile(`millrace_\w+`).FindAllString(string(rules)+string(runbook), -1) {
+		awaitPage(t, r.admin+"/metrics", "\n"+name)
+	}
+}
+
+func TestAnOperatorReplaysADeadLetterInABrowser(t *testing.T) {
+	testenv.Slow(t)
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	f.settings.AdminToken = "secret"
+	r := f.start()
+	const markup = `<img src=x onerror="document.title='run'">`
+	f.fail.Store(new(handlers.Permanent(errors.New("a bug"))))
+	require.NoError(t, f.broker.Publish("in", message.NewMessage(markup, fmt.Appendf(nil, `{"type":"Counted","key":%q}`, markup))))
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM dead_letters`)
+	f.send(30)
+	testenv.AwaitValue(t, f.db, 31, `SELECT count(*) FROM dead_letters`)
+
+	page := browsertest.Open(t, r.admin)
+	page.Enter("[name=token]", "wrong")
+	page.AwaitText("[role=alert]", "not the token")
+	page.Enter("[name=token]", "secret")
+	page.Enter("[rel=next]", "")
+	page.Await(`document.querySelectorAll("#dead-letters td a").length === 6`)
+	page.Look("console")
+	page.Enter("[name=id]", markup)
+	page.Enter("#lookup td a", "")
+	page.AwaitText("pre", "<img src=x")
+	page.Await(`document.images.length === 0`)
+	page.Look("letter")
+
+	page.Enter("#replay", "")
+	page.AwaitText("[role=alert]", "the letter is kept: a bug")
+	f.fail.Store(nil)
+	page.Enter("#replay", "")
+	page.AwaitText("[role=status]", "was applied")
+	page.Enter("[name=id]", markup)
+	page.AwaitText("#lookup", "Processed by first")
+	testenv.AwaitValue(t, f.db, "first second", `SELECT string_agg(consumer, ' ' ORDER BY id) FROM log`)
+	assert.Equal(t, 30, testenv.Value[int](t, f.db, `SELECT count(*) FROM dead_letters`))
+}
