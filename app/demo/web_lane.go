@@ -98,7 +98,7 @@ func (l *lane) hear(worker, what string, s step) {
 		l.add(who, "crash", "is killed, and starts again")
 	case s.Amount != target || s.Consumer != charger && s.Consumer != "orders.place":
 	case at == finished && s.Skipped:
-		l.add(who, "skip", "has seen this one before, and skips it")
+		l.add(who, "skip", "has seen it before, and skips it")
 	case at == committed && !s.Skipped && s.Consumer != charger:
 		l.add(who, "order", "commits a new order")
 	case s.Consumer != charger:

@@ -97,8 +97,7 @@ func TestALiveSwapThereAndBack(t *testing.T) {
 				return err
 			})
 		}
-		// RabbitMQ does not count what a consumer holds, so the rate must fall to nothing too.
-		testenv.AwaitValue(t, down.db, up.sent, `SELECT count(DISTINCT (key, n)) FROM log`)
+		testenv.AwaitValue(t, down.db, up.sent, `SELECT count(DISTINCT (key, n)) FROM log`) // RabbitMQ does not count what a consumer holds
 		deploy(to, "")
 		from, to = to, from
 	}

@@ -67,6 +67,9 @@ func New(settings Settings, modules []handlers.Module, log *slog.Logger) (_ *Ser
 		if url == "" {
 			break
 		}
+		if url == "sql://" && s.background == nil {
+			return nil, ErrNoDatabase
+		}
 		broker, err := pubsub.Open(pubsub.Config{URL: url, TopicPrefix: settings.TopicPrefix, DB: s.background, Log: log})
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", brokerSettings[i], err)

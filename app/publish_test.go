@@ -1,0 +1,42 @@
+package app_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/text/encoding/unicode"
+
+	"example.com/millrace/app/embedded/testenv"
+)
+
+const twoEvents = `{"eventId":"1","type":"T","key":"é"}` + "\n" + `{"eventId":2,"type":"T","Key":7}` + "\n"
+
+func TestPublishTakesFilesAsPeopleSaveThem(t *testing.T) {
+	t.Parallel()
+	s, db := newShell(t, "sql://")
+	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(twoEvents)
+	require.NoError(t, err)
+	for _, input := range []string{twoEvents, "\ufeff" + strings.ReplaceAll(twoEvents, "\n", " \r\n\r\n"), strings.TrimSpace(twoEvents), utf16} {
+		assert.Contains(t, s.run(input, "publish", "t", "--key-field", "key"), "Sent 2")
+		assert.Equal(t, twoEvents+"%C3%A9 7", testenv.Value[string](t, db, `
+			WITH sent AS (DELETE FROM broker_messages RETURNING *)
+			SELECT string_agg(convert_from(body, 'UTF8') || E'\n', '' ORDER BY position) ||
+			       string_agg(substring(headers FROM '_key=([^&]*)'), ' ' ORDER BY position) FROM sent`))
+	}
+}
+
+func TestPublishNamesABadLineAndSendsNothing(t *testing.T) {
+	t.Parallel()
+	s, db := newShell(t, "sql://")
+	s.run("", "migrate")
+	for line, cause := range map[string]string{
+		`{"eventId":"3",`: "one whole JSON object per line", `[]`: "one whole JSON object per line", `{"type":"T"}`: `no "eventId"`,
+		`{"eventId":"3"}`: `no "type"`, `{"eventId":"3","type":"T"}`: `"key" is missing`, "{\"key\":\"\xe9\"}": "not UTF-8",
+		strings.Repeat("x", 3<<20): "larger than",
+	} {
+		assert.Regexp(t, `line 3: .*`+cause+`.*nothing was sent`, s.fail(twoEvents+line, "publish", "t", "--key-field", "key"))
+	}
+	assert.Zero(t, testenv.Value[int](t, db, `SELECT count(*) FROM broker_messages`))
+}

@@ -1,0 +1,109 @@
+package app_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"example.com/millrace/app/embedded/testenv"
+	"example.com/millrace/internal/browsertest"
+)
+
+type demoRun struct {
+	Mode, Fault, Verdict          string
+	Orders, Doubled, Lost, Faults int
+}
+
+func (s shell) demo(args ...string) []demoRun {
+	s.t.Helper()
+	var result struct{ Runs []demoRun }
+	require.NoError(s.t, json.Unmarshal([]byte(s.run("", append([]string{"demo", "--json"}, args...)...)), &result))
+	return result.Runs
+}
+
+// eachBrokerInTurn is for tests that start many processes.
+func eachBrokerInTurn(t *testing.T, test func(t *testing.T, name string)) {
+	testenv.Slow(t)
+	for _, name := range []string{"kafka", "rabbitmq", "sql"} {
+		t.Run(name, func(t *testing.T) {
+			testenv.URL(t, name) // skips if it is not installed
+			test(t, name)
+		})
+	}
+}
+
+func TestTheDemoDoublesOneSideAndLeavesNothingOnGivenServers(t *testing.T) {
+	eachBrokerInTurn(t, func(t *testing.T, name string) {
+		s, db := newShell(t, "")
+		runs := s.demo("--broker", testenv.URL(t, name))
+		assert.Positive(t, runs[0].Doubled)
+		assert.Equal(t, demoRun{Mode: "idempotent", Fault: "mixed", Verdict: "correct", Orders: 200}, runs[1])
+		assert.Zero(t, testenv.Value[int](t, db, `SELECT count(*) FROM pg_namespace WHERE nspname LIKE 'demo\_%'`))
+	})
+}
+
+func TestTheMatrix(t *testing.T) {
+	eachBrokerInTurn(t, func(t *testing.T, name string) {
+		s, _ := newShell(t, "")
+		failures := map[string]string{}
+		runs := s.demo("--all", "--broker", testenv.URL(t, name)) // it fails if a lesson does
+		for _, r := range runs {
+			if r.Verdict != "correct" {
+				failures[r.Mode] += fmt.Sprintf("%s: %s; ", r.Fault, r.Verdict)
+			}
+		}
+		assert.Len(t, runs, 30)
+		assert.Equal(t, map[string]string{
+			"at-most-once":   "producer-retry: doubled; crash-before-commit: lost; race: doubled; ",
+			"at-least-once":  "producer-retry: doubled; crash-after-commit: doubled; race: doubled; ",
+			"in-memory":      "crash-after-commit: doubled; race: doubled; ",
+			"check-then-act": "crash-after-commit: doubled; race: doubled; ",
+			"no-outbox":      "crash-after-commit: lost; ",
+		}, failures)
+	})
+}
+
+func TestChaos(t *testing.T) {
+	eachBrokerInTurn(t, func(t *testing.T, name string) {
+		run := shell{t: t}.demo("chaos", "--broker", name, "--seed", "3", "--duration", "20s", "--rate", "50")[0]
+		assert.Equal(t, []any{"correct", 1000}, []any{run.Verdict, run.Orders})
+		assert.Positive(t, run.Faults)
+	})
+}
+
+func TestChaosFailsWithoutTheMiddleware(t *testing.T) {
+	testenv.Slow(t)
+	assert.Contains(t, shell{t: t}.fail("", "demo", "chaos", "--broker", "sql", "--duration", "3s", "--mode", "at-least-once"), "the audit failed: doubled")
+}
+
+// It asserts no speed. Each trial audits itself.
+func TestTheBenchmarkRuns(t *testing.T) {
+	eachBrokerInTurn(t, func(t *testing.T, name string) {
+		assert.Regexp(t, `drain +batch handler +1000 +\d+/s(?s:.*)latency +batch handler +100 +p50`, shell{t: t}.run("", "demo", "bench", "--broker", name, "--orders", "1000"))
+	})
+}
+
+func TestTheDemoPageDoublesAChargeInOneLane(t *testing.T) {
+	testenv.Slow(t)
+	s, leftovers := inTempDir(t)
+	web := s.start("/state", "demo", "web", "--addr", "ADDR")
+	page := browsertest.Open(t, web.url)
+	for _, step := range [][2]string{{"#none", "$0.00"}, {"#producer-retry", "$25.00"}, {"#crash-before-commit", "$25.00"}, {"#race", "$52.00"}, {"#crash-after-commit", "$80.00"}} {
+		page.Enter(step[0], "")
+		page.Await(`!document.querySelector("[aria-disabled=true]") && document.querySelector("#right .outcome").textContent.startsWith("Nothing")`)
+		page.AwaitText("#left .wrong", step[1])
+		page.AwaitText("#right .wrong", "$0.00")
+	}
+	page.AwaitText("#left .outcome", "Charged twice")
+	page.AwaitText("#right .timeline", "skips it")
+	page.AwaitText("#right .balance", "$894.00")
+	page.Look("demo")
+
+	_, err := web.stop(os.Interrupt)
+	require.NoError(t, err)
+	assert.Empty(t, leftovers())
+}
