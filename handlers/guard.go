@@ -54,12 +54,23 @@ func (p *Pipeline) limit(next message.HandlerFunc) message.HandlerFunc {
 var errDraining = Outage(errors.New("shutting down"))
 
 // release deletes the dead letters of messages that have now got through, by
-// a replay or by a redelivery.
+// a replay or by a redelivery. Finding none at all spares every message that
+// had arrived by then this round trip.
 func (p *Pipeline) release(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool) error {
-	digests := make([][]byte, len(msgs))
+	var digests [][]byte
 	for i, msg := range msgs {
 		d := deliveryOf(msg)
-		d.fresh, digests[i] = fresh[i], deadletter.Digest(d.id, msg.Payload)
+		if d.fresh = fresh[i]; d.number > p.neverParked.Load() {
+			digests = append(digests, deadletter.Digest(d.id, msg.Payload))
+		}
 	}
-	return deadletter.Release(ctx, tx, p.consumer.Name, digests)
+	if len(digests) == 0 {
+		return nil
+	}
+	arrived := p.arrivals.Load()
+	some, err := deadletter.Release(ctx, tx, p.consumer.Name, digests)
+	if err == nil && !some {
+		p.neverParked.Store(arrived)
+	}
+	return err
 }

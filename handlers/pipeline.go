@@ -32,10 +32,14 @@ type Pipeline struct {
 	consumer Consumer
 	attempt  message.HandlerFunc
 	warnedAt atomic.Int64
+
+	// Deliveries are numbered as they arrive. Those up to neverParked have no dead letter.
+	arrivals, neverParked atomic.Int64
 }
 
 // delivery is what the pipeline knows of a message. It travels in the message's context.
 type delivery struct {
+	number int64
 	id     string
 	event  Event
 	marker idempotency.Marker
@@ -113,7 +117,7 @@ func (p *Pipeline) Replay(msg *message.Message, force bool) (Outcome, error) {
 func (p *Pipeline) receive(msg *message.Message) (*delivery, trace.Span, error) {
 	ctx := propagation.TraceContext{}.Extract(msg.Context(), propagation.MapCarrier(msg.Metadata))
 	ctx, span := tracer.Start(ctx, p.consumer.Name, trace.WithSpanKind(trace.SpanKindConsumer))
-	d := &delivery{fresh: true, origin: origin{span: span.SpanContext()}}
+	d := &delivery{number: p.arrivals.Add(1), fresh: true, origin: origin{span: span.SpanContext()}}
 	msg.SetContext(context.WithValue(ctx, deliveryKey{}, d))
 	return d, span, p.decode(msg, d)
 }

@@ -195,6 +195,16 @@ func TestReplayingTwiceAppliesOnce(t *testing.T) {
 	assert.Empty(t, b.letters())
 }
 
+func TestARedeliveryThatSucceedsClearsItsDeadLetter(t *testing.T) {
+	b := newBench(t)
+	mended := b.plain(note)
+	b.deliver(mended, noted("1", "a")) // which finds no dead letters
+	b.deliver(b.plain(func(context.Context, *handlers.Tx, Noted) error { return handlers.Permanent(errors.New("a bug")) }), noted("2", "b"))
+	b.onlyLetter()
+	b.deliver(mended, noted("2", "b"))
+	assert.Empty(t, b.letters())
+}
+
 func TestAMessageBehindTheHorizonNeedsForce(t *testing.T) {
 	b := newBench(t)
 	const old = `{"eventId":"1","type":"Noted","occurredAt":"2020-01-01T00:00:00Z","text":"a"}`

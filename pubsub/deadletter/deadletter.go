@@ -68,12 +68,14 @@ func text(s string) string {
 	return strings.ToValidUTF8(strings.ReplaceAll(s[:min(len(s), 2000)], "\x00", "\ufffd"), "\ufffd")
 }
 
-// Release deletes the rows of messages that tx has now handled, if there are any.
-func Release(ctx context.Context, tx *sql.Tx, consumer string, digests [][]byte) error {
+// Release deletes the rows of messages that tx has now handled. It reports
+// whether the consumer had any rows at all.
+func Release(ctx context.Context, tx *sql.Tx, consumer string, digests [][]byte) (some bool, err error) {
 	// The subquery hides the array's length from the planner, which then keeps its plan.
-	_, err := tx.ExecContext(ctx, `DELETE FROM dead_letters WHERE consumer = $1 AND digest = ANY((SELECT $2::bytea[])::bytea[])`,
-		consumer, pq.ByteaArray(digests))
-	return err
+	err = tx.QueryRowContext(ctx, `
+		WITH released AS (DELETE FROM dead_letters WHERE consumer = $1 AND digest = ANY((SELECT $2::bytea[])::bytea[]))
+		SELECT EXISTS (SELECT FROM dead_letters WHERE consumer = $1)`, consumer, pq.ByteaArray(digests)).Scan(&some)
+	return some, err
 }
 
 // Filter selects dead letters. An empty field matches all.
