@@ -7,15 +7,14 @@ import (
 	"fmt"
 	"strings"
 
-	"example.com/millrace/app/demo"
+	"example.com/millrace/app/demo" // sample
 	"example.com/millrace/app/embedded"
 )
 
 // localCommands start servers of their own. The production build tag leaves them out.
 type localCommands struct {
-	Demo demo.Command `cmd:"" help:"Show at-least-once against idempotent handling."`
-
-	Dev devCmd `cmd:"" help:"Run the service on embedded servers."`
+	Demo demo.Command `cmd:"" help:"Show at-least-once against idempotent handling."` // sample
+	Dev  devCmd       `cmd:"" help:"Run the service on embedded servers."`
 }
 
 type devCmd struct {

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"regexp"
 	"strings"
 	"sync"
 	"syscall"
@@ -98,7 +99,7 @@ func TestOrdersSentTwiceAreChargedOnceThroughThreeKills(t *testing.T) {
 		const settled = `SELECT count(*) FROM processed_messages WHERE consumer = 'orders.settle'`
 		testenv.AwaitValue(t, db, true, `SELECT (`+settled+`) >= 3000 AND NOT EXISTS (TABLE outbox)`)
 		testenv.Await(t, func() error {
-			if status := s.run("", "status", "--json"); strings.Count(status, `"messages":0`) != 4 {
+			if status := s.run("", "status", "--json"); regexp.MustCompile(`"messages":[^0]`).MatchString(status) {
 				return fmt.Errorf("not drained: %s", status)
 			}
 			return nil

@@ -1,0 +1,26 @@
+package notes
+
+import (
+	"context"
+	"errors"
+
+	"example.com/millrace/handlers"
+)
+
+// NoteAdded asks for a note to be kept.
+type NoteAdded struct {
+	Text string `json:"text"`
+}
+
+// Validate implements handlers.Event.
+func (e NoteAdded) Validate() error {
+	if e.Text == "" {
+		return errors.New(`"text" is missing`)
+	}
+	return nil
+}
+
+func add(ctx context.Context, tx *handlers.Tx, e NoteAdded) error {
+	_, err := tx.ExecContext(ctx, `INSERT INTO notes (text) VALUES ($1)`, e.Text)
+	return err
+}

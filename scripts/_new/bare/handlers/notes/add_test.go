@@ -1,0 +1,17 @@
+package notes_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"example.com/millrace/handlers/handlertest"
+	"example.com/millrace/handlers/notes"
+)
+
+func TestANoteIsAddedOnce(t *testing.T) {
+	t.Parallel()
+	kit := handlertest.New(t, notes.Module())
+	kit.CheckOnce("notes.add", notes.NoteAdded{Text: "hello"})
+	assert.Equal(t, "hello", kit.Text(`SELECT string_agg(text, ' ') FROM notes`))
+}

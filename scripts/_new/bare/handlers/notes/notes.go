@@ -1,0 +1,22 @@
+// Package notes is a small module to copy from, and then delete.
+package notes
+
+import (
+	"embed"
+
+	"example.com/millrace/handlers"
+)
+
+//go:embed migrations
+var migrations embed.FS
+
+// Module lists what this package serves.
+func Module() handlers.Module {
+	return handlers.Module{
+		Name:       "notes",
+		Migrations: migrations,
+		Consumers: []handlers.Consumer{
+			handlers.Plain("notes.add", "notes", add),
+		},
+	}
+}

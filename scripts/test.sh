@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Runs every test with the race detector. Arguments go to go test.
+#
+# Tests use the servers in TEST_DATABASE_URL, TEST_KAFKA_URL and TEST_AMQP_URL,
+# or else start their own. Those that crash a server always start their own.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+missing=()
+need() { # a Debian package, then the places where its program may be
+  local program
+  for program in "${@:2}"; do
+    command -v "$program" >/dev/null && return
+  done
+  missing+=("$1")
+}
+need postgresql initdb /usr/lib/postgresql/*/bin/initdb {/opt/homebrew,/usr/local}/opt/postgresql*/bin/initdb
+need rabbitmq-server rabbitmq-server /usr/lib/rabbitmq/bin/rabbitmq-server {/opt/homebrew,/usr/local}/sbin/rabbitmq-server
+need chromium "${TEST_BROWSER:-chromium}"
+need gcc cc # for the race detector
+
+if [ ${#missing[@]} -gt 0 ]; then
+  if command -v apt-get >/dev/null && { [ "$(id -u)" = 0 ] || [ -n "${CI:-}" ]; }; then
+    echo "Installing ${missing[*]} with apt-get."
+    apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+    [ "$(id -u)" = 0 ] || apt=(sudo "${apt[@]}")
+    "${apt[@]}" update
+    "${apt[@]}" install -y "${missing[@]}" >/dev/null
+  else
+    trap 'echo "Tests that need these were skipped: ${missing[*]}. Install them with apt, or with brew (rabbitmq; for Chrome, set TEST_BROWSER)."' EXIT
+  fi
+fi
+
+# One package at a time: each starts servers, and runs its own tests in parallel.
+go test -race -p 1 -parallel 4 -timeout 40m "$@" ./...
