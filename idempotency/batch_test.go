@@ -21,7 +21,7 @@ import (
 // panic if its payload says so. largest is the size of the largest batch so far.
 func (b *bench) batched() (_ message.HandlerFunc, largest *atomic.Int64) {
 	largest = new(atomic.Int64)
-	many := func(ctx context.Context, msgs []*message.Message) ([]*message.Message, error) {
+	var many idempotency.BatchFunc = func(ctx context.Context, msgs []*message.Message) ([]*message.Message, error) {
 		largest.Store(max(largest.Load(), int64(len(msgs))))
 		for _, msg := range msgs {
 			if _, err := record(message.NewMessageWithContext(ctx, msg.UUID, nil)); err != nil {
@@ -92,7 +92,7 @@ func TestSlowMessagesDoNotHoldUpBatching(t *testing.T) {
 	b := newBench(t)
 	entered, release := make(chan struct{}), make(chan struct{})
 	defer close(release)
-	handle := idempotency.Batch(b.Config, nil)(func(msg *message.Message) ([]*message.Message, error) {
+	handle := idempotency.Batch(b.Config, nil)(func(*message.Message) ([]*message.Message, error) {
 		entered <- struct{}{}
 		<-release
 		return nil, nil

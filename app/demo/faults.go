@@ -84,7 +84,8 @@ func (s *stage) race(ctx context.Context, c body) error {
 		case raced && at.Point == started:
 			arrived.Add(1)
 			return func() bool {
-				for arrived.Load() < 2 && !s.someoneBlocked(ctx) && pause.For(ctx, 10*time.Millisecond) {
+				for ctx.Err() == nil && arrived.Load() < 2 && !s.someoneBlocked(ctx) {
+					pause.For(ctx, 10*time.Millisecond)
 				}
 				return false
 			}

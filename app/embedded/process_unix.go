@@ -39,11 +39,11 @@ func newJanitor(dir, signal string) (j *janitor, err error) {
 }
 
 func (j *janitor) watch(running []process) {
-	line := ""
+	var line []byte
 	for _, p := range running {
-		line += fmt.Sprint(p.cmd.Process.Pid, " ")
+		line = fmt.Append(line, p.cmd.Process.Pid, " ")
 	}
-	fmt.Fprintln(j.input, line)
+	fmt.Fprintf(j.input, "%s\n", line)
 }
 
 func (j *janitor) kill(p process) { _ = syscall.Kill(-p.cmd.Process.Pid, j.signal) } // it may be gone

@@ -78,7 +78,7 @@ func (p *Proxy) Silence() {
 	})
 }
 
-// SetDown, while true, closes every connection, new ones too.
+// SetDown closes every connection, new ones too, until it is called with false.
 func (p *Proxy) SetDown(down bool) {
 	p.down.Store(down)
 	if down {

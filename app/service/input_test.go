@@ -2,6 +2,7 @@ package service_test
 
 import (
 	"fmt"
+	"maps"
 	"strings"
 	"testing"
 
@@ -52,9 +53,7 @@ func TestNoInputStallsAConsumerOrIsAppliedTwice(t *testing.T) {
 		parked := 0
 		for n, input := range inputs {
 			msg := message.NewMessage("", []byte(strings.Replace(input.body, `"n":N`, fmt.Sprint(`"n":`, n), 1)))
-			for name, value := range input.headers {
-				msg.Metadata[name] = value
-			}
+			maps.Copy(msg.Metadata, input.headers)
 			msg.Metadata[event.Key] = "one lane"
 			require.NoError(t, f.broker.Publish("in", msg, msg))
 			switch input.want {

@@ -35,19 +35,20 @@ func (k *Kit) snapshot() (restore func()) {
 	k.t.Helper()
 	var names, inserts []string
 	var rows []any
-	var triggers string
 	for i, t := range k.tables() {
 		names = append(names, t.name)
 		rows = append(rows, k.Text(`SELECT coalesce(array_agg((t.*)::`+t.name+`), '{}')::text FROM `+t.name+` t`))
 		inserts = append(inserts, fmt.Sprintf(`t%[1]d AS (INSERT INTO %[2]s (%[3]s) OVERRIDING SYSTEM VALUE SELECT %[3]s FROM unnest($%[1]d::%[2]s[]))`,
 			i+1, t.name, t.writable))
-		triggers += `ALTER TABLE ` + t.name + ` ENABLE TRIGGER USER;`
+	}
+	triggers := func(state string) string {
+		return `ALTER TABLE ` + strings.Join(names, state+`; ALTER TABLE `) + state
 	}
 	return func() {
 		k.t.Helper()
-		testenv.Exec(k.t, k.DB, strings.ReplaceAll(triggers, " ENABLE ", " DISABLE ")+`TRUNCATE `+strings.Join(names, ","))
+		testenv.Exec(k.t, k.DB, triggers(` DISABLE TRIGGER USER`)+`; TRUNCATE `+strings.Join(names, ","))
 		testenv.Exec(k.t, k.DB, `WITH `+strings.Join(inserts, ",")+` SELECT`, rows...)
-		testenv.Exec(k.t, k.DB, triggers)
+		testenv.Exec(k.t, k.DB, triggers(` ENABLE TRIGGER USER`))
 	}
 }
 
@@ -100,13 +101,13 @@ func (s state) columnsDifferingFrom(other state) map[column]bool {
 func (s state) lines(skip map[column]bool) (lines []string) {
 	for table, rows := range s {
 		for _, r := range rows {
-			line := table + ":"
+			line := []byte(table + ":")
 			for _, name := range slices.Sorted(maps.Keys(r)) {
 				if !skip[column{table, name}] {
-					line += fmt.Sprintf(" %s=%s", name, r[name])
+					line = fmt.Appendf(line, " %s=%s", name, r[name])
 				}
 			}
-			lines = append(lines, line)
+			lines = append(lines, string(line))
 		}
 	}
 	slices.Sort(lines)
