@@ -19,6 +19,9 @@ const (
 	poll = 250 * time.Millisecond
 	// gather follows a round, so that a stream of commits shares the next one.
 	gather = 25 * time.Millisecond
+	// Every round steps over the rows deleted since the last vacuum, and
+	// autovacuum comes only once a minute.
+	vacuumAfter = 25_000
 )
 
 // Sender is a broker. It returns an error per message, nil if that one is stored.
@@ -95,7 +98,7 @@ func (r *Relay) topics(ctx context.Context) ([]string, error) {
 
 func (r *Relay) runTopic(ctx context.Context, topic string, wake chan struct{}) {
 	var warned time.Time
-	for failures := 0; ; {
+	for failures, deleted := 0, 0; ; {
 		select {
 		case <-wake:
 		case <-ctx.Done():
@@ -116,6 +119,10 @@ func (r *Relay) runTopic(ctx context.Context, topic string, wake chan struct{}) 
 			pause.Backoff(ctx, failures)
 		} else {
 			failures = 0
+		}
+		if deleted += sent; deleted >= vacuumAfter {
+			deleted = 0
+			_, _ = r.db.ExecContext(ctx, `VACUUM (SKIP_LOCKED) outbox`) // autovacuum will, if this could not
 		}
 		if more && ctx.Err() == nil {
 			signal(wake)
