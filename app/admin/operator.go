@@ -47,14 +47,8 @@ type Processed struct {
 // Lookup finds an event id, or a business key for a consumer that has one.
 func (o *Operator) Lookup(ctx context.Context, id string) (found Lookup, err error) {
 	found.ID = id
-	// The index begins with the consumer, so step through those. That finds retired ones too.
-	found.Processed, err = postgres.Select(ctx, o.Runtime.DB, func(p *Processed) []any { return []any{&p.Consumer, &p.ProcessedAt} }, `
-		WITH RECURSIVE c (name) AS (
-			SELECT min(consumer) FROM processed_messages
-			UNION ALL
-			SELECT (SELECT min(consumer) FROM processed_messages WHERE consumer > name) FROM c WHERE name IS NOT NULL)
-		SELECT consumer, processed_at FROM c JOIN processed_messages ON consumer = name AND message_id = $1 ORDER BY processed_at`,
-		idempotency.StoredID(id))
+	found.Processed, err = postgres.Select(ctx, o.Runtime.DB, func(p *Processed) []any { return []any{&p.Consumer, &p.ProcessedAt} },
+		`SELECT consumer, processed_at FROM processed_messages WHERE message_id = $1 ORDER BY processed_at`, idempotency.StoredID(id))
 	found.Parked = []deadletter.Letter{}
 	if err == nil && id != "" {
 		found.Parked, err = deadletter.List(ctx, o.Runtime.DB, deadletter.Filter{MessageID: id, Limit: 100})

@@ -10,7 +10,8 @@ CREATE TABLE processed_messages (
     -- Set under a business key, which a producer may repeat at any time.
     forever      boolean NOT NULL DEFAULT false,
     -- This constraint is the guarantee: of two racing inserts, one waits and loses.
-    PRIMARY KEY (consumer, message_id)
+    -- The id comes first, since it settles almost every comparison in the index.
+    PRIMARY KEY (message_id, consumer)
 );
 CREATE INDEX processed_messages_age ON processed_messages (greatest(processed_at, occurred_at)) WHERE NOT forever;
 
