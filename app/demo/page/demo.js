@@ -10,6 +10,7 @@ const lanes = ["left", "right"].map((id) => {
 const money = (cents) => (cents / 100).toLocaleString("en-US", { style: "currency", currency: "USD" });
 const chosen = () => new URLSearchParams(lanes.map((lane) => [lane.id, lane.querySelector("select").value]));
 let busy = false;
+let resetNext = false;
 let shown = "";
 
 function draw(lane, state, modes) {
@@ -56,20 +57,20 @@ async function refresh() {
 
 // The buttons are never disabled outright, which would lose the keyboard's place.
 async function act(name) {
+  resetNext = busy && (resetNext || name === "reset");
   if (busy) return;
   const setBusy = (value) => buttons.forEach((button) => button.setAttribute("aria-disabled", (busy = value)));
-  const modes = chosen();
   setBusy(true);
   status.textContent = "Running…";
   try {
-    await ask("actions/" + name, { method: "POST", body: modes });
+    await ask("actions/" + name, { method: "POST", body: chosen() });
     await refresh();
     status.textContent = "";
   } catch (error) {
     status.textContent = error.message;
   }
   setBusy(false);
-  if (String(modes) !== String(chosen())) act("reset");
+  if (resetNext) act("reset");
 }
 
 for (const button of buttons) button.addEventListener("click", () => act(button.id));
