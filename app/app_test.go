@@ -114,8 +114,6 @@ func (s shell) start(path string, args ...string) server {
 	return server{"http://" + addr, stop}
 }
 
-func (s shell) serve() server { return s.start("/readyz", "serve") }
-
 func TestAWrongSettingGetsOneLineWithARightValue(t *testing.T) {
 	t.Parallel()
 	s, _ := newShell(t, "sql://")

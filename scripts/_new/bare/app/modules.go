@@ -9,7 +9,7 @@ import (
 type moduleSettings struct{}
 
 // modules lists what the service runs. Add yours here.
-func (moduleSettings) modules() ([]handlers.Module, error) {
+func (moduleSettings) modules() ([]handlers.Module, error) { //nolint:unparam // the error is for a wrong setting, once there is one
 	return []handlers.Module{
 		notes.Module(),
 	}, nil
