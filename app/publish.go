@@ -68,7 +68,7 @@ func (p publishCmd) Run(ctx context.Context, c *cli) error {
 		sent := 0
 		for chunk := range slices.Chunk(msgs, backend.MaxSend/10) {
 			if err := cmp.Or(broker.Send(ctx, p.Topic, chunk)...); err != nil {
-				return fmt.Errorf("stopped after %d of %d events: %w; it is safe to send them all again", sent, len(msgs), err)
+				return fmt.Errorf("stopped after %d of %d events: %w; it is safe to send them all again, though some may then be out of order", sent, len(msgs), err)
 			}
 			sent += len(chunk)
 		}

@@ -30,7 +30,8 @@ func (p *producer) disconnect() {
 }
 
 // Publish sends msgs in order, and returns nil if the broker confirmed them all.
-// A message's ordering key is its metadata under event.Key.
+// A message's ordering key is its metadata under event.Key. After an error, a
+// later message may have overtaken one that failed. The outbox does not allow that.
 func (b *Broker) Publish(topic string, msgs ...*message.Message) error {
 	for chunk := range slices.Chunk(msgs, backend.MaxSend) {
 		if err := cmp.Or(b.Send(chunk[0].Context(), topic, chunk)...); err != nil {
