@@ -63,14 +63,16 @@ func TestABrokerCrashesAndGoesSilent(t *testing.T) {
 
 			f.send(1000)
 			f.awaitProgress(100)
+			network.Silence()
+			f.awaitOnceInOrder()
+
+			// The crash comes second: RabbitMQ does not recover a queue that it has only just created.
+			f.broker = f.declare(network.URL) // the test's own connection went silent too
+			f.send(1000)
+			f.awaitProgress(1100)
 			server.Crash()
 			awaitPage(t, r.api+"/readyz", "broker does not answer")
 			require.NoError(t, server.Restart(t.Context()))
-			f.awaitOnceInOrder()
-
-			f.send(1000)
-			f.awaitProgress(1100)
-			network.Silence()
 			f.awaitOnceInOrder()
 		})
 	}
