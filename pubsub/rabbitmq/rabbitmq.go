@@ -78,7 +78,7 @@ func (s *server) dial(ctx context.Context, wrap func(net.Conn) net.Conn) (conn *
 	case errors.Is(err, amqp.ErrCredentials), errors.Is(err, amqp.ErrVhost), hasCode(err, amqp.NotAllowed):
 		// The client also reports a connection that was cut mid-handshake this way.
 		return nil, fmt.Errorf("%w: %w; check the user, the password and the virtual host (the URL's path)", backend.ErrRefused, err)
-	case hasCode(err, amqp.FrameError), errors.Is(err, amqp.ErrClosed):
+	case hasCode(err, amqp.FrameError), errors.Is(err, amqp.ErrClosed), errors.Is(err, net.ErrClosed): // as the client's reader or writer notices first
 		if s.tls == nil {
 			return nil, fmt.Errorf("%w; the broker may want TLS (amqps://)", err)
 		}
