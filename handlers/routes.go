@@ -80,12 +80,10 @@ func (rt *Runtime) API(modules ...Module) (_ http.Handler, err error) {
 		}
 	}()
 	mux := http.NewServeMux()
-	var routes []Route
 	for _, m := range modules {
-		routes = append(routes, m.Routes...)
-	}
-	for _, route := range routes {
-		mux.Handle(route.method+" "+route.path, rt.handler(route))
+		for _, route := range m.Routes {
+			mux.Handle(route.method+" "+route.path, rt.handler(route))
+		}
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if _, pattern := mux.Handler(r); pattern == "" {

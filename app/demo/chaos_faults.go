@@ -65,7 +65,7 @@ func (h *havoc) strike(ctx context.Context) (err error) {
 	case roll < 78:
 		kind = "cut " + t.name + " connections"
 		t.proxy.Cut()
-	case roll < 88 || len(h.fired) < 3: // no early crash: RabbitMQ does not recover a queue that it has only just created
+	case roll < 88 || len(h.fired) < 3: // crash only after three other kinds: RabbitMQ may not recover a queue that it has only just created
 		kind = "silent " + t.name + " connections"
 		t.proxy.Silence()
 	default:

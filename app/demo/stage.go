@@ -137,7 +137,7 @@ func (s *stage) crash(ctx context.Context) error {
 	return s.start(ctx)
 }
 
-// trap holds the nth step that matches, until the returned context is cancelled by release.
+// trap holds the nth step that matches, until release is called or ctx ends.
 func (s *stage) trap(ctx context.Context, consumer string, at point, nth int64) (caught <-chan struct{}, release func()) {
 	held, release := context.WithCancel(ctx)
 	signal := make(chan struct{})
