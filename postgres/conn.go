@@ -6,70 +6,22 @@ import (
 	"errors"
 	"net"
 	"os"
-	"sync/atomic"
 	"time"
 
 	"github.com/lib/pq"
 )
 
-// This file wraps lib/pq for two reasons. A cancelled context does not interrupt
-// its read on a network that went silent, so every call gets a socket deadline.
-// And it spends two round trips on a query with arguments, so statements are
-// prepared once per connection.
+// This file wraps lib/pq's connection for three reasons. A cancelled context does
+// not interrupt its read on a network that went silent, so every call gets a
+// socket deadline. It spends two round trips on a query with arguments, so
+// statements are prepared once per connection. And it cancels a commit when the
+// context ends, so that a commit which no standby has would pass for a success.
 
 const (
 	promptly      = 5 * time.Second // for what a healthy server answers at once
 	cancelGrace   = 2 * time.Second // for the server to report a cancelled statement
 	maxStatements = 256             // per connection; further ones run unprepared
 )
-
-type connector struct {
-	cfg      pq.Config
-	pooler   bool
-	setLocal string
-	limit    time.Duration
-
-	// era grows when a connection proves silent or its statements stale. Older
-	// connections are then dropped together, not found out one by one.
-	era atomic.Int64
-}
-
-func (*connector) Driver() driver.Driver { return pq.Driver{} }
-
-func (c *connector) Connect(ctx context.Context) (driver.Conn, error) {
-	inner, err := pq.NewConnectorConfig(c.cfg.Clone())
-	if err != nil {
-		return nil, err
-	}
-	d := &dialer{}
-	inner.Dialer(d)
-	opened, err := inner.Connect(ctx)
-	if err != nil {
-		return nil, connectError{err}
-	}
-	d.connected = true
-	return &conn{pqConn: opened.(pqConn), pool: c, socket: d.socket, era: c.era.Load(), prepared: map[string]pqStmt{}}, nil
-}
-
-// dialer remembers one connection's socket. Later dials are cancel requests.
-type dialer struct {
-	socket    net.Conn
-	connected bool
-}
-
-func (d *dialer) Dial(network, address string) (net.Conn, error) {
-	return d.DialTimeout(network, address, promptly)
-}
-
-func (d *dialer) DialTimeout(network, address string, timeout time.Duration) (net.Conn, error) {
-	socket, err := net.DialTimeout(network, address, timeout)
-	if err == nil && d.connected {
-		time.AfterFunc(cancelGrace, func() { socket.Close() })
-	} else if err == nil {
-		d.socket = socket
-	}
-	return socket, err
-}
 
 type pqConn interface {
 	driver.Conn
@@ -93,6 +45,9 @@ type conn struct {
 	socket   net.Conn
 	era      int64
 	prepared map[string]pqStmt
+
+	// unreplicated is set when the server stops waiting for its standby. It says so only in a warning.
+	unreplicated bool
 }
 
 // allow sets the socket deadline: d from now, or just after ctx's if that is sooner.
@@ -104,8 +59,20 @@ func (c *conn) allow(ctx context.Context, d time.Duration) {
 	_ = c.socket.SetDeadline(deadline.Add(cancelGrace)) // on a closed socket the call itself fails next
 }
 
+// hear gets the server's notices and warnings.
+func (c *conn) hear(notice *pq.Error) {
+	if notice.Routine == "SyncRepWaitForLSN" {
+		c.unreplicated = true
+	}
+}
+
+// note returns a call's real result, and retires the pool's connections if that shows them to be of no use.
 func (c *conn) note(err error) error {
-	if errors.Is(err, os.ErrDeadlineExceeded) || isStalePlan(err) {
+	if c.unreplicated {
+		c.unreplicated = false
+		return errUnreplicated
+	}
+	if errors.Is(err, os.ErrDeadlineExceeded) || isStalePlan(err) || isReadOnly(err) {
 		c.pool.era.Add(1)
 	}
 	return err
@@ -123,11 +90,12 @@ func (c *conn) ResetSession(ctx context.Context) error {
 
 func (c *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, error) {
 	c.allow(ctx, promptly)
-	inner, err := c.pqConn.BeginTx(ctx, opts)
+	// database/sql still rolls the transaction back if ctx ends before the commit begins.
+	inner, err := c.pqConn.BeginTx(context.WithoutCancel(ctx), opts)
 	if err != nil {
 		return nil, c.note(err)
 	}
-	if c.pool.pooler {
+	if c.pool.setLocal != "" {
 		if _, err := c.pqConn.ExecContext(ctx, c.pool.setLocal, nil); err != nil {
 			return nil, errors.Join(c.note(err), inner.Rollback())
 		}

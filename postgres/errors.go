@@ -1,22 +1,43 @@
 package postgres
 
 import (
+	"context"
 	"database/sql/driver"
 	"errors"
+	"fmt"
 	"io"
 	"net"
+	"regexp"
+	"slices"
+	"strings"
 
 	"github.com/lib/pq"
 )
 
-type connectError struct{ error }
+// ErrReadOnly is the error of a pool with [Options.Primary] for a host that takes no writes.
+var ErrReadOnly = errors.New("the server is read-only: it is a standby, or default_transaction_read_only is on")
 
-func (e connectError) Unwrap() error { return e.error }
+var errUnreplicated = errors.New("the wait for the standby was cancelled, so the commit may not survive a failover")
+
+// connectError holds the error of each host that was tried.
+type connectError []error
+
+func (e connectError) Unwrap() []error { return e }
+
+func (e connectError) Error() string {
+	return strings.ReplaceAll(errors.Join(e...).Error(), "\n", "; ")
+}
+
+// optionError is a refusal that already says which option of the URL to change.
+type optionError struct{ error }
+
+func (e optionError) Unwrap() error { return e.error }
 
 // IsTransient reports whether err says nothing about the work that met it: the
 // server was away, busy or failing over, or the work lost a race for a lock.
 func IsTransient(err error) bool {
-	if errors.Is(err, driver.ErrBadConn) || errors.As(err, new(connectError)) || errors.As(err, new(*net.OpError)) {
+	if errors.Is(err, driver.ErrBadConn) || errors.Is(err, errUnreplicated) || isReadOnly(err) ||
+		errors.As(err, new(connectError)) || errors.As(err, new(*net.OpError)) {
 		return true
 	}
 	server := pq.As(err)
@@ -24,8 +45,11 @@ func IsTransient(err error) bool {
 		return false
 	}
 	switch server.Code {
+	case "08P01":
+		// PgBouncer reports its own troubles with this code. From PostgreSQL, which names its
+		// routine, it means a mistake such as the wrong number of arguments.
+		return server.Routine == ""
 	case "55P03", // lock timeout
-		"25006",                   // read-only: this is the standby now
 		"25P03",                   // the transaction sat idle for too long
 		"57P01", "57P02", "57P03": // shutting down, crashed, starting up
 		return true
@@ -40,11 +64,45 @@ func IsTransient(err error) bool {
 	return isStalePlan(err)
 }
 
-// IsRefused reports whether the server answered a connection attempt with a no
-// that waiting will not change: a wrong password, database name or certificate.
+// IsRefused reports whether every host answered a connection attempt with a no
+// that waiting will not change: a wrong password, database name, option or certificate.
 func IsRefused(err error) bool {
-	failed, ok := errors.AsType[connectError](err)
-	return ok && !IsTransient(failed.error) && !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF)
+	hosts, ok := errors.AsType[connectError](err)
+	return ok && !slices.ContainsFunc(hosts, mayAcceptLater)
+}
+
+// poolerRefusal matches PgBouncer's refusals, which have the same code as its outages.
+var poolerRefusal = regexp.MustCompile(
+	`authentication failed|no such (database|user)|unsupported startup parameter|SSL required|login rejected`)
+
+func mayAcceptLater(err error) bool {
+	if server := pq.As(err, "08P01"); server != nil && poolerRefusal.MatchString(server.Message) {
+		return false
+	}
+	return IsTransient(err) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) ||
+		errors.Is(err, context.DeadlineExceeded)
+}
+
+// Explain adds what to try to an error from connecting, and returns any other as it is.
+func Explain(err error) error {
+	switch {
+	case errors.As(err, new(optionError)), !errors.As(err, new(connectError)):
+		return err
+	case isReadOnly(err):
+		return fmt.Errorf("%w; name the primary, or every host: postgres://user:password@h1:5432,h2:5432/db", err)
+	case IsRefused(err) || pq.As(err, "28P01", "3D000") != nil:
+		return fmt.Errorf("%w; check the user, the password, the database's name and sslmode", err)
+	}
+	return fmt.Errorf("%w; check the address, and that PostgreSQL is running", err)
+}
+
+// isReadOnly matches a write, or the start of a transaction, on a server that is not the primary.
+func isReadOnly(err error) bool {
+	if errors.Is(err, ErrReadOnly) || pq.As(err, "25006") != nil {
+		return true
+	}
+	server := pq.As(err, "0A000")
+	return server != nil && server.Routine == "call_bool_check_hook" // BEGIN READ WRITE during recovery
 }
 
 // isStalePlan matches a prepared statement whose columns a migration changed.

@@ -2,11 +2,15 @@ package postgres
 
 import (
 	"context"
+	"database/sql"
 	"fmt"
 	"io/fs"
+	"regexp"
 	"time"
 
 	"github.com/pressly/goose/v3"
+
+	"example.com/millrace/internal/pause"
 )
 
 // Schema is one package's tables.
@@ -19,32 +23,94 @@ type Schema struct {
 
 // Migrate applies what is missing. Replicas that start together take turns.
 func Migrate(ctx context.Context, url string, pooler bool, schemas ...Schema) error {
-	db, err := Open(url, Options{Timeout: time.Hour, Pooler: pooler})
+	c, err := newConnector(url, Options{Timeout: time.Hour, Pooler: pooler, Primary: true})
 	if err != nil {
 		return err
 	}
+	// A transaction soon gives up on a lock, since consumers queue behind it and it can be
+	// tried again. A statement outside one waits, since giving up would leave it half done.
+	if !c.pooler {
+		c.session["lock_timeout"] = "0"
+		c.setLocal = "SET LOCAL lock_timeout = " + milliseconds(maxLockWait)
+	}
+	db := c.open(4)
 	defer db.Close()
 
-	lock, err := db.BeginTx(ctx, nil)
+	turn, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
 	if err != nil {
 		return err
 	}
-	defer lock.Rollback()
-	if _, err := lock.ExecContext(ctx, `SELECT pg_advisory_xact_lock(hashtextextended(current_schema() || ' migrations', 0))`); err != nil {
+	defer turn.Rollback()
+	if err := awaitTurn(ctx, turn); err != nil {
 		return fmt.Errorf("wait for another replica's migrations: %w", err)
 	}
-
 	for _, schema := range schemas {
-		files, err := fs.Sub(schema.Files, "migrations")
+		if err := migrate(ctx, db, schema); err != nil {
+			return fmt.Errorf("migrate %s: %w", schema.Name, err)
+		}
+	}
+	return nil
+}
+
+// awaitTurn polls for the lock. A statement that waited for it would hold a snapshot,
+// which CREATE INDEX CONCURRENTLY on the other replica would wait for in its turn.
+func awaitTurn(ctx context.Context, tx *sql.Tx) error {
+	const try = `SELECT pg_try_advisory_xact_lock(hashtextextended(coalesce(current_schema(), '') || ' migrations', 0))`
+	for {
+		var myTurn bool
+		if err := tx.QueryRowContext(ctx, try).Scan(&myTurn); err != nil || myTurn {
+			return err
+		}
+		if !pause.For(ctx, 50*time.Millisecond) {
+			return ctx.Err()
+		}
+	}
+}
+
+func migrate(ctx context.Context, db *sql.DB, schema Schema) error {
+	files, err := fs.Sub(schema.Files, "migrations")
+	if err != nil {
+		return err
+	}
+	provider, err := goose.NewProvider(goose.DialectPostgres, db, files, goose.WithTableName(schema.Name+"_migrations"))
+	if err != nil {
+		return err
+	}
+	migrations, err := provider.Status(ctx)
+	if err != nil {
+		return err
+	}
+	for _, migration := range migrations {
+		if migration.State != goose.StatePending || migration.Source.Type != goose.TypeSQL {
+			continue
+		}
+		source, err := fs.ReadFile(files, migration.Source.Path)
 		if err != nil {
 			return err
 		}
-		provider, err := goose.NewProvider(goose.DialectPostgres, db, files, goose.WithTableName(schema.Name+"_migrations"))
-		if err == nil {
-			_, err = provider.Up(ctx)
+		if err := dropHalfBuiltIndexes(ctx, db, string(source)); err != nil {
+			return err
+		}
+	}
+	_, err = provider.Up(ctx)
+	return err
+}
+
+var concurrentIndex = regexp.MustCompile(`(?i)CREATE\s+(?:UNIQUE\s+)?INDEX\s+CONCURRENTLY\s+IF\s+NOT\s+EXISTS\s+("[^"]+"|\w+)`)
+
+// dropHalfBuiltIndexes removes what an interrupted run of a migration left. Otherwise
+// IF NOT EXISTS would accept the invalid index, and the migration would count as applied.
+func dropHalfBuiltIndexes(ctx context.Context, db *sql.DB, source string) error {
+	for _, match := range concurrentIndex.FindAllStringSubmatch(source, -1) {
+		index := match[1]
+		var invalid bool
+		err := db.QueryRowContext(ctx,
+			`SELECT EXISTS (SELECT FROM pg_index WHERE indexrelid = to_regclass($1) AND NOT indisvalid)`, index).Scan(&invalid)
+		if err == nil && invalid {
+			_, err = db.ExecContext(ctx, `DROP INDEX CONCURRENTLY `+index)
 		}
 		if err != nil {
-			return fmt.Errorf("migrate %s: %w", schema.Name, err)
+			return fmt.Errorf("drop the half-built index %s: %w", index, err)
 		}
 	}
 	return nil

@@ -5,13 +5,10 @@ package postgres
 import (
 	"cmp"
 	"database/sql"
-	"errors"
 	"fmt"
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/lib/pq"
 )
 
 // Options shape a pool.
@@ -28,42 +25,60 @@ type Options struct {
 	// Statements are planned each time, and the timeouts are set in each
 	// transaction. A []byte argument is then sent as binary: pass JSON as a string.
 	Pooler bool
+
+	// Primary connects only to a host that takes writes. While none of the URL's
+	// hosts does, every call fails with an error that [IsTransient] accepts.
+	Primary bool
 }
+
+const maxLockWait = 5 * time.Second
 
 // Open returns a pool. It does not connect.
 func Open(url string, o Options) (*sql.DB, error) {
-	cfg, err := pq.NewConfig(url)
-	// The driver's error can quote the password, and so can the address of a
-	// URL that was split at a "/" inside the password.
-	if err != nil || url == "" || strings.Contains(cfg.Database, "@") {
-		return nil, errors.New("not a PostgreSQL URL; write it like postgres://user:password@localhost:5432/db, with special characters percent-encoded")
+	c, err := newConnector(url, o)
+	if err != nil {
+		return nil, err
 	}
-	cfg.SSLMode = cmp.Or(cfg.SSLMode, pq.SSLModePrefer) // as psql does
-	cfg.ConnectTimeout = cmp.Or(cfg.ConnectTimeout, promptly)
-	cfg.BinaryParameters = o.Pooler
+	return c.open(cmp.Or(o.Size, 4)), nil
+}
 
+func newConnector(url string, o Options) (*connector, error) {
+	address, err := parseURL(url)
+	if err != nil {
+		return nil, err
+	}
 	timeout := cmp.Or(o.Timeout, 10*time.Second)
-	c := &connector{cfg: cfg, pooler: o.Pooler, limit: timeout + 5*time.Second}
-	if c.cfg.Runtime == nil {
-		c.cfg.Runtime = map[string]string{}
-	}
-	for name, d := range map[string]time.Duration{
-		"statement_timeout":                   c.limit,
-		"idle_in_transaction_session_timeout": c.limit,
-		// Below the caller's timeout, so that a lock wait is never taken for a slow handler.
-		"lock_timeout": min(timeout/2, 5*time.Second),
-	} {
-		ms := strconv.FormatInt(max(d.Milliseconds(), 1), 10)
-		if o.Pooler {
-			c.setLocal += fmt.Sprintf("SET LOCAL %s = %s;", name, ms)
-		} else {
-			c.cfg.Runtime[name] = ms
-		}
-	}
+	c := &connector{address: address, primary: o.Primary, limit: timeout + 5*time.Second}
+	c.pooler = c.pooler || o.Pooler
 
+	timeouts := map[string]string{
+		"statement_timeout":                   milliseconds(c.limit),
+		"idle_in_transaction_session_timeout": milliseconds(c.limit),
+		// This is below the caller's timeout, so that a lock wait is never taken for a slow handler.
+		"lock_timeout": milliseconds(min(timeout/2, maxLockWait)),
+	}
+	if c.pooler {
+		c.setLocal = setStatements("SET LOCAL", timeouts)
+	} else {
+		c.session = timeouts
+	}
+	return c, nil
+}
+
+func (c *connector) open(size int) *sql.DB {
 	db := sql.OpenDB(c)
-	db.SetMaxOpenConns(cmp.Or(o.Size, 4))
-	db.SetMaxIdleConns(cmp.Or(o.Size, 4))
+	db.SetMaxOpenConns(size)
+	db.SetMaxIdleConns(size)
 	db.SetConnMaxIdleTime(time.Minute)
-	return db, nil
+	return db
+}
+
+func milliseconds(d time.Duration) string { return strconv.FormatInt(max(d.Milliseconds(), 1), 10) }
+
+func setStatements(set string, settings map[string]string) string {
+	var statements strings.Builder
+	for name, value := range settings {
+		fmt.Fprintf(&statements, "%s %s = %s;", set, name, value)
+	}
+	return statements.String()
 }

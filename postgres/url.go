@@ -1,0 +1,100 @@
+package postgres
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"regexp"
+	"strings"
+
+	"github.com/lib/pq"
+)
+
+// address is what a database URL says.
+type address struct {
+	hosts          []pq.Config
+	pooler         bool
+	channelBinding bool
+}
+
+// errNotAURL quotes nothing, because the driver's own error can hold the password.
+var errNotAURL = errors.New("not a PostgreSQL URL; write it like postgres://user:password@localhost:5432/db, " +
+	"with special characters percent-encoded")
+
+// otherClients are options that hosting providers add for other drivers. lib/pq would send
+// them to the server, which refuses them. The pool has deadlines and a size of its own.
+var otherClients = []string{
+	"keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout",
+	"sslcompression", "connection_limit", "pool_timeout", "supa",
+	"pgbouncer", "gssencmode", "channel_binding", // These three are read before they are dropped.
+}
+
+func parseURL(raw string) (address, error) {
+	if _, err := pq.NewConfig("user=any"); err != nil && strings.Contains(err.Error(), "$PG") {
+		return address{}, fmt.Errorf("%w; unset it", err)
+	}
+	cfg, err := pq.NewConfig(hostsToOptions(strings.TrimSpace(raw)))
+	if err != nil && isAboutAnOption(err) {
+		return address{}, err
+	}
+	// A "/" in the password splits the URL there, and leaves the "@" in the database's name.
+	if err != nil || raw == "" || strings.Contains(cfg.Database, "@") {
+		return address{}, errNotAURL
+	}
+
+	options := cfg.Runtime
+	a := address{pooler: options["pgbouncer"] == "true", channelBinding: options["channel_binding"] == "require"}
+	if options["gssencmode"] == "require" {
+		return address{}, errors.New("the option gssencmode=require is not supported; use sslmode=verify-full")
+	}
+	// Channel binding keeps out a man in the middle. lib/pq lacks it, but verifying the certificate does the same.
+	if a.channelBinding && cfg.SSLMode != pq.SSLModeVerifyCA {
+		cfg.SSLMode = pq.SSLModeVerifyFull
+	}
+	for _, name := range otherClients {
+		delete(options, name)
+	}
+	cfg.SSLMode = cmp.Or(cfg.SSLMode, pq.SSLModePrefer) // as psql does
+	cfg.ConnectTimeout = cmp.Or(cfg.ConnectTimeout, promptly)
+
+	a.hosts = []pq.Config{cfg}
+	if cfg.TargetSessionAttrs == pq.TargetSessionAttrsPreferStandby || cfg.LoadBalanceHosts == pq.LoadBalanceHostsRandom {
+		return a, nil // The driver chooses among the hosts.
+	}
+	a.hosts[0].Multi = nil
+	for _, other := range cfg.Multi {
+		host := a.hosts[0]
+		host.Host, host.Hostaddr, host.Port = other.Host, other.Hostaddr, other.Port
+		a.hosts = append(a.hosts, host)
+	}
+	return a, nil
+}
+
+// isAboutAnOption matches the driver's errors that name an option and quote only its
+// value. The port is left out, since it may be the start of a password that holds a "/".
+func isAboutAnOption(err error) bool {
+	return strings.HasPrefix(err.Error(), "pq: ") && !strings.Contains(err.Error(), `"port"`)
+}
+
+var severalHosts = regexp.MustCompile(`^(postgres(?:ql)?://(?:[^/?]*@)?)([^/?@]*,[^/?@]*)(/[^?]*)?\??(.*)$`)
+
+// hostsToOptions rewrites h1:5432,h2:5433 as host=h1,h2&port=5432,5433, the only list that lib/pq reads.
+func hostsToOptions(raw string) string {
+	parts := severalHosts.FindStringSubmatch(raw)
+	if parts == nil {
+		return raw
+	}
+	var hosts, ports []string
+	for hostPort := range strings.SplitSeq(parts[2], ",") {
+		host, port, err := net.SplitHostPort(hostPort)
+		if err != nil {
+			host, port = strings.Trim(hostPort, "[]"), "5432"
+		}
+		hosts = append(hosts, host)
+		ports = append(ports, port)
+	}
+	list := url.Values{"host": {strings.Join(hosts, ",")}, "port": {strings.Join(ports, ",")}}
+	return parts[1] + parts[3] + "?" + list.Encode() + "&" + parts[4]
+}
