@@ -18,7 +18,7 @@ type localCommands struct {
 }
 
 type devCmd struct {
-	Broker string `env:"BROKER" default:"kafka" help:"The broker to start, unless BROKER_URL is set: kafka, rabbitmq or sql."`
+	Broker string `env:"BROKER" default:"kafka" help:"The broker to start, unless BROKER_URL is set: kafka, apache-kafka, rabbitmq or sql."`
 }
 
 // Run starts whichever of the database and the broker has no URL.

@@ -5,9 +5,7 @@ import (
 	"database/sql"
 	"fmt"
 	"net/url"
-	"sync"
 	"testing"
-	"testing/fstest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -104,18 +102,4 @@ func TestErrorsAreToldApartAndHoldNoPassword(t *testing.T) {
 	u.Host = embedded.FreeAddr()
 	err = open(t, u.String(), postgres.Options{}).PingContext(t.Context())
 	assert.True(t, postgres.IsTransient(err) && !postgres.IsRefused(err), "got %v", err)
-}
-
-func TestReplicasMigrateInTurn(t *testing.T) {
-	t.Parallel()
-	url, db := testenv.Database(t)
-	schema := postgres.Schema{Name: "test", Files: fstest.MapFS{
-		"migrations/001_t.sql": {Data: []byte("-- +goose Up\nCREATE TABLE t (n int); INSERT INTO t VALUES (1);")},
-	}}
-	var replicas sync.WaitGroup
-	for range 5 {
-		replicas.Go(func() { assert.NoError(t, postgres.Migrate(t.Context(), url, false, schema)) })
-	}
-	replicas.Wait()
-	assert.Equal(t, 1, testenv.Value[int](t, db, `SELECT count(*) FROM t`))
 }

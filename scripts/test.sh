@@ -3,6 +3,7 @@
 #
 # Tests use the servers in TEST_DATABASE_URL, TEST_KAFKA_URL and TEST_AMQP_URL,
 # or else start their own. Those that crash a server always start their own.
+# Apache Kafka comes from KAFKA_HOME, or else from scripts/kafka.sh.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -14,7 +15,10 @@ need() { # a Debian package, then the places where its program may be
   done
   missing+=("$1")
 }
-need postgresql initdb /usr/lib/postgresql/*/bin/initdb {/opt/homebrew,/usr/local}/opt/postgresql*/bin/initdb
+need postgresql postgres /usr/lib/postgresql/*/bin/postgres {/opt/homebrew,/usr/local}/opt/postgresql*/bin/postgres
+need pgbouncer pgbouncer /usr/sbin/pgbouncer
+need default-jre-headless java
+[ -n "${KAFKA_HOME:-}" ] || need maven mvn
 need rabbitmq-server rabbitmq-server /usr/lib/rabbitmq/bin/rabbitmq-server {/opt/homebrew,/usr/local}/sbin/rabbitmq-server
 need chromium "${TEST_BROWSER:-chromium}"
 need gcc cc # for the race detector
@@ -27,8 +31,17 @@ if [ ${#missing[@]} -gt 0 ]; then
     "${apt[@]}" update
     "${apt[@]}" install -y "${missing[@]}" >/dev/null
   else
-    trap 'echo "Tests that need these were skipped: ${missing[*]}. Install them with apt, or with brew (rabbitmq; for Chrome, set TEST_BROWSER)."' EXIT
+    trap 'echo "Tests that need these were skipped: ${missing[*]}. Install them with apt or brew; for Chrome, set TEST_BROWSER.$kafka"' EXIT
   fi
+fi
+
+if [ -z "${KAFKA_HOME:-}" ] && command -v mvn >/dev/null; then
+  KAFKA_HOME=$(scripts/kafka.sh)
+  export KAFKA_HOME
+fi
+kafka=
+if [ -z "${KAFKA_HOME:-}" ] || ! command -v java >/dev/null; then
+  kafka=" Nothing ran on Apache Kafka: not the backend contract, the kill tests, TLS, SASL or ACLs."
 fi
 
 # One package at a time: each starts servers, and runs its own tests in parallel.

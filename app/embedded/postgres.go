@@ -19,40 +19,75 @@ import (
 
 // Postgres starts a new cluster, with fsync on.
 func Postgres(ctx context.Context) (*Server, error) {
+	return startPostgres(ctx, func(s *Server) error {
+		password := rand.Text()
+		passwordFile := filepath.Join(s.dir, "password")
+		if err := cmp.Or(os.WriteFile(passwordFile, []byte(password), 0o600), handOver(passwordFile)); err != nil {
+			return err
+		}
+		s.URL = fmt.Sprintf("postgres://postgres:%s@%s/postgres?sslmode=disable", password, s.addr)
+		return s.runTool("initdb", "-D", "data", "-U", "postgres", "-A", "scram-sha-256", "--pwfile", passwordFile,
+			"-E", "UTF8", "--no-locale", "--no-sync")
+	})
+}
+
+// startPostgres runs a server on the folder named data that fill makes.
+func startPostgres(ctx context.Context, fill func(*Server) error) (*Server, error) {
 	bin, err := PostgresBin(ctx)
 	if err != nil {
 		return nil, err
 	}
+	parent := os.TempDir()
+	if !reachable(parent) {
+		parent = "/tmp"
+	}
 	// QUIT is PostgreSQL's own crash: no checkpoint, and recovery at the next
 	// start. KILL would leave its children and shared memory behind.
-	return start(ctx, reachableTemp(), "QUIT", func(s *Server) error {
-		password, passwordFile, data := rand.Text(), filepath.Join(s.dir, "password"), filepath.Join(s.dir, "data")
-		if err := cmp.Or(os.WriteFile(passwordFile, []byte(password), 0o600), handOver(passwordFile), handOver(s.dir)); err != nil {
+	return start(ctx, parent, "QUIT", func(s *Server) error {
+		s.bin = bin
+		if !reachable(bin) {
+			// A download lies in root's private cache, and PostgreSQL will not run as root.
+			s.bin = filepath.Join(s.dir, "programs", "bin")
+			if err := os.CopyFS(filepath.Dir(s.bin), os.DirFS(filepath.Dir(bin))); err != nil {
+				return err
+			}
+		}
+		s.commands = func() []*exec.Cmd {
+			return []*exec.Cmd{s.tool("postgres", "-D", "data", "-h", "127.0.0.1", "-p", port(s.addr),
+				"-c", "unix_socket_directories=", "-c", "max_connections=400")}
+		}
+		s.ready = func(ctx context.Context) error { return execute(ctx, s.URL, postgres.Options{}, "SELECT") }
+		if err := handOver(s.dir); err != nil {
 			return err
 		}
-		initdb := unprivileged(exec.Command(filepath.Join(bin, "initdb"), "-D", data, "-U", "postgres",
-			"-A", "scram-sha-256", "--pwfile", passwordFile, "-E", "UTF8", "--no-locale", "--no-sync"))
-		initdb.Dir = s.dir
-		Detach(initdb)
-		if output, err := initdb.CombinedOutput(); err != nil {
-			return fmt.Errorf("initdb: %w: %s", err, output)
-		}
-		s.URL = fmt.Sprintf("postgres://postgres:%s@%s/postgres?sslmode=disable", password, s.addr)
-		s.commands = func() []*exec.Cmd {
-			return []*exec.Cmd{unprivileged(exec.Command(filepath.Join(bin, "postgres"), "-D", data, "-h", "127.0.0.1", "-p", port(s.addr),
-				"-c", "unix_socket_directories=", "-c", "max_connections=400"))}
-		}
-		s.ready = func(ctx context.Context) error { return execute(ctx, s.URL, "SELECT") }
-		return nil
+		return fill(s)
 	})
+}
+
+// tool returns a command for one of PostgreSQL's programs, in the server's folder.
+func (s *Server) tool(name string, args ...string) *exec.Cmd {
+	cmd := unprivileged(exec.Command(filepath.Join(s.bin, name), args...))
+	cmd.Dir = s.dir
+	Detach(cmd)
+	return cmd
+}
+
+func (s *Server) runTool(name string, args ...string) error {
+	if output, err := s.tool(name, args...).CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w: %s", name, err, output)
+	}
+	return nil
 }
 
 // PostgresBin returns the folder of an installed PostgreSQL, or downloads one into the user's cache.
 func PostgresBin(ctx context.Context) (string, error) {
 	configured, _ := exec.CommandContext(ctx, "pg_config", "--bindir").Output()
-	if initdb := find("initdb", filepath.Join(strings.TrimSpace(string(configured)), "initdb"), "/usr/lib/postgresql/*/bin/initdb",
-		"/opt/homebrew/opt/postgresql*/bin/initdb", "/usr/local/opt/postgresql*/bin/initdb"); initdb != "" {
-		return filepath.Dir(initdb), nil
+	// It looks for the server, because client packages such as Homebrew's libpq have an initdb too.
+	server := find("postgres", filepath.Join(strings.TrimSpace(string(configured)), "postgres"),
+		"/usr/lib/postgresql/*/bin/postgres", "/opt/homebrew/opt/postgresql*/bin/postgres",
+		"/usr/local/opt/postgresql*/bin/postgres")
+	if server != "" {
+		return filepath.Dir(server), nil
 	}
 	fmt.Fprintln(os.Stderr, "No PostgreSQL is installed. Using a downloaded one, which takes a moment the first time.")
 	installation, err := download.DownloadProvider{}.Acquire(ctx, download.BinaryRequest{Version: download.V18, GOOS: runtime.GOOS, GOARCH: runtime.GOARCH})
@@ -66,7 +101,7 @@ func PostgresBin(ctx context.Context) (string, error) {
 // only that schema, and a function that drops it.
 func NewSchema(ctx context.Context, databaseURL, prefix string) (string, func() error, error) {
 	name := prefix + "_" + strings.ToLower(rand.Text()[:10])
-	if err := execute(ctx, databaseURL, "CREATE SCHEMA "+name); err != nil {
+	if err := execute(ctx, databaseURL, postgres.Options{Primary: true}, "CREATE SCHEMA "+name); err != nil {
 		return "", nil, err
 	}
 	scoped := databaseURL + " search_path=" + name // the keyword form
@@ -77,12 +112,12 @@ func NewSchema(ctx context.Context, databaseURL, prefix string) (string, func() 
 		scoped = u.String()
 	}
 	return scoped, func() error {
-		return execute(context.WithoutCancel(ctx), databaseURL, "DROP SCHEMA "+name+" CASCADE")
+		return execute(context.WithoutCancel(ctx), databaseURL, postgres.Options{Primary: true}, "DROP SCHEMA "+name+" CASCADE")
 	}, nil
 }
 
-func execute(ctx context.Context, databaseURL, statement string) error {
-	db, err := postgres.Open(databaseURL, postgres.Options{})
+func execute(ctx context.Context, databaseURL string, o postgres.Options, statement string) error {
+	db, err := postgres.Open(databaseURL, o)
 	if err != nil {
 		return err
 	}

@@ -80,14 +80,14 @@ func handOver(path string) error {
 	return os.Chown(path, nobody, nobody)
 }
 
-// reachableTemp returns a temporary folder that the user of unprivileged can enter.
-func reachableTemp() string {
-	for dir := os.TempDir(); os.Geteuid() == 0 && dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
+// reachable reports whether the user of unprivileged can enter dir.
+func reachable(dir string) bool {
+	for ; os.Geteuid() == 0 && dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
 		if info, err := os.Stat(dir); err == nil && info.Mode()&0o001 == 0 {
-			return "/tmp"
+			return false
 		}
 	}
-	return os.TempDir()
+	return true
 }
 
 // Freeze stops a process where it is, or lets it go on.

@@ -23,7 +23,7 @@ func Detach(*exec.Cmd) {}
 
 func unprivileged(cmd *exec.Cmd) *exec.Cmd { return cmd }
 func handOver(string) error                { return nil }
-func reachableTemp() string                { return os.TempDir() }
+func reachable(string) bool                { return true }
 
 // Freeze is not supported on Windows.
 func Freeze(*os.Process, bool) error { return errors.ErrUnsupported }

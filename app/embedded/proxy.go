@@ -18,7 +18,7 @@ type Proxy struct {
 	URL string
 
 	listener net.Listener
-	target   string
+	target   atomic.Pointer[string]
 	down     atomic.Bool
 	delay    atomic.Int64
 	fatal    atomic.Pointer[[]byte]
@@ -41,7 +41,8 @@ func NewProxy(serverURL string) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Proxy{listener: listener, target: u.Host}
+	p := &Proxy{listener: listener}
+	p.target.Store(new(u.Host))
 	u.Host = listener.Addr().String()
 	p.URL = u.String()
 	go func() {
@@ -65,6 +66,12 @@ func (s *Server) Proxy(ctx context.Context) (*Proxy, error) {
 	s.advertised = p.listener.Addr().String()
 	return p, s.Restart(ctx)
 }
+
+// Addr returns the proxy's host and port.
+func (p *Proxy) Addr() string { return p.listener.Addr().String() }
+
+// Redirect sends new connections to another server, as moving a DNS name does.
+func (p *Proxy) Redirect(to *Server) { p.target.Store(&to.addr) }
 
 // Cut closes every connection.
 func (p *Proxy) Cut() { p.each((*link).close) }
@@ -111,7 +118,7 @@ func (l *link) close() {
 }
 
 func (p *Proxy) serve(client net.Conn) {
-	server, err := net.Dial("tcp", p.target)
+	server, err := net.Dial("tcp", *p.target.Load())
 	if err != nil {
 		client.Close()
 		return

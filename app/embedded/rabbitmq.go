@@ -11,9 +11,13 @@ import (
 
 // RabbitMQ starts a new node of the installed RabbitMQ. config is added to its rabbitmq.conf.
 func RabbitMQ(ctx context.Context, config string) (*Server, error) {
-	server := find("rabbitmq-server", "/opt/homebrew/sbin/rabbitmq-server", "/usr/local/sbin/rabbitmq-server")
-	if server == "" || filepath.Base(server) == "rabbitmq-script-wrapper" || filepath.Dir(server) == "/usr/sbin" {
-		server = find("/usr/lib/rabbitmq/bin/rabbitmq-server") // Debian's wrapper would run the system's node
+	server := find("rabbitmq-server", "/usr/lib/rabbitmq/bin/rabbitmq-server",
+		"/opt/homebrew/sbin/rabbitmq-server", "/usr/local/sbin/rabbitmq-server")
+	if filepath.Base(server) == "rabbitmq-script-wrapper" {
+		// A package's wrapper would run the system's node. The program itself lies beside it.
+		server = find(filepath.Join(filepath.Dir(server), "rabbitmq-server"))
+	} else if filepath.Dir(server) == "/usr/sbin" {
+		server = find("/usr/lib/rabbitmq/bin/rabbitmq-server")
 	}
 	epmd := find("epmd", "/opt/homebrew/opt/erlang*/bin/epmd")
 	if server == "" || epmd == "" {

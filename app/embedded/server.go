@@ -1,6 +1,7 @@
 // Package embedded starts throwaway servers for development and tests:
-// PostgreSQL, a Kafka-protocol broker, and a locally installed RabbitMQ. They
-// listen on loopback, and neither they nor their data outlive this process.
+// PostgreSQL, a Kafka-protocol broker, and a locally installed Apache Kafka or
+// RabbitMQ. They listen on loopback, and neither they nor their data outlive
+// this process.
 package embedded
 
 import (
@@ -12,6 +13,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"sync"
 	"time"
 
 	"example.com/millrace/internal/pause"
@@ -26,6 +28,7 @@ type Server struct {
 
 	addr       string
 	advertised string // where Kafka tells its clients to connect
+	bin        string // the folder of PostgreSQL's programs
 	dir        string
 	commands   func() []*exec.Cmd
 	ready      func(context.Context) error
@@ -38,17 +41,19 @@ type process struct {
 	exited chan struct{}
 }
 
-// Broker starts "kafka" or "rabbitmq". For "sql" there is nothing to start.
+// Broker starts "kafka", "apache-kafka" or "rabbitmq". For "sql" there is nothing to start.
 func Broker(ctx context.Context, name string) (*Server, error) {
 	switch name {
 	case "kafka":
 		return Kafka(ctx)
+	case "apache-kafka":
+		return ApacheKafka(ctx)
 	case "rabbitmq":
 		return RabbitMQ(ctx, "")
 	case "sql":
 		return &Server{URL: "sql://"}, nil
 	}
-	return nil, errors.New("--broker must be kafka, rabbitmq, sql, or a URL such as kafka://localhost:9092")
+	return nil, errors.New("--broker must be kafka, apache-kafka, rabbitmq, sql, or a URL such as kafka://localhost:9092")
 }
 
 // start makes a folder under parent, lets prepare describe the server, and runs it.
@@ -130,11 +135,17 @@ func (s *Server) Stop() {
 	}
 }
 
+// handedOut holds the addresses that FreeAddr has returned. Their servers may be down for a moment.
+var handedOut sync.Map
+
 // FreeAddr returns a free loopback address. The port is below the range that
 // outgoing connections use, so it stays free while its server restarts.
 func FreeAddr() (addr string) {
 	for range 100 {
 		addr = fmt.Sprint("127.0.0.1:", 10000+rand.N(22000))
+		if _, taken := handedOut.Swap(addr, nil); taken {
+			continue
+		}
 		if listener, err := net.Listen("tcp", addr); err == nil {
 			listener.Close()
 			break

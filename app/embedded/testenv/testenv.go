@@ -25,10 +25,11 @@ import (
 const Patience = 2 * time.Minute
 
 var servers = map[string]func() (*embedded.Server, error){
-	"postgres": shared("TEST_DATABASE_URL", embedded.Postgres),
-	"kafka":    shared("TEST_KAFKA_URL", embedded.Kafka),
-	"rabbitmq": shared("TEST_AMQP_URL", func(ctx context.Context) (*embedded.Server, error) { return embedded.RabbitMQ(ctx, "") }),
-	"sql":      func() (*embedded.Server, error) { return &embedded.Server{URL: "sql://"}, nil },
+	"postgres":     shared("TEST_DATABASE_URL", embedded.Postgres),
+	"kafka":        shared("TEST_KAFKA_URL", embedded.Kafka),
+	"apache-kafka": shared("TEST_KAFKA_URL", embedded.ApacheKafka),
+	"rabbitmq":     shared("TEST_AMQP_URL", func(ctx context.Context) (*embedded.Server, error) { return embedded.RabbitMQ(ctx, "") }),
+	"sql":          func() (*embedded.Server, error) { return &embedded.Server{URL: "sql://"}, nil },
 }
 
 // shared needs no teardown: embedded servers end with the process.
@@ -58,10 +59,10 @@ func Slow(t testing.TB) {
 	}
 }
 
-// URL returns the shared "postgres", "kafka", "rabbitmq" or "sql" server.
+// URL returns the shared "postgres", "kafka", "apache-kafka", "rabbitmq" or "sql" server.
 func URL(t testing.TB, name string) string {
 	t.Helper()
-	if name == "rabbitmq" {
+	if name == "rabbitmq" || name == "apache-kafka" {
 		Slow(t)
 	}
 	server, err := servers[name]()
@@ -78,10 +79,30 @@ func Own(t testing.TB, start func(context.Context) (*embedded.Server, error)) *e
 	return server
 }
 
+// Replicated starts a PostgreSQL server and its synchronous standby, which the test may crash.
+func Replicated(t testing.TB) (primary, standby *embedded.Server) {
+	t.Helper()
+	Slow(t)
+	primary = Own(t, embedded.Postgres)
+	return primary, Own(t, primary.Standby)
+}
+
+// KafkaCluster starts Apache Kafka nodes that the test may crash.
+func KafkaCluster(t testing.TB, c embedded.KafkaCluster) []*embedded.Server {
+	t.Helper()
+	Slow(t)
+	nodes, err := embedded.ApacheKafkaCluster(t.Context(), c)
+	Need(t, err)
+	for _, node := range nodes {
+		t.Cleanup(node.Stop)
+	}
+	return nodes
+}
+
 // EachBroker runs test on every backend, in parallel.
 func EachBroker(t *testing.T, test func(t *testing.T, brokerURL string)) {
 	t.Parallel()
-	for _, name := range []string{"kafka", "rabbitmq", "sql"} {
+	for _, name := range []string{"kafka", "apache-kafka", "rabbitmq", "sql"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			test(t, URL(t, name))
