@@ -4,7 +4,6 @@ import (
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
-	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
@@ -52,12 +51,10 @@ func (c certificates) presenting() string {
 	return url.Values{"ca": {c.ca}, "cert": {c.cert}, "key": {c.key}}.Encode()
 }
 
-func (c certificates) server(t *testing.T, clients tls.ClientAuthType) *tls.Config {
-	pair, err := tls.LoadX509KeyPair(c.cert, c.key)
-	require.NoError(t, err)
+func (c certificates) pool(t *testing.T) *x509.CertPool {
 	ca, err := os.ReadFile(c.ca)
 	require.NoError(t, err)
-	cfg := &tls.Config{Certificates: []tls.Certificate{pair}, ClientAuth: clients, ClientCAs: x509.NewCertPool()}
-	cfg.ClientCAs.AppendCertsFromPEM(ca)
-	return cfg
+	pool := x509.NewCertPool()
+	pool.AppendCertsFromPEM(ca)
+	return pool
 }

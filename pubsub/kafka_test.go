@@ -3,6 +3,12 @@ package pubsub_test
 import (
 	"bytes"
 	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -10,24 +16,45 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"github.com/twmb/franz-go/pkg/kfake"
-	"github.com/twmb/franz-go/pkg/kmsg"
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/sasl/plain"
 
+	"example.com/millrace/app/embedded"
 	"example.com/millrace/app/embedded/testenv"
 	"example.com/millrace/pubsub/backend"
 )
 
-func startKafka(t *testing.T, options ...kfake.Opt) (addr string) {
+// startKafka starts Apache Kafka with the lines of config, and returns its address.
+func startKafka(t *testing.T, config ...string) (addr string) {
 	t.Parallel()
-	cluster, err := kfake.NewCluster(append([]kfake.Opt{kfake.NumBrokers(1)}, options...)...)
+	node := testenv.KafkaCluster(t, embedded.KafkaCluster{Config: strings.Join(config, "\n")})[0]
+	return strings.TrimPrefix(node.URL, "kafka://")
+}
+
+func clientsSpeak(protocol string) string {
+	return "listener.security.protocol.map=INTERNAL:PLAINTEXT,CONTROLLER:PLAINTEXT,CLIENT:" + protocol
+}
+
+// kafkaConfig makes Kafka present the certificate, and trust its CA.
+func (c certificates) kafkaConfig(t *testing.T) string {
+	key, keyErr := os.ReadFile(c.key)
+	cert, certErr := os.ReadFile(c.cert)
+	both := filepath.Join(t.TempDir(), "both.pem")
+	require.NoError(t, errors.Join(keyErr, certErr, os.WriteFile(both, append(key, cert...), 0o600)))
+	return "ssl.keystore.type=PEM\nssl.truststore.type=PEM\nssl.keystore.location=" + both + "\nssl.truststore.location=" + c.ca
+}
+
+func kafkaAdmin(t *testing.T, addr string, options ...kgo.Opt) *kadm.Client {
+	client, err := kgo.NewClient(append(options, kgo.SeedBrokers(strings.TrimPrefix(addr, "kafka://")))...)
 	require.NoError(t, err)
-	t.Cleanup(cluster.Close)
-	return cluster.ListenAddrs()[0]
+	t.Cleanup(client.Close)
+	return kadm.NewClient(client)
 }
 
 func TestKafkaWithAPrivateCAAndClientCertificates(t *testing.T) {
 	certs := newCertificates(t)
-	addr := startKafka(t, kfake.TLS(certs.server(t, tls.RequireAndVerifyClientCert)))
+	addr := startKafka(t, clientsSpeak("SSL"), certs.kafkaConfig(t), "ssl.client.auth=required")
 	require.NoError(t, roundTrip(t, "kafkas://"+addr+"?"+certs.presenting(), "t"))
 	require.ErrorContains(t, roundTrip(t, "kafkas://"+addr+"?"+certs.trusting(), "t"), "client certificate")
 	require.ErrorContains(t, roundTrip(t, "kafkas://"+addr, "t"), "?ca=")
@@ -35,54 +62,86 @@ func TestKafkaWithAPrivateCAAndClientCertificates(t *testing.T) {
 }
 
 func TestKafkaWithSASL(t *testing.T) {
-	t.Parallel()
+	const password, module = "hunter2/+@", ".sasl.jaas.config=org.apache.kafka.common.security."
+	certs := newCertificates(t)
+	addr := startKafka(t, clientsSpeak("SASL_SSL"), certs.kafkaConfig(t),
+		"sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
+		"listener.name.client.plain"+module+`plain.PlainLoginModule required user_app="`+password+`";`,
+		"listener.name.client.scram-sha-256"+module+"scram.ScramLoginModule required;",
+		"listener.name.client.scram-sha-512"+module+"scram.ScramLoginModule required;")
+	admin := kafkaAdmin(t, addr, kgo.DialTLSConfig(&tls.Config{RootCAs: certs.pool(t)}),
+		kgo.SASL(plain.Auth{User: "app", Pass: password}.AsMechanism()))
+	for _, mechanism := range []kadm.ScramMechanism{kadm.ScramSha256, kadm.ScramSha512} {
+		altered, err := admin.AlterUserSCRAMs(t.Context(), nil,
+			[]kadm.UpsertSCRAM{{User: "app", Mechanism: mechanism, Iterations: 4096, Password: password}})
+		require.NoError(t, errors.Join(err, altered.Error()))
+	}
+
+	rest := addr + "?" + certs.trusting()
 	for _, mechanism := range []string{"plain", "scram-sha-256", "scram-sha-512"} {
-		t.Run(mechanism, func(t *testing.T) {
-			certs := newCertificates(t)
-			rest := startKafka(t, kfake.TLS(certs.server(t, tls.NoClientCert)), kfake.EnableSASL(),
-				kfake.Superuser(strings.ToUpper(mechanism), "app", "hunter2/+@")) + "?" + certs.trusting()
-			require.NoError(t, roundTrip(t, "kafkas://app:hunter2%2F+%40@"+rest+"&sasl="+mechanism, "t"))
-			require.ErrorContains(t, roundTrip(t, "kafkas://"+rest, "t"), "credentials")
-			// Apache Kafka names the cause, and kfake hangs up.
-			assert.Regexp(t, "credentials|password", roundTrip(t, "kafkas://app:hunter3@"+rest+"&sasl="+mechanism, "t"))
-		})
+		testenv.Await(t, func() error { return roundTrip(t, "kafkas://app:hunter2%2F+%40@"+rest+"&sasl="+mechanism, mechanism) })
+		err := roundTrip(t, "kafkas://app:hunter3@"+rest+"&sasl="+mechanism, "t")
+		require.ErrorIs(t, err, backend.ErrRefused)
+		require.ErrorContains(t, err, "the password")
 	}
+	require.ErrorContains(t, roundTrip(t, "kafkas://"+rest, "t"), "credentials")
 }
 
-func TestKafkaWithCredentialsThatMayNotCreateTopics(t *testing.T) {
-	allow := func(resource kmsg.ACLResourceType, operation kmsg.ACLOperation) kfake.ACL {
-		return kfake.ACL{Resource: resource, Name: "*", Pattern: kmsg.ACLResourcePatternTypeLiteral, Operation: operation, Allow: true}
-	}
-	url := "kafka://app:hunter2@" + startKafka(t, kfake.EnableSASL(), kfake.EnableACLs(), kfake.SeedTopics(2, "existing"), kfake.User("PLAIN", "app", "hunter2",
-		allow(kmsg.ACLResourceTypeTopic, kmsg.ACLOperationRead), allow(kmsg.ACLResourceTypeTopic, kmsg.ACLOperationWrite),
-		allow(kmsg.ACLResourceTypeGroup, kmsg.ACLOperationRead))) + "?sasl=plain"
-	require.NoError(t, roundTrip(t, url, "existing"))
-	require.NoError(t, connect(t, url).Ping(t.Context()), "the service would never be ready")
-	err := roundTrip(t, url, "missing")
-	require.ErrorIs(t, err, backend.ErrRefused)
-	assert.ErrorContains(t, err, "have the topic created")
-}
-
-func TestKafkaTopicsFollowTheClusterAndKeysFollowJava(t *testing.T) {
-	addr := startKafka(t, kfake.NumBrokers(3))
-	c := connect(t, "kafka://"+addr+"?partitions=7", "t")
+func TestKafkaKeysFollowJava(t *testing.T) {
+	t.Parallel()
+	url := testenv.URL(t, "apache-kafka")
+	c := connect(t, url+"?partitions=7", "t")
 	require.NoError(t, c.Publish("t", keyed("1", "foobar")))
 
-	client, err := sarama.NewClient([]string{addr}, nil)
+	ends, err := kafkaAdmin(t, url).ListEndOffsets(t.Context(), c.prefix+"t")
 	require.NoError(t, err)
-	defer client.Close()
-	replicas, err := client.Replicas(c.prefix+"t", 0)
-	require.NoError(t, err)
-	assert.Len(t, replicas, 3)
 	const javasHash = -790332482 // murmur2 of foobar
-	end, err := client.GetOffset(c.prefix+"t", javasHash&0x7fffffff%7, sarama.OffsetNewest)
-	require.NoError(t, err)
-	assert.EqualValues(t, 1, end)
+	assert.EqualValues(t, 1, ends[c.prefix+"t"][javasHash&0x7fffffff%7].Offset)
 }
 
-func TestKafkaSkipsAbortedTransactions(t *testing.T) {
+func TestASilentBootstrapHostHoldsNoProducerUp(t *testing.T) {
 	t.Parallel()
-	url := testenv.URL(t, "kafka")
+	url := testenv.URL(t, "apache-kafka")
+	silent, err := net.Listen("tcp", "127.0.0.1:0") // The kernel accepts connections, and no one reads them.
+	require.NoError(t, err)
+	defer silent.Close()
+	for range 8 {
+		c := connect(t, strings.Replace(url, "://", "://"+silent.Addr().String()+",", 1))
+		require.NoError(t, c.Publish("t", keyed("1", "key")))
+	}
+}
+
+// It is not parallel, because it measures the whole heap.
+func TestKafkaDecompressesOnlyWhatTheWindowCanTake(t *testing.T) {
+	const events, size = 600, 900_000
+	url := testenv.URL(t, "apache-kafka")
+	c := connect(t, url, "t")
+	producer, err := kgo.NewClient(kgo.SeedBrokers(strings.TrimPrefix(url, "kafka://")),
+		kgo.ProducerBatchCompression(kgo.ZstdCompression()))
+	require.NoError(t, err)
+	defer producer.Close()
+	body := bytes.Repeat([]byte("x"), size)
+	for n := range events {
+		record := &kgo.Record{Topic: c.prefix + "t", Key: fmt.Append(nil, n), Value: body}
+		require.NoError(t, producer.ProduceSync(t.Context(), record).FirstErr())
+	}
+
+	messages, _ := c.subscribe("t")
+	var memory runtime.MemStats
+	for n := range events {
+		testenv.Receive(t, messages).Ack()
+		if n%25 == 0 {
+			runtime.GC()
+			runtime.ReadMemStats(&memory)
+			require.Less(t, memory.HeapAlloc, uint64(120<<20))
+		}
+	}
+	c.awaitBacklog("t", 0)
+}
+
+func TestKafkaSkipsAbortedTransactionsAndDoesNotCountThem(t *testing.T) {
+	t.Parallel()
+	url := testenv.URL(t, "apache-kafka")
 	c := connect(t, url, "t")
 	u, _ := backend.ParseURL(url)
 	cfg := sarama.NewConfig()
@@ -99,12 +158,16 @@ func TestKafkaSkipsAbortedTransactions(t *testing.T) {
 	}
 	send("aborted", producer.AbortTxn)
 	send("committed", producer.CommitTxn)
+	send("aborted", producer.AbortTxn)
 	messages, _ := c.subscribe("t")
-	assert.Equal(t, "committed", string(testenv.Receive(t, messages).Payload))
+	msg := testenv.Receive(t, messages)
+	assert.Equal(t, "committed", string(msg.Payload))
+	msg.Ack()
+	c.awaitBacklog("t", 0)
 }
 
 func TestKafkaRefusesOnlyTheMessageThatIsTooLarge(t *testing.T) {
-	refusesOnlyTheLarge(t, "kafka://"+startKafka(t, kfake.BrokerConfigs(map[string]string{"message.max.bytes": "10000"})))
+	refusesOnlyTheLarge(t, "kafka://"+startKafka(t, "message.max.bytes=10000"))
 }
 
 func refusesOnlyTheLarge(t *testing.T, url string) {

@@ -3,6 +3,7 @@
 package pubsub
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -24,10 +25,12 @@ type Config struct {
 	// TopicPrefix goes before every topic's name on the broker.
 	TopicPrefix string
 	// DB is for sql:// only. Each subscription holds one of its connections, so
-	// it must not be the pool that handlers use.
+	// it must be neither the handlers' pool nor the relay's.
 	DB *sql.DB
 	// Log gets the outages. Default: slog's default.
 	Log *slog.Logger
+	// Reporter, if set, hears of each group's stalls and losses.
+	Reporter backend.Reporter
 }
 
 // Broker is a message.Publisher, and the source of subscribers.
@@ -36,6 +39,7 @@ type Broker struct {
 	name    string
 	prefix  string
 	log     *slog.Logger
+	report  backend.Reporter
 
 	mu        sync.Mutex
 	producers map[string]*producer // nil once closed
@@ -65,7 +69,22 @@ func Open(cfg Config) (*Broker, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w; write it like kafka://localhost:9092, amqp://guest:guest@localhost:5672 or sql://", err)
 	}
+	b.report = logged{cmp.Or[backend.Reporter](cfg.Reporter, backend.Unreported{}), b.log}
+	if supervised, ok := b.backend.(backend.Supervised); ok {
+		supervised.ReportTo(b.report)
+	}
 	return b, nil
+}
+
+// logged writes each loss to the log, whoever else hears of it.
+type logged struct {
+	backend.Reporter
+	log *slog.Logger
+}
+
+func (l logged) Lost(group string, messages int64, cause string) {
+	l.log.Error("messages were lost on the broker", "group", group, "atLeast", messages, "cause", cause)
+	l.Reporter.Lost(group, messages, cause)
 }
 
 // String returns the scheme and hosts, without credentials.
@@ -74,6 +93,15 @@ func (b *Broker) String() string { return b.name }
 // Declare creates the topic and, unless group is empty, the group's queue, if they are missing.
 func (b *Broker) Declare(ctx context.Context, topic, group string) error {
 	return b.backend.Declare(ctx, b.prefix+topic, group)
+}
+
+// Check finds what would keep the group from consuming, and changes nothing.
+// The note is for what may be intended, such as a topic that has yet to be created.
+func (b *Broker) Check(ctx context.Context, topic, group string) (note string, err error) {
+	if supervised, ok := b.backend.(backend.Supervised); ok {
+		return supervised.Check(ctx, b.prefix+topic, group)
+	}
+	return "", nil
 }
 
 // Backlog counts the messages that wait for the group. RabbitMQ leaves out

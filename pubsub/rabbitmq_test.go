@@ -3,6 +3,7 @@ package pubsub_test
 import (
 	"context"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"strings"
@@ -83,4 +84,19 @@ func TestAManagedRabbitMQ(t *testing.T) {
 	require.ErrorIs(t, err, backend.ErrRefused)
 	require.ErrorContains(t, err, "have the exchange and queue created")
 	refusesOnlyTheLarge(t, url)
+
+	limited := connect(t, "amqp://app:hunter2@"+plain+"?heartbeat=30")
+	_, err = limited.Check(t.Context(), "missing", "missing")
+	require.ErrorIs(t, err, backend.ErrRefused)
+}
+
+func TestAFrozenRabbitMQIsNotTakenForTLS(t *testing.T) {
+	testenv.Slow(t)
+	t.Parallel()
+	frozen, err := net.Listen("tcp", "127.0.0.1:0") // The kernel accepts connections, and no one reads them.
+	require.NoError(t, err)
+	defer frozen.Close()
+	err = connect(t, "amqp://"+frozen.Addr().String()).Ping(t.Context())
+	require.ErrorContains(t, err, "does not answer")
+	assert.NotContains(t, err.Error(), "TLS")
 }

@@ -60,6 +60,7 @@ func (s *subscriber) keepConsuming(ctx context.Context, topic string, out chan<-
 			failures = 1
 		}
 		if ctx.Err() == nil {
+			b.report.Problem(s.group, err)
 			b.log.Warn("subscription interrupted, reconnecting", "group", s.group, "error", err)
 		}
 		if !pause.Backoff(ctx, failures) {

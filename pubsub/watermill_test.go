@@ -32,7 +32,7 @@ func TestWatermillsSuite(t *testing.T) {
 	ordered := map[string]test{"PublishSubscribeInOrder": tests.TestPublishSubscribeInOrder, "NoAck": tests.TestNoAck}
 
 	// One at a time: these tests have deadlines of their own.
-	for _, backend := range []string{"kafka", "rabbitmq", "sql"} {
+	for _, backend := range []string{"apache-kafka", "rabbitmq", "sql"} {
 		t.Run(backend, func(t *testing.T) {
 			cfg := pubsub.Config{URL: testenv.URL(t, backend)}
 			if backend == "sql" {

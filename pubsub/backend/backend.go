@@ -31,6 +31,37 @@ type Backend interface {
 	Close() error
 }
 
+// Supervised is a backend that can say what is wrong with a group.
+type Supervised interface {
+	Backend
+
+	// ReportTo is called once, before any other method.
+	ReportTo(Reporter)
+
+	// Check finds what would keep the group from consuming, and changes nothing.
+	// The note is for what may be intended, such as a topic that has yet to be created.
+	Check(ctx context.Context, topic, group string) (note string, err error)
+}
+
+// Reporter hears what an operator should know about a group.
+type Reporter interface {
+	// Problem says why the group makes no progress. A nil error says that it does again.
+	Problem(group string, err error)
+
+	// Lost says that the broker dropped messages before the group had read them.
+	// The count is 1 if the broker cannot tell.
+	Lost(group string, messages int64, cause string)
+}
+
+// Unreported is a [Reporter] that tells no one.
+type Unreported struct{}
+
+// Problem implements [Reporter].
+func (Unreported) Problem(string, error) {}
+
+// Lost implements [Reporter].
+func (Unreported) Lost(string, int64, string) {}
+
 // Producer sends to one topic, for one caller at a time.
 type Producer interface {
 	// Send takes up to MaxSend messages. It returns an error for each, nil
@@ -46,6 +77,10 @@ var (
 	// ErrRefused marks a no that waiting will not change: wrong credentials,
 	// an untrusted certificate, a missing permission.
 	ErrRefused = errors.New("refused")
+
+	// ErrTakenBack is the cause with which a message's context ends when the broker
+	// will deliver it again, here or elsewhere, and the service itself goes on.
+	ErrTakenBack = errors.New("the broker took the message back")
 
 	// ErrTooLarge marks a message that was too large, or was sent along with one.
 	ErrTooLarge = errors.New("too large for the broker")

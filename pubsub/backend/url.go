@@ -78,7 +78,7 @@ func (u URL) TLS(known ...string) (*tls.Config, error) {
 		if forTLS := name == "ca" || name == "cert" || name == "key"; forTLS && !secure {
 			return nil, fmt.Errorf("the option %s needs %ss://", name, u.Scheme)
 		} else if !forTLS && !slices.Contains(known, name) {
-			return nil, fmt.Errorf("an option is unknown (there are ca, cert, key, %s)", strings.Join(known, ", "))
+			return nil, fmt.Errorf("an option is unknown: %.40q (there are ca, cert, key, %s)", name, strings.Join(known, ", "))
 		}
 	}
 	if !secure {
@@ -117,6 +117,8 @@ func (u URL) Explain(err error) error {
 		return fmt.Errorf("%w: %w; the broker may want a client certificate: add ?cert=/path/to/cert.pem&key=/path/to/key.pem", ErrRefused, err)
 	case network != nil && network.Op == "dial":
 		return fmt.Errorf("%w; check the address, and that the broker is running", err)
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return fmt.Errorf("%w; the broker takes connections but does not answer: it may be frozen or overloaded", err)
 	case errors.As(err, new(tls.RecordHeaderError)):
 		return fmt.Errorf("%w: %w; this port does not speak TLS: try %s://", ErrRefused, err, plain)
 	case network == nil && !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF):

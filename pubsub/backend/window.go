@@ -54,11 +54,20 @@ func NewWindow(ctx context.Context, out chan<- *message.Message) *Window {
 func (w *Window) AwaitRoom() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for w.ctx.Err() == nil && (w.messages >= WindowMessages || w.bytes >= WindowBytes) {
+	for w.ctx.Err() == nil && w.full() {
 		w.room.Wait()
 	}
 	return w.ctx.Err() == nil
 }
+
+// Full reports whether AwaitRoom would block.
+func (w *Window) Full() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.full()
+}
+
+func (w *Window) full() bool { return w.messages >= WindowMessages || w.bytes >= WindowBytes }
 
 // Add delivers msg after the earlier ones of its key, and calls acked when it is acked.
 func (w *Window) Add(msg *message.Message, acked func()) {

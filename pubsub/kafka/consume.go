@@ -1,67 +1,178 @@
 package kafka
 
 import (
+	"bytes"
 	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
 
-	"github.com/IBM/sarama"
 	wkafka "github.com/ThreeDotsLabs/watermill-kafka/v3/pkg/kafka"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/twmb/franz-go/pkg/kgo"
 
+	"example.com/millrace/internal/pause"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 )
 
+const (
+	// A member that dies holds its partitions for this long, unless its successor has the same instance_id.
+	sessionTimeout = 10 * time.Second
+	commitInterval = 200 * time.Millisecond
+	recordsPerPoll = 500
+)
+
+// member is this replica's place in a group.
+type member struct {
+	*cluster
+	ctx          context.Context // ends with the subscription
+	topic, group string
+	out          chan<- *message.Message
+	client       *kgo.Client
+	connected    chan struct{} // is closed once client is set
+	budget       decodeBudget
+
+	committing sync.Mutex // keeps a late commit from following a later one
+	mu         sync.Mutex
+	assignment *assignment // nil during a rebalance
+}
+
 func (c *cluster) Consume(ctx context.Context, topic, group string, out chan<- *message.Message) error {
-	member, err := sarama.NewConsumerGroup(c.addresses, group, c.config)
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	m := &member{cluster: c, ctx: ctx, topic: topic, group: group, out: out, connected: make(chan struct{})}
+
+	// The client outlives ctx, so that it can commit and leave the group.
+	clientCtx, hangUp := context.WithCancel(context.WithoutCancel(ctx))
+	defer hangUp()
+	client, err := c.newClient(ctx, append(m.consumerOptions(), kgo.WithContext(clientCtx))...)
 	if err != nil {
-		return c.explain(err)
+		return err
 	}
-	defer member.Close()
-	go func() {
-		for err := range member.Errors() {
-			c.log.Warn("consumer group error", "group", group, "error", err)
+	m.client = client
+	close(m.connected)
+
+	failed := make(chan error, 2)
+	var running sync.WaitGroup
+	running.Go(func() { failed <- m.poll() })
+	running.Go(func() { failed <- m.watch() })
+	running.Go(func() {
+		for pause.For(ctx, commitInterval) {
+			m.commit(ctx)
 		}
-	}()
-	for err == nil && ctx.Err() == nil { // once per rebalance
-		err = member.Consume(ctx, []string{topic}, &assignment{out: out})
-	}
+	})
+	err = <-failed
+	stop(backend.ErrTakenBack)
+	running.Wait()
+
+	defer time.AfterFunc(patience, hangUp).Stop()
+	client.AllowRebalance()
+	m.revoke(clientCtx, client, nil)
+	client.Close()
 	return c.explain(err)
 }
 
-// assignment is the time between two rebalances. Its messages' contexts end with
-// it, so a message that is being retried does not hold the rebalance up.
-type assignment struct {
-	out    chan<- *message.Message
-	window *backend.Window
+func (m *member) consumerOptions() []kgo.Opt {
+	oldest := kgo.NewOffset().AtStart()
+	options := []kgo.Opt{
+		kgo.ConsumeTopics(m.topic),
+		kgo.ConsumeResetOffset(oldest),
+		kgo.FetchIsolationLevel(kgo.ReadCommitted()),
+		kgo.KeepControlRecords(), // The offset must pass them too, or the backlog would never reach zero.
+		kgo.FetchMaxWait(250 * time.Millisecond),
+		kgo.FetchMaxBytes(fetchBytes),
+		kgo.WithDecompressor(&m.budget),
+
+		kgo.ConsumerGroup(m.group),
+		kgo.Balancers(kgo.RangeBalancer()), // Every member of a group must offer it, and sarama offers no other.
+		kgo.SessionTimeout(sessionTimeout),
+		kgo.RebalanceTimeout(sessionTimeout),
+		kgo.HeartbeatInterval(time.Second),
+		kgo.DisableAutoCommit(),
+		kgo.BlockRebalanceOnPoll(),
+		kgo.OnPartitionsAssigned(m.assign),
+		kgo.AdjustFetchOffsetsFn(m.place),
+		kgo.OnPartitionsRevoked(m.revoke),
+		kgo.OnPartitionsLost(m.revoke),
+	}
+	if id := m.url.Options.Get("instance_id"); id != "" {
+		options = append(options, kgo.InstanceID(id))
+	}
+	return options
 }
 
-func (a *assignment) Setup(session sarama.ConsumerGroupSession) error {
-	a.window = backend.NewWindow(session.Context(), a.out)
-	return nil
-}
-
-// Cleanup runs before the session's last commit.
-func (a *assignment) Cleanup(sarama.ConsumerGroupSession) error {
-	a.window.Wait()
-	return nil
-}
-
-func (a *assignment) ConsumeClaim(session sarama.ConsumerGroupSession, claim sarama.ConsumerGroupClaim) error {
-	var offsets backend.Tracker
-	for record := range claim.Messages() {
-		if !a.window.AwaitRoom() {
-			break
+// poll moves records into the window until the subscription ends or fails. It waits
+// for room before it polls, because no rebalance can start while it holds records.
+func (m *member) poll() error {
+	for m.ctx.Err() == nil {
+		if a := m.current(); a != nil {
+			a.window.AwaitRoom()
 		}
-		msg, err := wkafka.DefaultMarshaler{}.Unmarshal(record) // takes any record
+		m.budget.renew(m.client.BufferedFetchBytes())
+		fetches := m.client.PollRecords(m.ctx, recordsPerPoll)
+		var err error
+		fetches.EachPartition(func(p kgo.FetchTopicPartition) { err = errors.Join(err, m.take(p.FetchPartition)) })
+		m.client.AllowRebalance()
 		if err != nil {
 			return err
 		}
-		event.Received(msg, string(record.Key), "", record.Timestamp)
-		finish := offsets.Start(record.Offset)
-		a.window.Add(msg, func() {
-			// Never past an unfinished record. MarkOffset ignores a step back.
-			session.MarkOffset(claim.Topic(), claim.Partition(), finish(), "")
-		})
+	}
+	return m.ctx.Err()
+}
+
+func (m *member) take(fetched kgo.FetchPartition) error {
+	truncated, _ := errors.AsType[*kgo.ErrDataLoss](fetched.Err)
+	if fetched.Err != nil && truncated == nil && !errors.Is(fetched.Err, errOverBudget) {
+		return fetched.Err
+	}
+	a := m.current()
+	if a == nil {
+		return nil
+	}
+	if truncated != nil {
+		m.log.Warn("the log was truncated, and is read again from there",
+			"group", m.group, "partition", fetched.Partition, "offset", truncated.ResetTo)
+		a.restart(fetched.Partition, truncated.ResetTo)
+	}
+	if len(fetched.Records) == 0 {
+		return nil
+	}
+
+	first := fetched.Records[0].Offset
+	p := a.progressOf(fetched.Partition)
+	if p == nil || first < p.next {
+		p = a.restart(fetched.Partition, first)
+	}
+	m.reportGap(fetched.Partition, p.next, min(first, fetched.LogStartOffset))
+	for _, record := range fetched.Records {
+		if finish := p.start(record); record.Attrs.IsControl() {
+			finish()
+		} else {
+			a.window.Add(unmarshal(record), finish)
+		}
 	}
 	return nil
+}
+
+// reportGap reports the records between the next one to read and the oldest that the log still has.
+func (m *member) reportGap(partition int32, next, logStart int64) {
+	if logStart > next {
+		m.report.Lost(m.group, logStart-next, fmt.Sprintf(
+			"offsets %d to %d of partition %d of %s were deleted before they were read, as retention does",
+			next, logStart-1, partition, m.topic))
+	}
+}
+
+// unmarshal copies the body, since a slow message would otherwise keep its whole fetch in memory.
+func unmarshal(record *kgo.Record) *message.Message {
+	msg := message.NewMessage("", bytes.Clone(record.Value))
+	for _, header := range record.Headers {
+		msg.Metadata[header.Key] = string(header.Value)
+	}
+	msg.UUID = msg.Metadata[wkafka.UUIDHeaderKey]
+	delete(msg.Metadata, wkafka.UUIDHeaderKey)
+	event.Received(msg, string(record.Key), "", record.Timestamp)
+	return msg
 }

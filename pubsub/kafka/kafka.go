@@ -1,6 +1,7 @@
-// Package kafka is the Kafka backend. It keeps watermill-kafka's message format
-// and its client, sarama. The publish and consume loops are its own, because
-// that package's handle one message at a time.
+// Package kafka is the Kafka backend. It keeps watermill-kafka's message format.
+// The publish and consume loops are its own, because that package's handle one
+// message at a time. Its client is franz-go, because sarama decompresses a whole
+// fetch at once, however large that makes it, and does not notice a truncated log.
 package kafka
 
 import (
@@ -9,10 +10,14 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strconv"
+	"strings"
 	"sync"
 
-	"github.com/IBM/sarama"
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
 
 	"example.com/millrace/pubsub/backend"
 )
@@ -20,12 +25,14 @@ import (
 type cluster struct {
 	url        backend.URL
 	addresses  []string
-	config     *sarama.Config
+	options    []kgo.Opt
 	partitions int32
 	log        *slog.Logger
+	report     backend.Reporter
 
-	mu     sync.Mutex
-	client sarama.Client // for admin; nil until needed, and after an error
+	mu       sync.Mutex
+	shared   *kgo.Client             // for admin; nil until needed, and after a network error
+	topicIDs map[string]kadm.TopicID // by group, as Declare last found them
 }
 
 // New checks the URL. It does not connect.
@@ -34,142 +41,139 @@ func New(u backend.URL, log *slog.Logger) (backend.Backend, error) {
 	if err != nil || partitions < 1 {
 		return nil, errors.New("the option partitions must be a number from 1 to 32767")
 	}
-	c := &cluster{url: u, partitions: int32(partitions), log: log}
+	c := &cluster{
+		url: u, partitions: int32(partitions), log: log, report: backend.Unreported{},
+		topicIDs: map[string]kadm.TopicID{},
+	}
 	if c.addresses, err = u.Addresses("9092"); err != nil {
 		return nil, err
 	}
-	if c.config, err = configure(u); err != nil {
+	if c.options, err = clientOptions(u); err != nil {
 		return nil, err
 	}
 	return c, nil
 }
 
-func (c *cluster) Declare(ctx context.Context, topic, _ string) error {
-	return c.admin(ctx, func(_ sarama.Client, admin sarama.ClusterAdmin) error {
-		found, err := admin.DescribeTopics([]string{topic})
-		if err != nil {
-			return err
-		}
-		if len(found) == 1 && errors.Is(found[0].Err, sarama.ErrNoError) {
-			return nil
-		}
-		// -1 is the cluster's default.replication.factor.
-		err = admin.CreateTopic(topic, &sarama.TopicDetail{NumPartitions: c.partitions, ReplicationFactor: -1}, false)
-		if err != nil && !errors.Is(err, sarama.ErrTopicAlreadyExists) {
-			return fmt.Errorf("create the topic %s: %w", topic, err)
-		}
-		return nil
-	})
-}
+func (c *cluster) ReportTo(r backend.Reporter) { c.report = r }
 
-func (c *cluster) Backlog(ctx context.Context, topic, group string) (int64, error) {
-	var backlog int64
-	err := c.admin(ctx, func(client sarama.Client, admin sarama.ClusterAdmin) error {
-		partitions, err := client.Partitions(topic)
-		if err != nil {
-			return err
-		}
-		committed, err := admin.ListConsumerGroupOffsets(group, map[string][]int32{topic: partitions})
-		if errors.Is(err, sarama.ErrGroupIDNotFound) { // it has yet to start
-			committed = &sarama.OffsetFetchResponse{}
-		} else if err != nil {
-			return err
-		}
-		for _, partition := range partitions {
-			from, fromErr := client.GetOffset(topic, partition, sarama.OffsetOldest)
-			to, toErr := client.GetOffset(topic, partition, sarama.OffsetNewest)
-			if err := cmp.Or(fromErr, toErr); err != nil {
-				return err
-			}
-			if block := committed.GetBlock(topic, partition); block != nil {
-				from = max(from, block.Offset)
-			}
-			backlog += max(to-from, 0)
-		}
-		return nil
-	})
+// newClient returns a client that starts from a host which is known to answer.
+func (c *cluster) newClient(ctx context.Context, options ...kgo.Opt) (*kgo.Client, error) {
+	shared, err := c.sharedClient(ctx)
 	if err != nil {
-		return 0, err
+		return nil, c.explain(err)
 	}
-	return backlog, nil
+	seed := kgo.SeedBrokers(shared.OptValue(kgo.SeedBrokers).([]string)...)
+	return kgo.NewClient(slices.Concat(c.options, options, []kgo.Opt{seed})...)
 }
 
-func (c *cluster) Delete(ctx context.Context, topic string, groups []string) error {
-	return c.admin(ctx, func(_ sarama.Client, admin sarama.ClusterAdmin) error {
-		for _, group := range groups {
-			_ = admin.DeleteConsumerGroup(group) // one that still has a member expires by itself
+func (c *cluster) sharedClient(ctx context.Context) (*kgo.Client, error) {
+	c.mu.Lock()
+	client := c.shared
+	c.mu.Unlock()
+	if client != nil {
+		return client, nil
+	}
+	client, err := c.firstToAnswer(ctx)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.shared == nil {
+		c.shared = client
+	} else {
+		go client.Close() // Another caller was quicker.
+	}
+	return c.shared, nil
+}
+
+// firstToAnswer asks all of the URL's hosts at once, so that a silent one costs no time.
+func (c *cluster) firstToAnswer(ctx context.Context) (*kgo.Client, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	answered := make(chan *kgo.Client)
+	failed := make(chan error, len(c.addresses))
+	for _, address := range c.addresses {
+		client, err := kgo.NewClient(append(slices.Clip(c.options), kgo.SeedBrokers(address))...)
+		if err != nil {
+			return nil, err
 		}
-		return admin.DeleteTopic(topic)
-	})
+		go func() {
+			err := client.Ping(ctx)
+			if err == nil {
+				select {
+				case answered <- client:
+					return
+				case <-ctx.Done():
+					err = ctx.Err()
+				}
+			}
+			failed <- err
+			client.Close()
+		}()
+	}
+	var errs []error
+	for range c.addresses {
+		select {
+		case client := <-answered:
+			return client, nil
+		case err := <-failed:
+			errs = append(errs, err)
+		}
+	}
+	return nil, errors.Join(errs...)
+}
+
+// admin runs call on the shared client. If Kafka does not answer, the next call starts from the URL again.
+func (c *cluster) admin(ctx context.Context, call func(*kgo.Client) error) error {
+	client, err := c.sharedClient(ctx)
+	if err == nil {
+		err = call(client)
+	}
+	if err != nil && !errors.As(err, new(*kerr.Error)) && !errors.Is(err, context.Canceled) {
+		c.disconnect(client)
+	}
+	return c.explain(err)
+}
+
+func (c *cluster) disconnect(client *kgo.Client) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if client != nil && client == c.shared {
+		c.shared = nil
+		go client.Close()
+	}
 }
 
 func (c *cluster) Ping(ctx context.Context) error {
-	return c.admin(ctx, func(_ sarama.Client, admin sarama.ClusterAdmin) error {
-		_, _, err := admin.DescribeCluster()
-		return err
-	})
+	return c.admin(ctx, func(client *kgo.Client) error { return client.Ping(ctx) })
 }
 
-// Close does not wait: a call on a silent connection may hold the lock.
 func (c *cluster) Close() error {
-	go func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.disconnect()
-	}()
+	c.mu.Lock()
+	client := c.shared
+	c.mu.Unlock()
+	c.disconnect(client)
 	return nil
 }
 
-func (c *cluster) disconnect() {
-	if c.client != nil {
-		go c.client.Close()
-		c.client = nil
-	}
-}
-
-// admin runs call on the shared connection. sarama takes no context, so when
-// ctx ends the call is left to its own timeouts.
-func (c *cluster) admin(ctx context.Context, call func(sarama.Client, sarama.ClusterAdmin) error) error {
-	done := make(chan error, 1)
-	go func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		err := ctx.Err()
-		if err != nil {
-			return
-		}
-		if c.client == nil {
-			config := *c.config
-			config.Metadata.Full = true // or the client would not learn which broker is the controller
-			c.client, err = sarama.NewClient(c.addresses, &config)
-		}
-		var admin sarama.ClusterAdmin
-		if err == nil {
-			admin, err = sarama.NewClusterAdminFromClient(c.client)
-		}
-		if err == nil {
-			err = call(c.client, admin)
-		}
-		if err != nil {
-			c.disconnect()
-		}
-		done <- err
-	}()
-	select {
-	case err := <-done:
-		return c.explain(err)
-	case <-ctx.Done():
-		return fmt.Errorf("no answer from Kafka: %w", ctx.Err())
-	}
-}
-
 func (c *cluster) explain(err error) error {
-	switch code, _ := errors.AsType[sarama.KError](err); code {
-	case sarama.ErrSASLAuthenticationFailed, sarama.ErrUnsupportedSASLMechanism, sarama.ErrIllegalSASLState:
-		return fmt.Errorf("%w: %w; check the user, the password and ?sasl=plain, scram-sha-256 or scram-sha-512", backend.ErrRefused, err)
-	case sarama.ErrTopicAuthorizationFailed, sarama.ErrClusterAuthorizationFailed, sarama.ErrGroupAuthorizationFailed, sarama.ErrPolicyViolation:
-		return fmt.Errorf("%w: %w; have the topic created, and grant this user Describe, Read and Write on it and Read on the group", backend.ErrRefused, err)
-	case sarama.ErrMessageSizeTooLarge, sarama.ErrMessageSetSizeTooLarge:
+	if errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("no answer from Kafka: %w", err)
+	}
+	if err != nil && strings.Contains(err.Error(), "tls alert record") {
+		return fmt.Errorf("%w: this port speaks TLS: try kafkas://", backend.ErrRefused)
+	}
+	switch code, _ := errors.AsType[*kerr.Error](err); code {
+	case kerr.SaslAuthenticationFailed, kerr.UnsupportedSaslMechanism, kerr.IllegalSaslState:
+		return fmt.Errorf("%w: %w; check the user, the password and ?sasl=plain, scram-sha-256 or scram-sha-512",
+			backend.ErrRefused, err)
+	case kerr.TopicAuthorizationFailed, kerr.ClusterAuthorizationFailed, kerr.GroupAuthorizationFailed, kerr.PolicyViolation:
+		return fmt.Errorf("%w: %w; have the topic created, and grant this user Describe, Read and Write on it "+
+			"and Read on the group", backend.ErrRefused, err)
+	case kerr.FencedInstanceID:
+		return fmt.Errorf("%w; give each replica an instance_id of its own", err)
+	case kerr.MessageTooLarge, kerr.RecordListTooLarge:
 		return fmt.Errorf("%w: %w", backend.ErrTooLarge, err)
 	default:
 		return c.url.Explain(err)

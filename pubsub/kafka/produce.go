@@ -2,12 +2,11 @@ package kafka
 
 import (
 	"context"
-	"errors"
 	"slices"
 
-	"github.com/IBM/sarama"
 	wkafka "github.com/ThreeDotsLabs/watermill-kafka/v3/pkg/kafka"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/twmb/franz-go/pkg/kgo"
 
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
@@ -15,45 +14,59 @@ import (
 
 type producer struct {
 	cluster *cluster
-	topic   string
-	sync    sarama.SyncProducerContext
+	client  *kgo.Client
 }
 
-func (c *cluster) Producer(_ context.Context, topic string) (backend.Producer, error) {
-	sync, err := sarama.NewSyncProducer(c.addresses, c.config)
+// Producer keeps the client's defaults: it is idempotent, waits for all in-sync
+// replicas, and hashes keys as Java's client does.
+func (c *cluster) Producer(ctx context.Context, topic string) (backend.Producer, error) {
+	client, err := c.newClient(ctx, kgo.DefaultProduceTopic(topic), kgo.ProducerBatchCompression(kgo.NoCompression()))
 	if err != nil {
-		return nil, c.explain(err)
+		return nil, err
 	}
-	return &producer{c, topic, sync.(sarama.SyncProducerContext)}, nil
+	return &producer{c, client}, nil
 }
 
 func (p *producer) Send(ctx context.Context, msgs []*message.Message) []error {
-	records := make([]*sarama.ProducerMessage, len(msgs))
+	records := make([]*kgo.Record, len(msgs))
+	positions := make(map[*kgo.Record]int, len(msgs))
 	for i, msg := range msgs {
-		record, err := wkafka.DefaultMarshaler{}.Marshal(p.topic, event.ForWire(msg))
+		record, err := marshal(msg)
 		if err != nil {
 			return slices.Repeat([]error{err}, len(msgs))
 		}
-		if key := msg.Metadata[event.Key]; key != "" {
-			record.Key = sarama.StringEncoder(key)
-		}
-		record.Metadata = i
 		records[i] = record
+		positions[record] = i
 	}
-	err := p.sync.SendMessagesContext(ctx, records)
-	failures, ok := errors.AsType[sarama.ProducerErrors](err)
-	if !ok {
-		return slices.Repeat([]error{err}, len(msgs))
-	}
+
+	// An idempotent producer waits for the fate of what it has sent, and only closing interrupts that.
+	defer context.AfterFunc(ctx, p.client.Close)()
 	errs := make([]error, len(msgs))
-	for _, failure := range failures {
-		errs[failure.Msg.Metadata.(int)] = p.cluster.explain(failure.Err)
+	for _, result := range p.client.ProduceSync(ctx, records...) {
+		if result.Err != nil && ctx.Err() != nil {
+			result.Err = ctx.Err()
+		}
+		errs[positions[result.Record]] = p.cluster.explain(result.Err)
 	}
 	return errs
 }
 
-// Close does not wait for messages that Send has already reported as failed.
 func (p *producer) Close() error {
-	go p.sync.Close()
+	p.client.Close()
 	return nil
+}
+
+func marshal(msg *message.Message) (*kgo.Record, error) {
+	wire, err := wkafka.DefaultMarshaler{}.Marshal("", event.ForWire(msg))
+	if err != nil {
+		return nil, err
+	}
+	record := &kgo.Record{Value: msg.Payload, Headers: make([]kgo.RecordHeader, len(wire.Headers))}
+	for i, header := range wire.Headers {
+		record.Headers[i] = kgo.RecordHeader{Key: string(header.Key), Value: header.Value}
+	}
+	if key := msg.Metadata[event.Key]; key != "" {
+		record.Key = []byte(key)
+	}
+	return record, nil
 }

@@ -22,6 +22,8 @@ const (
 	// Every round steps over the rows deleted since the last vacuum, and
 	// autovacuum comes only once a minute.
 	vacuumAfter = 25_000
+	// maxRounds bounds the topics that are sent at once, if the pool has no bound of its own.
+	maxRounds = 32
 )
 
 // Sender is a broker. It returns an error per message, nil if that one is stored.
@@ -36,12 +38,18 @@ type Relay struct {
 	sender Sender
 	log    *slog.Logger
 	wake   chan struct{}
+	rounds chan struct{} // holds a value for each round that is running
 }
 
-// NewRelay returns a relay. It holds one of db's connections per busy topic.
+// NewRelay returns a relay. It holds one of db's connections per busy topic, and
+// leaves two free, since a round may need another to finish.
 // db's idle-in-transaction timeout is how long a frozen replica keeps its turn.
 func NewRelay(db *sql.DB, sender Sender, log *slog.Logger) *Relay {
-	return &Relay{db, sender, log, make(chan struct{}, 1)}
+	rounds := maxRounds
+	if size := db.Stats().MaxOpenConnections; size > 0 {
+		rounds = max(size-2, 1)
+	}
+	return &Relay{db, sender, log, make(chan struct{}, 1), make(chan struct{}, rounds)}
 }
 
 // Wake says that rows were committed. It is a call and not a NOTIFY, which would
@@ -104,7 +112,13 @@ func (r *Relay) runTopic(ctx context.Context, topic string, wake chan struct{}) 
 		case <-ctx.Done():
 			return
 		}
+		select {
+		case r.rounds <- struct{}{}:
+		case <-ctx.Done():
+			return
+		}
 		sent, more, err := r.round(context.WithoutCancel(ctx), topic)
+		<-r.rounds
 		if errors.Is(err, errNotMyTurn) { // and that round may have begun before our commit
 			pause.For(ctx, gather)
 			r.Wake()

@@ -152,3 +152,30 @@ func TestAddRefusesWhatNoBrokerWouldTake(t *testing.T) {
 	msg.Metadata[event.Topic] = "t"
 	require.ErrorContains(t, outbox.Add(t.Context(), tx, msg), "too large")
 }
+
+// recording is a broker that takes everything.
+type recording chan string
+
+func (r recording) Send(_ context.Context, _ string, msgs []*message.Message) []error {
+	r <- msgs[0].UUID
+	return make([]error, len(msgs))
+}
+
+func TestNoEventIsSentBeforeTheStandbyHasIt(t *testing.T) {
+	t.Parallel()
+	primary, standby := testenv.Replicated(t)
+	require.NoError(t, postgres.Migrate(t.Context(), primary.URL, false, outbox.Schema))
+	b := &bench{t: t, db: testenv.Open(t, primary.URL)}
+	standby.Crash()
+	tx := b.add("t", "a1")
+	_, err := tx.ExecContext(t.Context(), `SET LOCAL synchronous_commit = local`) // A restart of the primary leaves the same.
+	require.NoError(t, errors.Join(err, tx.Commit()))
+
+	sent := make(recording, 10)
+	b.relay(b.db, sent)
+	testenv.AwaitValue(t, b.db, true, `
+		SELECT NOT EXISTS (TABLE outbox) OR EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep')`)
+	require.Empty(t, sent)
+	require.NoError(t, standby.Restart(t.Context()))
+	assert.Equal(t, "a1", testenv.Receive(t, sent))
+}

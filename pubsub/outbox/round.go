@@ -41,11 +41,12 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 
 	// The commit need not wait for the disk: a lost delete only sends a row again.
 	// And the plans, made while the table was empty, must use the index when it is not.
-	var myTurn bool
+	var myTurn, hasStandby bool
 	if err := tx.QueryRowContext(ctx, `
-		SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' relay ' || $1, 0))
+		SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' relay ' || $1, 0)),
+		       current_setting('synchronous_standby_names') <> ''
 		FROM set_config('synchronous_commit', 'off', true) a, set_config('enable_seqscan', 'off', true) b,
-		     set_config('enable_bitmapscan', 'off', true) c`, topic).Scan(&myTurn); err != nil {
+		     set_config('enable_bitmapscan', 'off', true) c`, topic).Scan(&myTurn, &hasStandby); err != nil {
 		return 0, false, err
 	} else if !myTurn {
 		return 0, false, errNotMyTurn
@@ -57,6 +58,12 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 		WHERE bytes_before < $3 ORDER BY id`, topic, backend.MaxSend, roundBytes)
 	if err != nil || len(rows) == 0 {
 		return 0, false, err
+	}
+
+	if hasStandby {
+		if err := r.awaitStandby(ctx, topic, rows[0].id); err != nil {
+			return 0, false, err
+		}
 	}
 
 	confirmed, failed, sendErr := r.sendInWaves(ctx, topic, rows)
@@ -75,6 +82,14 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 	}
 	more = len(confirmed) < len(rows) || len(rows) == backend.MaxSend || size >= roundBytes
 	return len(confirmed), more, cmp.Or(tx.Commit(), sendErr)
+}
+
+// awaitStandby returns once the standby has every row that this round has read. A row can
+// be seen before that, such as after a restart of the primary, and a failover would then
+// undo work whose event is already out. Locking a row is a write, so its commit waits.
+func (r *Relay) awaitStandby(ctx context.Context, topic string, id int64) error {
+	_, err := r.db.ExecContext(ctx, `SELECT FROM outbox WHERE topic = $1 AND id = $2 FOR KEY SHARE`, topic, id)
+	return err
 }
 
 // sendInWaves sends every key's first row, then every key's second, and so on.

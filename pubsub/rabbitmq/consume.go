@@ -4,37 +4,34 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
+	"sync"
 	"time"
 
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"example.com/millrace/internal/pause"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 )
 
-// One short of a full window, so that a full prefetch does not stop the reading of heartbeats.
-const prefetch = backend.WindowMessages - 1
+// watchInterval is how soon a deleted exchange or binding is made again.
+const watchInterval = 2 * time.Second
 
 // Consume ends by closing the connection. Cancelling the consumer would start
 // the standby while this one still holds earlier messages.
-func (s *server) Consume(ctx context.Context, _, group string, out chan<- *message.Message) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	window := backend.NewWindow(ctx, out)
-	conn, err := s.dial(ctx, func(socket net.Conn) net.Conn { return throttled{socket, window} })
+func (s *server) Consume(ctx context.Context, topic, group string, out chan<- *message.Message) error {
+	conn, err := s.dial(ctx)
 	if err != nil {
 		return err
 	}
 	defer hangUp(conn) //nolint:errcheck // what was not acked comes again
-
 	channel, err := conn.Channel()
 	if err != nil {
 		return err
 	}
-	if err := channel.Qos(prefetch, 0, false); err != nil {
+	if err := channel.Qos(s.prefetch, 0, false); err != nil {
 		return err
 	}
 	closed := channel.NotifyClose(make(chan *amqp.Error, 1))
@@ -43,31 +40,48 @@ func (s *server) Consume(ctx context.Context, _, group string, out chan<- *messa
 		return explain(err)
 	}
 
-	finished, flushed := make(chan ack, prefetch), make(chan struct{})
-	go func() {
-		defer close(flushed)
-		sendAcks(channel, finished)
-	}()
+	ctx, stop := context.WithCancelCause(ctx)
+	window := backend.NewWindow(ctx, out)
+	overflow := newOverflow(window, s.prefetch)
+	finished := make(chan ack, s.prefetch)
+	var feeding, acking sync.WaitGroup
+	feeding.Go(func() { stop(overflow.feed(ctx)) })
+	feeding.Go(func() { s.watch(ctx, topic, group, overflow) })
+	acking.Go(func() { sendAcks(channel, finished) })
 	defer func() {
-		cancel()
+		stop(backend.ErrTakenBack)
+		feeding.Wait()
+		overflow.discard()
 		window.Wait()
 		close(finished)
-		<-flushed
+		acking.Wait()
 	}()
 
 	var tags backend.Tracker
 	for {
 		select {
 		case <-ctx.Done():
-			return nil
+			return context.Cause(ctx)
 		case delivery, open := <-deliveries:
 			if !open && len(closed) > 0 {
-				return <-closed
+				return explain(<-closed)
 			} else if !open {
-				return errors.New("the broker cancelled the consumer")
+				return errors.New("the broker cancelled the consumer; its queue may have been deleted")
 			}
 			a := ack{delivery.DeliveryTag, tags.Start(int64(delivery.DeliveryTag))}
-			window.Add(unmarshal(delivery), func() { finished <- a })
+			overflow.add(unmarshal(delivery), func() { finished <- a })
+		}
+	}
+}
+
+// watch keeps the queue bound. A consumer hears of its queue's deletion, but not of its exchange's or its binding's.
+func (s *server) watch(ctx context.Context, topic, group string, overflow *overflow) {
+	for pause.For(ctx, watchInterval) {
+		bounded, cancel := context.WithTimeout(ctx, 2*dialTimeout)
+		err := s.Declare(bounded, topic, group)
+		cancel()
+		if ctx.Err() == nil {
+			s.report.Problem(group, errors.Join(err, overflow.problem()))
 		}
 	}
 }
@@ -119,19 +133,4 @@ func unmarshal(d amqp.Delivery) *message.Message {
 	delete(msg.Metadata, wamqp.DefaultMessageUUIDHeaderKey)
 	event.Received(msg, d.RoutingKey, d.MessageId, d.Timestamp)
 	return msg
-}
-
-// throttled stops reading while the window is full of bytes. Prefetch counts
-// only messages, and the client buffers whatever it reads.
-type throttled struct {
-	net.Conn
-	window *backend.Window
-}
-
-func (t throttled) Read(p []byte) (int, error) {
-	started := time.Now()
-	if t.window.AwaitRoom() && time.Since(started) > time.Second {
-		_ = t.SetReadDeadline(time.Now().Add(3 * heartbeat)) // the silence was ours
-	}
-	return t.Conn.Read(p)
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
@@ -14,7 +15,12 @@ import (
 	"example.com/millrace/pubsub/event"
 )
 
+// rebindInterval keeps a busy producer from spending its time on bindings.
+const rebindInterval = 250 * time.Millisecond
+
 type producer struct {
+	server   *server
+	bound    time.Time // when the exchange's queues were last bound
 	exchange string
 	conn     *amqp.Connection
 	channel  *amqp.Channel
@@ -23,7 +29,7 @@ type producer struct {
 }
 
 func (s *server) Producer(ctx context.Context, topic string) (backend.Producer, error) {
-	conn, err := s.dial(ctx, nil)
+	conn, err := s.dial(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -35,7 +41,7 @@ func (s *server) Producer(ctx context.Context, topic string) (backend.Producer, 
 		return nil, errors.Join(err, hangUp(conn))
 	}
 	return &producer{
-		exchange: topic, conn: conn, channel: channel,
+		server: s, exchange: topic, conn: conn, channel: channel,
 		returned: channel.NotifyReturn(make(chan amqp.Return, backend.MaxSend)),
 		closed:   channel.NotifyClose(make(chan *amqp.Error, 1)),
 	}, nil
@@ -46,6 +52,9 @@ func (p *producer) Send(ctx context.Context, msgs []*message.Message) []error {
 	// A broker that is short of memory or disk stops reading, and only closing interrupts the write.
 	defer context.AfterFunc(ctx, func() { p.Close() })()
 
+	if err := p.restoreBindings(ctx); err != nil {
+		return slices.Repeat([]error{err}, len(msgs))
+	}
 	errs := make([]error, len(msgs))
 	confirmations := make([]*amqp.DeferredConfirmation, len(msgs))
 	for i, msg := range msgs {
@@ -87,6 +96,21 @@ func (p *producer) Send(ctx context.Context, msgs []*message.Message) []error {
 		}
 	}
 	return errs
+}
+
+// restoreBindings binds this service's own queues again. If one had lost its binding while
+// another service's queue had not, the broker would confirm messages that this one never gets.
+func (p *producer) restoreBindings(ctx context.Context) error {
+	if time.Since(p.bound) < rebindInterval {
+		return nil
+	}
+	for _, group := range p.server.known.groupsOf(p.exchange) {
+		if err := p.server.Declare(ctx, p.exchange, group); err != nil {
+			return err
+		}
+	}
+	p.bound = time.Now()
+	return nil
 }
 
 func (p *producer) Close() error { return hangUp(p.conn) }

@@ -12,6 +12,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"strconv"
 	"strings"
 	"time"
 
@@ -21,8 +23,8 @@ import (
 )
 
 const (
-	heartbeat   = 5 * time.Second // either side drops a peer that is silent for about three
-	dialTimeout = 5 * time.Second
+	defaultHeartbeat = 5 // seconds; either side drops a peer that is silent for about three of these
+	dialTimeout      = 5 * time.Second
 )
 
 type server struct {
@@ -30,19 +32,33 @@ type server struct {
 	addresses []string
 	tls       *tls.Config
 	competing bool
+	heartbeat time.Duration
+	prefetch  int
+	report    backend.Reporter
 
 	shared chan *amqp.Connection // holds the connection for topology, or nil; empty while in use
+	known  knownTopology
 }
 
 // New checks the URL. It does not connect.
 func New(u backend.URL) (backend.Backend, error) {
-	s := &server{url: u, competing: u.Options.Has("consumers"), shared: make(chan *amqp.Connection, 1)}
+	s := &server{
+		url: u, competing: u.Options.Has("consumers"), report: backend.Unreported{},
+		shared: make(chan *amqp.Connection, 1),
+	}
 	s.shared <- nil
 	if s.competing && u.Options.Get("consumers") != "competing" {
 		return nil, errors.New("the option consumers can only be competing")
 	}
-	var err error
-	if s.tls, err = u.TLS("consumers"); err != nil {
+	seconds, err := numberOption(u, "heartbeat", defaultHeartbeat, 0, 3600)
+	if err != nil {
+		return nil, err
+	}
+	s.heartbeat = time.Duration(seconds) * time.Second
+	if s.prefetch, err = numberOption(u, "prefetch", backend.WindowMessages, 1, backend.WindowMessages); err != nil {
+		return nil, err
+	}
+	if s.tls, err = u.TLS("consumers", "heartbeat", "prefetch"); err != nil {
 		return nil, err
 	}
 	if s.addresses, err = u.Addresses(map[string]string{"amqp": "5672", "amqps": "5671"}[u.Scheme]); err != nil {
@@ -51,21 +67,33 @@ func New(u backend.URL) (backend.Backend, error) {
 	return s, nil
 }
 
-// dial connects to the first host that answers. wrap, if set, wraps the socket.
-func (s *server) dial(ctx context.Context, wrap func(net.Conn) net.Conn) (conn *amqp.Connection, err error) {
+func numberOption(u backend.URL, name string, byDefault, lowest, highest int) (int, error) {
+	if !u.Options.Has(name) {
+		return byDefault, nil
+	}
+	n, err := strconv.Atoi(u.Options.Get(name))
+	if err != nil || n < lowest || n > highest {
+		return 0, fmt.Errorf("the option %s must be a number from %d to %d", name, lowest, highest)
+	}
+	return n, nil
+}
+
+func (s *server) ReportTo(r backend.Reporter) { s.report = r }
+
+// dial connects to the first host that answers.
+func (s *server) dial(ctx context.Context) (conn *amqp.Connection, err error) {
+	var tried time.Time
 	for _, address := range s.addresses {
+		tried = time.Now()
 		conn, err = amqp.DialConfig(s.url.Scheme+"://"+address, amqp.Config{
 			SASL:            []amqp.Authentication{&amqp.PlainAuth{Username: cmp.Or(s.url.User, "guest"), Password: cmp.Or(s.url.Password, "guest")}},
 			Vhost:           cmp.Or(s.url.Path, "/"),
-			Heartbeat:       heartbeat,
+			Heartbeat:       s.heartbeat,
 			TLSClientConfig: s.tls.Clone(),
 			Dial: func(network, address string) (net.Conn, error) {
 				socket, err := (&net.Dialer{Timeout: dialTimeout}).DialContext(ctx, network, address)
 				if err != nil {
 					return nil, err
-				}
-				if wrap != nil {
-					socket = wrap(socket)
 				}
 				return socket, socket.SetDeadline(time.Now().Add(dialTimeout)) // for the handshake
 			},
@@ -75,6 +103,9 @@ func (s *server) dial(ctx context.Context, wrap func(net.Conn) net.Conn) (conn *
 		}
 	}
 	switch {
+	case time.Since(tried) >= dialTimeout && !errors.As(err, new(*net.OpError)):
+		// The client reports a handshake that timed out as whichever step it was at.
+		return nil, s.url.Explain(fmt.Errorf("log in: %w", os.ErrDeadlineExceeded))
 	case errors.Is(err, amqp.ErrCredentials), errors.Is(err, amqp.ErrVhost), hasCode(err, amqp.NotAllowed):
 		// The client also reports a connection that was cut mid-handshake this way.
 		return nil, fmt.Errorf("%w: %w; check the user, the password and the virtual host (the URL's path)", backend.ErrRefused, err)
@@ -100,7 +131,7 @@ func (s *server) onChannel(ctx context.Context, call func(*amqp.Channel) error) 
 		return fmt.Errorf("no answer from RabbitMQ: %w", ctx.Err())
 	}
 	if conn == nil || conn.IsClosed() {
-		if conn, err = s.dial(ctx, nil); err != nil {
+		if conn, err = s.dial(ctx); err != nil {
 			return err
 		}
 	}
@@ -131,6 +162,8 @@ func explain(err error) error {
 		return fmt.Errorf("%w: %w; have the exchange and queue created and bound, or grant this user the permission", backend.ErrRefused, err)
 	case hasCode(err, amqp.PreconditionFailed) && strings.Contains(err.Error(), "message size"):
 		return fmt.Errorf("%w: %w", backend.ErrTooLarge, err)
+	case hasCode(err, amqp.PreconditionFailed) && strings.Contains(err.Error(), "timed out"):
+		return fmt.Errorf("%w; raise the broker's consumer_timeout, or hold fewer messages with ?prefetch=100", err)
 	}
 	return err
 }

@@ -2,16 +2,118 @@ package rabbitmq
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"math"
+	"regexp"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"example.com/millrace/pubsub/backend"
 )
 
-// Declare looks before it creates, which needs no right to configure and
-// accepts whatever arguments an existing exchange or queue has.
+// kindUnknown is the kind of an exchange that this user may not configure, and so cannot ask about.
+const kindUnknown = "unknown"
+
+// Declare makes what is missing of the exchange, the queue and their binding.
+// It looks before it creates, which needs no right to configure and accepts
+// whatever arguments an existing exchange or queue has.
 func (s *server) Declare(ctx context.Context, topic, group string) error {
+	kind, err := s.declareExchange(ctx, topic)
+	if err != nil || group == "" {
+		return err
+	}
+	exists, err := s.queueExists(ctx, group)
+	if err != nil {
+		return err
+	}
+	created, known := s.known.queue(topic, group)
+	if !exists {
+		if known && s.known.markDeleted("queue "+group) {
+			s.report.Lost(group, 1, "the queue was deleted, with whatever waited in it")
+		}
+		if known && !created && kind != amqp.ExchangeFanout {
+			// A new queue would get everything, and not what the old one's bindings chose.
+			return fmt.Errorf("someone else's queue %s was deleted; have it made and bound again", group)
+		}
+		if err := s.createQueue(ctx, topic, kind, group); err != nil {
+			return err
+		}
+		created = true
+	}
+	s.known.setQueue(topic, group, created)
+
+	// On any other kind of exchange, the bindings of an existing queue are its filter.
+	// AMQP cannot read them, and one more would let in what they keep out.
+	if kind != amqp.ExchangeFanout && !created {
+		return nil
+	}
+	// A topic exchange takes "#" for everything. Fanout and headers exchanges ignore the key.
+	err = s.onChannel(ctx, func(ch *amqp.Channel) error { return ch.QueueBind(group, "#", topic, false, nil) })
+	if !created && hasCode(err, amqp.AccessRefused) {
+		return nil // Whoever made the queue binds it.
+	}
+	return err
+}
+
+func (s *server) declareExchange(ctx context.Context, topic string) (kind string, err error) {
+	exists, err := s.exchangeExists(ctx, topic)
+	if err != nil {
+		return "", err
+	}
+	kind = s.known.kindOf(topic)
+	if kind != "" && exists {
+		s.known.setKind(topic, kind)
+		return kind, nil
+	}
+	if kind != "" {
+		s.loseBindings(topic)
+		if kind != amqp.ExchangeFanout {
+			return "", fmt.Errorf("someone else's exchange %s was deleted; have it made and bound again", topic)
+		}
+	}
+	kind, err = s.declareFanout(ctx, topic)
+	if exists && hasCode(err, amqp.AccessRefused) {
+		kind, err = kindUnknown, nil
+	}
+	if err == nil {
+		s.known.setKind(topic, kind)
+	}
+	return kind, err
+}
+
+// loseBindings reports a deleted exchange, once.
+func (s *server) loseBindings(topic string) {
+	if !s.known.markDeleted("exchange " + topic) {
+		return
+	}
+	for _, group := range s.known.groupsOf(topic) {
+		s.report.Lost(group, 1, "the exchange "+topic+" was deleted, so what others published meanwhile may be missing")
+	}
+}
+
+var currentKind = regexp.MustCompile(`inequivalent arg 'type' .* but current is '+([^']+)'`)
+
+// declareFanout creates the exchange, or returns the kind of an existing one. AMQP tells that only in a refusal.
+func (s *server) declareFanout(ctx context.Context, topic string) (kind string, err error) {
+	cfg := wamqp.NewDurablePubSubConfig("", nil)
+	err = s.onChannel(ctx, func(ch *amqp.Channel) error { return cfg.TopologyBuilder.ExchangeDeclare(ch, topic, cfg) })
+	if !hasCode(err, amqp.PreconditionFailed) {
+		return amqp.ExchangeFanout, err
+	}
+	if match := currentKind.FindStringSubmatch(err.Error()); match != nil {
+		return match[1], nil
+	}
+	return amqp.ExchangeFanout, nil // The kind is compared first, so something else differs.
+}
+
+func (s *server) createQueue(ctx context.Context, topic, kind, group string) error {
+	if err := checkBindable(topic, kind, group); err != nil {
+		return err
+	}
 	cfg := wamqp.NewDurablePubSubConfig("", nil)
 	cfg.Queue.Arguments = amqp.Table{
 		"x-queue-type":             "quorum",
@@ -19,36 +121,46 @@ func (s *server) Declare(ctx context.Context, topic, group string) error {
 		// From 4.0 the default drops a message after 20 deliveries, and every
 		// restart spends one. Before 4.0, -1 does not mean unlimited.
 		"x-delivery-limit": int32(math.MaxInt32),
+		// The default takes everything back after 30 minutes, which one slow key or an
+		// outage can outlast. RabbitMQ reads this from 3.12.
+		"x-consumer-timeout": (21 * 24 * time.Hour).Milliseconds(),
 	}
-
-	err := s.onChannel(ctx, func(ch *amqp.Channel) error {
-		return ch.ExchangeDeclarePassive(topic, cfg.Exchange.Type, true, false, false, false, nil)
+	return s.onChannel(ctx, func(ch *amqp.Channel) error {
+		return cfg.TopologyBuilder.BuildTopology(ch, wamqp.BuildTopologyParams{QueueName: group}, cfg, watermill.NopLogger{})
 	})
-	if hasCode(err, amqp.NotFound) {
-		err = s.onChannel(ctx, func(ch *amqp.Channel) error { return cfg.TopologyBuilder.ExchangeDeclare(ch, topic, cfg) })
-	}
-	if err != nil || group == "" {
-		return err
-	}
+}
 
-	// Always bind, in case a crash came between creating and binding. Fanout
-	// ignores the key. On an existing topic exchange "#" gives a new queue
-	// everything, and "" adds nothing to an existing queue's own bindings.
-	key := ""
-	if _, err = s.Backlog(ctx, topic, group); hasCode(err, amqp.NotFound) {
-		key = "#"
-		err = s.onChannel(ctx, func(ch *amqp.Channel) error {
-			return cfg.TopologyBuilder.BuildTopology(ch, wamqp.BuildTopologyParams{QueueName: group}, cfg, watermill.NopLogger{})
-		})
+// checkBindable refuses an exchange on which no binding gets every message.
+func checkBindable(topic, kind, group string) error {
+	switch kind {
+	case amqp.ExchangeFanout, amqp.ExchangeTopic, amqp.ExchangeHeaders, kindUnknown:
+		return nil
 	}
-	if err != nil {
-		return err
+	return fmt.Errorf("%w: %s is a %s exchange, so only its owner knows the routing keys; "+
+		"create the queue %s and bind it with them", backend.ErrRefused, topic, kind, group)
+}
+
+func (s *server) exchangeExists(ctx context.Context, name string) (bool, error) {
+	return found(s.onChannel(ctx, func(ch *amqp.Channel) error {
+		return ch.ExchangeDeclarePassive(name, amqp.ExchangeFanout, true, false, false, false, nil)
+	}))
+}
+
+func (s *server) queueExists(ctx context.Context, name string) (bool, error) {
+	_, err := s.Backlog(ctx, "", name)
+	return found(err)
+}
+
+// found reads the answer to a passive declare. From 4.2.6 that needs a permission, which a user who
+// only consumes may lack. What such a user cannot see, it could not create either.
+func found(err error) (bool, error) {
+	if hasCode(err, amqp.NotFound) {
+		return false, nil
 	}
-	err = s.onChannel(ctx, func(ch *amqp.Channel) error { return ch.QueueBind(group, key, topic, false, nil) })
-	if key == "" && hasCode(err, amqp.AccessRefused) {
-		return nil // whoever made the queue binds it
+	if reply, ok := errors.AsType[*amqp.Error](err); ok && reply.Code == amqp.AccessRefused && reply.Server {
+		return true, nil
 	}
-	return err
+	return err == nil, err
 }
 
 func (s *server) Backlog(ctx context.Context, _, group string) (backlog int64, err error) {

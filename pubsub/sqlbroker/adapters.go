@@ -2,6 +2,7 @@ package sqlbroker
 
 import (
 	"database/sql"
+	"time"
 
 	wsql "github.com/ThreeDotsLabs/watermill-sql/v4/pkg/sql"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -16,7 +17,9 @@ import (
 // transaction id. It reads a whole page as one row, because the subscriber
 // delivers one row at a time.
 type schema struct {
-	page []*message.Message // of the row last read
+	myTurn          bool               // in the subscriber's current transaction
+	page            []*message.Message // of the row last read
+	lastPublishedAt time.Time          // of that page's last message
 }
 
 func (*schema) InsertQuery(p wsql.InsertQueryParams) (wsql.Query, error) {
@@ -31,19 +34,19 @@ func (*schema) InsertQuery(p wsql.InsertQueryParams) (wsql.Query, error) {
 		SELECT $1, head - $2 + n, headers, body FROM topic, unnest($3::text[], $4::bytea[]) WITH ORDINALITY AS m (headers, body, n)`}, nil
 }
 
-// SelectQuery locks the group's row only if there is something to read: a lock is a write.
-func (*schema) SelectQuery(p wsql.SelectQueryParams) (wsql.Query, error) {
-	return wsql.Query{Args: []any{p.Topic, p.ConsumerGroup, backend.WindowMessages, backend.WindowBytes}, Query: `
+// SelectQuery reads the next page, or nothing while another replica has the turn.
+func (s *schema) SelectQuery(p wsql.SelectQueryParams) (wsql.Query, error) {
+	return wsql.Query{Args: []any{p.Topic, p.ConsumerGroup, backend.WindowMessages, backend.WindowBytes, s.myTurn}, Query: `
 		WITH turn AS (
-			SELECT position FROM broker_offsets
-			WHERE topic = $1 AND consumer_group = $2 AND position < (SELECT head FROM broker_topics WHERE topic = $1)
-			FOR UPDATE SKIP LOCKED),
+			SELECT position FROM broker_offsets WHERE topic = $1 AND consumer_group = $2 AND $5),
 		start AS (
 			SELECT position FROM broker_messages WHERE topic = $1 AND position > (SELECT position FROM turn) ORDER BY position LIMIT 1),
 		page AS (
-			SELECT position, headers, body, sum(length(body)) OVER (ORDER BY position) - length(body) AS bytes_before
+			SELECT position, headers, body, published_at,
+			       sum(length(body) + octet_length(headers)) OVER (ORDER BY position) - length(body) - octet_length(headers) AS bytes_before
 			FROM broker_messages WHERE topic = $1 AND position >= (TABLE start) AND position < (TABLE start) + $3)
-		SELECT max(position), array_agg(headers ORDER BY position), array_agg(body ORDER BY position)
+		SELECT max(position), array_agg(headers ORDER BY position), array_agg(body ORDER BY position),
+		       (array_agg(published_at ORDER BY position DESC))[1]
 		FROM page WHERE bytes_before < $4 HAVING count(*) > 0`}, nil
 }
 
@@ -51,7 +54,7 @@ func (s *schema) UnmarshalMessage(p wsql.UnmarshalMessageParams) (wsql.Row, erro
 	row := wsql.Row{Msg: message.NewMessage("page", nil)}
 	var headers pq.StringArray
 	var bodies pq.ByteaArray
-	if err := p.Row.Scan(&row.Offset, &headers, &bodies); err != nil {
+	if err := p.Row.Scan(&row.Offset, &headers, &bodies, &s.lastPublishedAt); err != nil {
 		return row, err
 	}
 	s.page = make([]*message.Message, len(bodies))
@@ -70,13 +73,15 @@ func (*schema) SchemaInitializingQueries(wsql.SchemaInitializingQueriesParams) (
 // offsets keeps only what the default does not: the default's other queries are unused or empty.
 type offsets struct {
 	wsql.DefaultPostgreSQLOffsetsAdapter
+	read *schema
 }
 
-func (offsets) AckMessageQuery(p wsql.AckMessageQueryParams) (wsql.Query, error) {
-	return wsql.Query{
-		Query: `UPDATE broker_offsets SET position = $3 WHERE topic = $1 AND consumer_group = $2`,
-		Args:  []any{p.Topic, p.ConsumerGroup, p.LastRow.Offset},
-	}, nil
+// AckMessageQuery moves the offset only if the page is still in the log. Its topic may have been deleted and made again.
+func (o offsets) AckMessageQuery(p wsql.AckMessageQueryParams) (wsql.Query, error) {
+	return wsql.Query{Args: []any{p.Topic, p.ConsumerGroup, p.LastRow.Offset, o.read.lastPublishedAt}, Query: `
+		UPDATE broker_offsets SET position = greatest(position, $3)
+		WHERE topic = $1 AND consumer_group = $2
+		  AND EXISTS (SELECT FROM broker_messages WHERE topic = $1 AND position = $3 AND published_at = $4)`}, nil
 }
 
 func (offsets) BeforeSubscribingQueries(wsql.BeforeSubscribingQueriesParams) ([]wsql.Query, error) {

@@ -2,6 +2,9 @@ package sqlbroker
 
 import (
 	"context"
+	"database/sql"
+	"errors"
+	"fmt"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -14,14 +17,14 @@ import (
 const pollInterval = 50 * time.Millisecond
 
 // Consume takes a page at a time, and moves the group's offset when all of it is acked.
-func (d database) Consume(ctx context.Context, topic, group string, out chan<- *message.Message) error {
+func (d *database) Consume(ctx context.Context, topic, group string, out chan<- *message.Message) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	adapter := &schema{}
-	subscriber, err := wsql.NewSubscriber(wsql.BeginnerFromStdSQL(d.db), wsql.SubscriberConfig{
+	subscriber, err := wsql.NewSubscriber(turns{wsql.BeginnerFromStdSQL(d.db), d, adapter, topic, group}, wsql.SubscriberConfig{
 		ConsumerGroup:  group,
 		SchemaAdapter:  adapter,
-		OffsetsAdapter: offsets{},
+		OffsetsAdapter: offsets{read: adapter},
 		AckDeadline:    new(time.Duration), // none: an outage may last any time
 		BackoffManager: polling{fail},
 	}, watermill.NopLogger{})
@@ -46,6 +49,47 @@ func (d database) Consume(ctx context.Context, topic, group string, out chan<- *
 	return context.Cause(ctx)
 }
 
+// turns begins the subscriber's transactions, and tries for the group's turn in each.
+//
+// The turn is an advisory lock. A row lock would give the transaction an id, and
+// then one waiting message would stop vacuum in the whole database.
+type turns struct {
+	wsql.Beginner
+	database     *database
+	adapter      *schema
+	topic, group string
+}
+
+func (t turns) BeginTx(ctx context.Context, options *sql.TxOptions) (wsql.Tx, error) {
+	tx, err := t.Beginner.BeginTx(ctx, options)
+	if err != nil {
+		return nil, err
+	}
+	if t.adapter.myTurn, err = t.try(ctx, tx); err != nil {
+		return nil, errors.Join(err, tx.Rollback())
+	}
+	t.database.report.Problem(t.group, nil)
+	return tx, nil
+}
+
+// try is a statement of its own, so that the next one sees the offset that the last holder committed.
+func (t turns) try(ctx context.Context, tx wsql.Tx) (myTurn bool, err error) {
+	rows, err := tx.QueryContext(ctx, `
+		SELECT position < head AND pg_try_advisory_xact_lock(
+			hashtextextended(current_schema() || ' consumer ' || topic || ' ' || consumer_group, 0))
+		FROM broker_offsets JOIN broker_topics USING (topic)
+		WHERE topic = $1 AND consumer_group = $2 AND position <= head`, t.topic, t.group)
+	if err != nil {
+		return false, err
+	}
+	defer rows.Close()
+	if !rows.Next() { // Declare mends this before the next subscription.
+		return false, errors.New("the group's offset or its topic is missing, or the offset lies past the topic's end")
+	}
+	err = rows.Scan(&myTurn)
+	return myTurn, err
+}
+
 // holdTurn keeps the subscriber's transaction from going idle until the window
 // is done. So a slow handler keeps its turn, and a frozen replica loses it.
 func holdTurn(ctx context.Context, window *backend.Window, fail func(error)) {
@@ -61,7 +105,7 @@ func holdTurn(ctx context.Context, window *backend.Window, fail func(error)) {
 			return
 		case <-time.After(time.Second):
 			if _, err := tx.ExecContext(ctx, `SELECT`); err != nil {
-				fail(err)
+				fail(fmt.Errorf("%w: %w", backend.ErrTakenBack, err))
 			}
 		}
 	}

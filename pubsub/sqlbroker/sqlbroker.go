@@ -26,7 +26,10 @@ var migrations embed.FS
 // Schema creates the log's tables.
 var Schema = postgres.Schema{Name: "broker", Files: migrations}
 
-type database struct{ db *sql.DB }
+type database struct {
+	db     *sql.DB
+	report backend.Reporter
+}
 
 // New returns the backend. The caller keeps db, and closes it.
 func New(u backend.URL, db *sql.DB) (backend.Backend, error) {
@@ -36,21 +39,34 @@ func New(u backend.URL, db *sql.DB) (backend.Backend, error) {
 	if db == nil {
 		return nil, errors.New("sql:// needs DATABASE_URL")
 	}
-	return database{db}, nil
+	return &database{db, backend.Unreported{}}, nil
 }
 
-// Declare looks before it inserts, because an insert would wait for a busy consumer's row.
-func (d database) Declare(ctx context.Context, topic, group string) error {
+func (d *database) ReportTo(r backend.Reporter) { d.report = r }
+
+// Check has nothing to add to the check of the database itself.
+func (*database) Check(context.Context, string, string) (string, error) { return "", nil }
+
+// Declare looks before it writes, because a write would wait for whoever has locked that row.
+// A group whose offset lies past the end of its topic starts again from the oldest message.
+func (d *database) Declare(ctx context.Context, topic, group string) error {
 	_, err := d.db.ExecContext(ctx, `
 		WITH topic AS (
-			INSERT INTO broker_topics SELECT $1 WHERE NOT EXISTS (SELECT FROM broker_topics WHERE topic = $1) ON CONFLICT DO NOTHING)
+			INSERT INTO broker_topics
+			SELECT $1, (SELECT coalesce(max(position), 0) FROM broker_messages WHERE topic = $1)
+			WHERE NOT EXISTS (SELECT FROM broker_topics WHERE topic = $1)
+			ON CONFLICT DO NOTHING
+			RETURNING head),
+		rewound AS (
+			UPDATE broker_offsets SET position = 0
+			WHERE topic = $1 AND position > coalesce((SELECT head FROM broker_topics WHERE topic = $1), (TABLE topic)))
 		INSERT INTO broker_offsets SELECT $1, $2
 		WHERE $2 <> '' AND NOT EXISTS (SELECT FROM broker_offsets WHERE topic = $1 AND consumer_group = $2)
 		ON CONFLICT DO NOTHING`, topic, group)
 	return err
 }
 
-func (d database) Backlog(ctx context.Context, topic, group string) (backlog int64, err error) {
+func (d *database) Backlog(ctx context.Context, topic, group string) (backlog int64, err error) {
 	err = d.db.QueryRowContext(ctx, `
 		SELECT coalesce(max(position) - greatest(min(position) - 1,
 			(SELECT position FROM broker_offsets WHERE topic = $1 AND consumer_group = $2)), 0)
@@ -58,22 +74,22 @@ func (d database) Backlog(ctx context.Context, topic, group string) (backlog int
 	return backlog, err
 }
 
-func (d database) Delete(ctx context.Context, topic string, _ []string) error {
+func (d *database) Delete(ctx context.Context, topic string, _ []string) error {
 	_, err := d.db.ExecContext(ctx, `
 		WITH messages AS (DELETE FROM broker_messages WHERE topic = $1), offsets AS (DELETE FROM broker_offsets WHERE topic = $1)
 		DELETE FROM broker_topics WHERE topic = $1`, topic)
 	return err
 }
 
-func (d database) Ping(ctx context.Context) error { return d.db.PingContext(ctx) }
-func (database) Close() error                     { return nil }
+func (d *database) Ping(ctx context.Context) error { return d.db.PingContext(ctx) }
+func (*database) Close() error                     { return nil }
 
 type producer struct {
 	*wsql.Publisher
 	topic string
 }
 
-func (d database) Producer(_ context.Context, topic string) (backend.Producer, error) {
+func (d *database) Producer(_ context.Context, topic string) (backend.Producer, error) {
 	publisher, err := wsql.NewPublisher(wsql.BeginnerFromStdSQL(d.db), wsql.PublisherConfig{SchemaAdapter: &schema{}}, watermill.NopLogger{})
 	if err != nil {
 		return nil, err

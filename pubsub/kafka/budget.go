@@ -1,0 +1,39 @@
+package kafka
+
+import (
+	"errors"
+	"sync/atomic"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+)
+
+const (
+	fetchBytes   = 4 << 20 // from one broker, as they are on the wire
+	decodedBytes = 8 << 20 // from all brokers, once decompressed
+)
+
+var (
+	errOverBudget = errors.New("enough is decompressed for now")
+	decompressor  = kgo.DefaultDecompressor()
+)
+
+// decodeBudget stops decompressing a fetch once it has produced decodedBytes. Kafka's own
+// limits count compressed bytes, and a megabyte of zstd can hold gigabytes. The client
+// keeps the batches that were decoded, and fetches the others again.
+type decodeBudget struct{ spent atomic.Int64 }
+
+func (b *decodeBudget) Decompress(batch []byte, codec kgo.CompressionCodecType) ([]byte, error) {
+	if b.spent.Load() >= decodedBytes {
+		return nil, errOverBudget
+	}
+	decoded, err := decompressor.Decompress(batch, codec)
+	b.spent.Add(int64(len(decoded)))
+	return decoded, err
+}
+
+// renew grants a new budget once the last is spent, and the window has taken most of it.
+func (b *decodeBudget) renew(buffered int64) {
+	if b.spent.Load() >= decodedBytes && buffered < decodedBytes/2 {
+		b.spent.Store(0)
+	}
+}

@@ -1,0 +1,99 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+)
+
+// topicStamp begins the metadata of a committed offset, and the topic's id follows it.
+// It tells an offset of this log from one of an earlier topic with the same name.
+const topicStamp = "topic-id:"
+
+// survey is where a group stands in a topic.
+type survey struct {
+	stamp      string
+	partitions map[int32]standing
+}
+
+// standing is where a group stands in one partition.
+type standing struct {
+	start, end int64
+	unknown    error // why the partition's leader did not give those two
+
+	committed int64 // -1 if the group has no offset
+	otherLog  bool  // the offset was committed for another topic of this name
+}
+
+// rereads reports whether the committed offset says nothing about this log, which must then be read from its start.
+func (s standing) rereads() bool { return s.otherLog || s.unknown == nil && s.committed > s.end }
+
+// next returns the first offset that the group has yet to read, and that can still be read.
+func (s standing) next() int64 {
+	if s.rereads() {
+		return s.start
+	}
+	return max(s.start, s.committed)
+}
+
+func takeSurvey(ctx context.Context, client *kgo.Client, topic, group string) (survey, error) {
+	found, err := describe(ctx, client, topic)
+	if err != nil {
+		return survey{}, err
+	}
+	admin := kadm.NewClient(client)
+	committed, err := admin.FetchOffsets(ctx, group)
+	if err != nil && !errors.Is(err, kerr.GroupIDNotFound) { // A group that has yet to start is not found.
+		return survey{}, fmt.Errorf("the group %s: %w", group, err)
+	}
+
+	// A partition without a leader must not hold up the others for long.
+	ctx, cancel := context.WithTimeout(ctx, patience/2)
+	defer cancel()
+	starts, startErr := admin.ListStartOffsets(ctx, topic)
+	ends, endErr := admin.ListEndOffsets(ctx, topic)
+
+	s := survey{stamp: topicStamp + kadm.TopicID(found.TopicID).String(), partitions: map[int32]standing{}}
+	for _, partition := range found.Partitions {
+		p := standing{committed: -1}
+		start, hasStart := starts.Lookup(topic, partition.Partition)
+		end, hasEnd := ends.Lookup(topic, partition.Partition)
+		p.unknown = cmp.Or(start.Err, end.Err)
+		if !hasStart || !hasEnd {
+			p.unknown = cmp.Or[error](startErr, endErr, kerr.LeaderNotAvailable)
+		}
+		if p.unknown == nil {
+			p.start, p.end = start.Offset, end.Offset
+		}
+		if offset, ok := committed.Lookup(topic, partition.Partition); ok && offset.Err == nil {
+			p.committed = offset.At
+			p.otherLog = strings.HasPrefix(offset.Metadata, topicStamp) && offset.Metadata != s.stamp
+		}
+		s.partitions[partition.Partition] = p
+	}
+	return s, nil
+}
+
+func (c *cluster) Backlog(ctx context.Context, topic, group string) (int64, error) {
+	var backlog int64
+	err := c.admin(ctx, func(client *kgo.Client) error {
+		s, err := takeSurvey(ctx, client, topic, group)
+		for id, p := range s.partitions {
+			if p.unknown != nil {
+				return fmt.Errorf("partition %d of %s: %w", id, topic, p.unknown)
+			}
+			backlog += p.end - p.next()
+		}
+		return err
+	})
+	if err != nil {
+		return 0, err
+	}
+	return backlog, nil
+}

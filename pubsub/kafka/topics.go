@@ -1,0 +1,131 @@
+package kafka
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"example.com/millrace/internal/pause"
+)
+
+// clusterDefault stands for the cluster's default.replication.factor.
+const clusterDefault = -1
+
+func (c *cluster) Declare(ctx context.Context, topic, group string) error {
+	return c.admin(ctx, func(client *kgo.Client) error {
+		found, err := describe(ctx, client, topic)
+		if errors.Is(err, kerr.UnknownTopicOrPartition) {
+			found, err = c.create(ctx, client, topic)
+		}
+		if err != nil || group == "" {
+			return err
+		}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if before, known := c.topicIDs[group+" "+topic]; known && before != found.TopicID {
+			c.report.Lost(group, 1, "the topic "+topic+" was deleted, with whatever was unread in it")
+		}
+		c.topicIDs[group+" "+topic] = found.TopicID
+		return nil
+	})
+}
+
+// create waits until the new topic can be seen, which takes a broker a moment.
+func (c *cluster) create(ctx context.Context, client *kgo.Client, topic string) (kmsg.MetadataResponseTopic, error) {
+	_, err := kadm.NewClient(client).CreateTopic(ctx, c.partitions, clusterDefault, nil, topic)
+	if err != nil && !errors.Is(err, kerr.TopicAlreadyExists) {
+		return kmsg.MetadataResponseTopic{}, fmt.Errorf("create the topic %s: %w", topic, err)
+	}
+	for deadline := time.Now().Add(patience); ; {
+		found, err := describe(ctx, client, topic)
+		if err == nil || time.Now().After(deadline) || !pause.For(ctx, 20*time.Millisecond) {
+			return found, err
+		}
+	}
+}
+
+// describe always asks a broker. kadm would answer from the client's cache.
+func describe(ctx context.Context, client *kgo.Client, topic string) (found kmsg.MetadataResponseTopic, err error) {
+	request := kmsg.NewPtrMetadataRequest()
+	request.Topics = []kmsg.MetadataRequestTopic{{Topic: &topic}}
+	request.IncludeTopicAuthorizedOperations = true
+	response, err := request.RequestWith(ctx, client)
+	if err != nil {
+		return found, err
+	}
+	if len(response.Topics) != 1 {
+		return found, fmt.Errorf("asked about the topic %s, and was told of %d", topic, len(response.Topics))
+	}
+	found = response.Topics[0]
+	if err := kerr.ErrorForCode(found.ErrorCode); err != nil {
+		return found, fmt.Errorf("the topic %s: %w", topic, err)
+	}
+	return found, nil
+}
+
+func (c *cluster) Check(ctx context.Context, topic, group string) (note string, err error) {
+	err = c.admin(ctx, func(client *kgo.Client) error {
+		if err := checkGroup(ctx, client, group); err != nil {
+			return err
+		}
+		found, err := describe(ctx, client, topic)
+		if errors.Is(err, kerr.UnknownTopicOrPartition) {
+			note = "serve will create the topic " + topic
+			return c.checkCreation(ctx, client, topic)
+		}
+		if err != nil {
+			return err
+		}
+		allowed := kadm.DecodeACLOperations(found.AuthorizedOperations)
+		if len(allowed) > 0 && !slices.Contains(allowed, kadm.OpRead) {
+			return fmt.Errorf("read the topic %s: %w", topic, kerr.TopicAuthorizationFailed)
+		}
+		if len(allowed) > 0 && !slices.Contains(allowed, kadm.OpWrite) {
+			note = "this user may not write to " + topic + ", which matters if a handler emits to it"
+		}
+		return nil
+	})
+	return note, err
+}
+
+// checkGroup sends the heartbeat of a member that does not exist. Kafka checks the permission first.
+func checkGroup(ctx context.Context, client *kgo.Client, group string) error {
+	request := kmsg.NewPtrHeartbeatRequest()
+	request.Group = group
+	request.MemberID = "check"
+	response, err := request.RequestWith(ctx, client)
+	if err == nil && response.ErrorCode == kerr.GroupAuthorizationFailed.Code {
+		err = kerr.GroupAuthorizationFailed
+	}
+	if err != nil {
+		return fmt.Errorf("the group %s: %w", group, err)
+	}
+	return nil
+}
+
+func (c *cluster) checkCreation(ctx context.Context, client *kgo.Client, topic string) error {
+	trial, err := kadm.NewClient(client).ValidateCreateTopics(ctx, c.partitions, clusterDefault, nil, topic)
+	if err == nil {
+		err = trial.Error()
+	}
+	if err != nil {
+		return fmt.Errorf("create the topic %s: %w", topic, err)
+	}
+	return nil
+}
+
+func (c *cluster) Delete(ctx context.Context, topic string, groups []string) error {
+	return c.admin(ctx, func(client *kgo.Client) error {
+		admin := kadm.NewClient(client)
+		_, _ = admin.DeleteGroups(ctx, groups...) // A group that still has a member expires by itself.
+		_, err := admin.DeleteTopic(ctx, topic)
+		return err
+	})
+}
