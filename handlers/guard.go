@@ -1,6 +1,7 @@
 package handlers
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -8,13 +9,14 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/idempotency"
+	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/deadletter"
 	"example.com/millrace/pubsub/outbox"
 )
 
 // guard returns the idempotency middleware for the consumer's kind.
 func (p *Pipeline) guard() message.HandlerMiddleware {
-	cfg := idempotency.Config{DB: p.rt.DB, Consumer: p.consumer.Name, Marker: MarkerOf, Emit: outbox.Add, BeforeCommit: p.release}
+	cfg := idempotency.Config{DB: p.rt.DB, Consumer: p.consumer.Name, Marker: MarkerOf, Emit: outbox.Add, BeforeCommit: p.release, Admit: p.admit}
 	once := idempotency.Middleware(cfg)
 	if p.consumer.kind == external {
 		once = idempotency.External(cfg)
@@ -36,19 +38,41 @@ func (p *Pipeline) guard() message.HandlerMiddleware {
 
 // limit keeps one consumer from taking the whole pool.
 func (p *Pipeline) limit(next message.HandlerFunc) message.HandlerFunc {
-	slots := make(chan struct{}, p.rt.Concurrency)
 	return func(msg *message.Message) ([]*message.Message, error) {
-		select {
-		case slots <- struct{}{}:
-			defer func() { <-slots }()
-		case <-msg.Context().Done():
-			return nil, msg.Context().Err()
+		defer msg.SetContext(msg.Context())
+		ctx, done, err := p.admit(msg.Context())
+		if err != nil {
+			return nil, err
 		}
-		if p.rt.draining() {
-			return nil, errDraining
-		}
+		defer done()
+		msg.SetContext(ctx)
 		return next(msg)
 	}
+}
+
+// admit waits for one of the consumer's slots. Work that has got one is not cancelled when the
+// broker takes its message back. It finishes, and the next delivery finds its marker.
+func (p *Pipeline) admit(ctx context.Context) (context.Context, func(), error) {
+	select {
+	case p.slots <- struct{}{}:
+	case <-ctx.Done():
+		return nil, nil, ctx.Err()
+	}
+	if p.rt.draining() || ctx.Err() != nil {
+		<-p.slots
+		return nil, nil, cmp.Or(ctx.Err(), errDraining)
+	}
+	work, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() {
+		if !errors.Is(context.Cause(ctx), backend.ErrTakenBack) {
+			cancel()
+		}
+	})
+	return work, func() {
+		stop()
+		cancel()
+		<-p.slots
+	}, nil
 }
 
 var errDraining = Outage(errors.New("shutting down"))

@@ -1,6 +1,7 @@
 package handlers
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
@@ -31,7 +33,8 @@ type Pipeline struct {
 	rt       *Runtime
 	consumer Consumer
 	attempt  message.HandlerFunc
-	warnedAt atomic.Int64
+	slots    chan struct{} // holds a value for each connection in use
+	stall    stall
 
 	// Deliveries are numbered as they arrive. Those up to neverParked have no dead letter.
 	arrivals, neverParked atomic.Int64
@@ -49,6 +52,7 @@ type delivery struct {
 	attempts int // those that were the message's fault
 	took     time.Duration
 	fresh    bool
+	waiting  bool // it has met an outage
 }
 
 type deliveryKey struct{}
@@ -62,7 +66,7 @@ func MarkerOf(msg *message.Message) idempotency.Marker { return deliveryOf(msg).
 
 // Pipeline builds c's pipeline.
 func (rt *Runtime) Pipeline(c Consumer) *Pipeline {
-	p := &Pipeline{rt: rt, consumer: c}
+	p := &Pipeline{rt: rt, consumer: c, slots: make(chan struct{}, rt.Concurrency)}
 	guard := p.guard()
 	if rt.Guard != nil {
 		guard = rt.Guard(c, guard)
@@ -78,6 +82,7 @@ func (rt *Runtime) Pipeline(c Consumer) *Pipeline {
 func (p *Pipeline) Handle(msg *message.Message) error {
 	d, span, err := p.receive(msg)
 	defer span.End()
+	defer p.endWait(d)
 	if errors.Is(err, errIgnored) {
 		p.observe(Ignored, d)
 		return nil
@@ -101,6 +106,7 @@ func (p *Pipeline) Handle(msg *message.Message) error {
 func (p *Pipeline) Replay(msg *message.Message, force bool) (Outcome, error) {
 	d, span, err := p.receive(msg)
 	defer span.End()
+	defer p.endWait(d)
 	if err == nil {
 		d.marker.Force = force
 		err = p.try(msg, d)
@@ -119,7 +125,16 @@ func (p *Pipeline) receive(msg *message.Message) (*delivery, trace.Span, error) 
 	ctx, span := tracer.Start(ctx, p.consumer.Name, trace.WithSpanKind(trace.SpanKindConsumer))
 	d := &delivery{number: p.arrivals.Add(1), fresh: true, origin: origin{span: span.SpanContext()}}
 	msg.SetContext(context.WithValue(ctx, deliveryKey{}, d))
-	return d, span, p.decode(msg, d)
+	err := p.decode(msg, d)
+	span.SetAttributes(
+		attribute.String("messaging.operation.type", "process"),
+		attribute.String("messaging.operation.name", "process"),
+		attribute.String("messaging.system", cmp.Or(p.rt.System, "watermill")),
+		attribute.String("messaging.destination.name", p.consumer.Topic),
+		attribute.String("messaging.consumer.group.name", p.rt.Service+"."+p.consumer.Name),
+		attribute.String("messaging.message.id", strings.ToValidUTF8(d.id[:min(len(d.id), 255)], "?")),
+	)
+	return d, span, err
 }
 
 func (p *Pipeline) decode(msg *message.Message, d *delivery) (err error) {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -89,8 +90,10 @@ func TestWhatSpendsAnAttempt(t *testing.T) {
 		calls int
 		cause string // empty if it gets through
 	}{
-		"an error":          {func(context.Context, *handlers.Tx) error { return failure }, 3, "no good"},
-		"a panic":           {func(context.Context, *handlers.Tx) error { panic("oops") }, 3, "panic: oops"},
+		"an error": {func(context.Context, *handlers.Tx) error { return failure }, 3, "no good"},
+		"a panic":  {func(context.Context, *handlers.Tx) error { panic("oops") }, 3, "panic: oops"},
+		"an ended goroutine": {func(context.Context, *handlers.Tx) error { runtime.Goexit(); return nil }, 3,
+			"the handler ended its goroutine without returning"},
 		"a permanent error": {func(context.Context, *handlers.Tx) error { return handlers.Permanent(failure) }, 1, "no good"},
 		"an outage":         {func(context.Context, *handlers.Tx) error { return handlers.Outage(failure) }, 5, ""},
 		"a deadlock": {func(ctx context.Context, tx *handlers.Tx) error {
@@ -254,6 +257,36 @@ func TestABadEventCostsItsNeighboursInABatchNothing(t *testing.T) {
 	assert.EqualValues(t, b.MaxAttempts-1, retried.Load())
 	assert.Len(t, strings.Fields(b.notes()), 99)
 	assert.Equal(t, 99, testenv.Value[int](t, b.DB, `SELECT count(DISTINCT headers) FROM outbox`))
+}
+
+func TestAPanicOutsideTheHandlerIsLoggedAndParked(t *testing.T) {
+	b := newBench(t)
+	b.Guard = func(handlers.Consumer, message.HandlerMiddleware) message.HandlerMiddleware {
+		return func(message.HandlerFunc) message.HandlerFunc {
+			return func(*message.Message) ([]*message.Message, error) { panic("oops") }
+		}
+	}
+	require.NotPanics(t, func() { b.deliver(b.plain(note), noted("1", "a")) })
+	letter, _ := b.onlyLetter()
+	assert.Equal(t, "panic: oops", letter.Reason)
+	assert.Contains(t, b.log.String(), "pipeline_test.go")
+}
+
+func TestSlowBatchesKeepToTheConsumersShare(t *testing.T) {
+	b := newBench(t)
+	var running, most atomic.Int64
+	p := b.Pipeline(handlers.Batch("notes.add", "notes", func(ctx context.Context, tx *handlers.BatchTx, _ []Noted) error {
+		most.Store(max(most.Load(), running.Add(1)))
+		defer running.Add(-1)
+		_, err := tx.ExecContext(ctx, `SELECT pg_sleep(1.5)`)
+		return err
+	}))
+	var all sync.WaitGroup
+	for n := range 4000 { // This is enough for eight full batches.
+		all.Go(func() { b.deliver(p, noted(fmt.Sprint(n), "a")) })
+	}
+	all.Wait()
+	assert.LessOrEqual(t, most.Load(), int64(b.Concurrency))
 }
 
 func TestDrainFinishesWhatIsRunningAndStartsNothing(t *testing.T) {

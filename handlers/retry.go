@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"runtime/debug"
+	"sync"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -52,7 +53,7 @@ func (p *Pipeline) try(msg *message.Message, d *delivery) error {
 	defer p.rt.open.RUnlock()
 	started := time.Now()
 	d.tries++
-	_, err := p.attempt(msg)
+	err := p.recovered(msg)
 	d.took = time.Since(started)
 	if err == nil {
 		p.rt.committed()
@@ -60,6 +61,18 @@ func (p *Pipeline) try(msg *message.Message, d *delivery) error {
 	} else if classify(err) != outage {
 		d.attempts++
 	}
+	return err
+}
+
+// recovered makes a panic outside the handler count like one inside it.
+func (p *Pipeline) recovered(msg *message.Message) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("panic: %v", cause)
+			p.rt.Log.Error("middleware panicked", "consumer", p.consumer.Name, "stack", string(debug.Stack()))
+		}
+	}()
+	_, err = p.attempt(msg)
 	return err
 }
 
@@ -78,7 +91,8 @@ func (p *Pipeline) invoke(ctx context.Context, msgs []*message.Message) ([]*mess
 	}
 	done := make(chan result, 1)
 	go func() {
-		var r result
+		// This stands unless the handler returns. runtime.Goexit, which require calls, is no panic.
+		r := result{err: errors.New("the handler ended its goroutine without returning")}
 		defer func() {
 			if cause := recover(); cause != nil {
 				r.err = fmt.Errorf("panic: %v", cause)
@@ -107,24 +121,65 @@ func (p *Pipeline) invoke(ctx context.Context, msgs []*message.Message) ([]*mess
 func (p *Pipeline) park(msg *message.Message, d *delivery, cause error) error {
 	ctx := msg.Context()
 	for failures := 1; ; failures++ {
-		id, err := deadletter.Park(ctx, p.rt.DB, p.consumer.Name, d.id, msg, cause, max(d.attempts, 1))
+		id, err := p.store(msg, d, cause)
 		if err == nil {
 			p.observe(Parked, d)
 			// Not the cause, which may quote the payload.
 			p.rt.Log.Error("message parked; see dead-letters show", "consumer", p.consumer.Name, "deadLetter", id)
 			return nil
 		}
-		p.wait(d, err)
+		p.wait(d, fmt.Errorf("park a message: %w", err))
 		if !pause.Backoff(ctx, failures) {
 			return ctx.Err()
 		}
 	}
 }
 
-// wait counts an outage, and logs it for one message in every few seconds.
+// store takes one of the consumer's slots, so that a flood of bad messages starves no one else.
+func (p *Pipeline) store(msg *message.Message, d *delivery, cause error) (id int64, err error) {
+	ctx := msg.Context()
+	select {
+	case p.slots <- struct{}{}:
+		defer func() { <-p.slots }()
+	case <-ctx.Done():
+		return 0, ctx.Err()
+	}
+	return deadletter.Park(ctx, p.rt.DB, p.consumer.Name, d.id, msg, cause, max(d.attempts, 1))
+}
+
+// stall follows the messages of one consumer that are waiting out an outage.
+type stall struct {
+	mu       sync.Mutex
+	waiting  int
+	loggedAt time.Time
+}
+
+// wait counts an outage and reports it. It logs it for one message in every few seconds.
 func (p *Pipeline) wait(d *delivery, err error) {
 	p.observe(Waited, d)
-	if now, last := time.Now().Unix(), p.warnedAt.Load(); now-last >= 5 && p.warnedAt.CompareAndSwap(last, now) {
+	p.stall.mu.Lock()
+	defer p.stall.mu.Unlock()
+	if !d.waiting {
+		d.waiting = true
+		p.stall.waiting++
+	}
+	if p.rt.Stalled != nil {
+		p.rt.Stalled(p.consumer.Name, err)
+	}
+	if time.Since(p.stall.loggedAt) >= 5*time.Second {
+		p.stall.loggedAt = time.Now()
 		p.rt.Log.Warn("waiting out an outage", "consumer", p.consumer.Name, "error", err)
+	}
+}
+
+func (p *Pipeline) endWait(d *delivery) {
+	if !d.waiting {
+		return
+	}
+	p.stall.mu.Lock()
+	defer p.stall.mu.Unlock()
+	p.stall.waiting--
+	if p.stall.waiting == 0 && p.rt.Stalled != nil {
+		p.rt.Stalled(p.consumer.Name, nil)
 	}
 }

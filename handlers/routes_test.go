@@ -7,6 +7,7 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -47,4 +48,29 @@ func TestOnlyASuccessfulRequestWritesAndEmits(t *testing.T) {
 
 	_, err = b.API(module, module)
 	assert.ErrorContains(t, err, "POST /notes")
+}
+
+func TestARequestThatTheDatabaseForgotMintsTheSameID(t *testing.T) {
+	b := newBench(t)
+	b.Retention = 100 * 365 * 24 * time.Hour
+	mint := func(_ context.Context, tx *handlers.Tx, _ *http.Request, _ Noted) (string, error) {
+		return tx.NewID(""), nil
+	}
+	api, err := b.API(handlers.Module{Routes: []handlers.Route{handlers.Post("/notes", mint)}})
+	require.NoError(t, err)
+	post := func(key, text string) string {
+		testenv.Exec(t, b.DB, `TRUNCATE idempotency_keys`)
+		w := httptest.NewRecorder()
+		r := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/notes", strings.NewReader(`{"text":"`+text+`"}`))
+		r.Header.Set("Idempotency-Key", key)
+		api.ServeHTTP(w, r)
+		return w.Body.String()
+	}
+	first := post("k", "a")
+	assert.Equal(t, first, post("k", "a"))
+	assert.NotEqual(t, first, post("k", "b"))
+	assert.NotEqual(t, first, post("other", "a"))
+
+	b.Retention = time.Nanosecond
+	assert.NotEqual(t, post("k", "a"), post("k", "a"), "a key that was pruned is a new request")
 }

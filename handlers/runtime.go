@@ -29,8 +29,18 @@ type Runtime struct {
 	Service     string // part of every emitted event's id
 	MaxAttempts int
 	Timeout     time.Duration // for one call of a handler
-	Concurrency int           // the most messages that one consumer handles alone at once
+	Concurrency int           // the most connections that one consumer, or the API, uses at once
 	Log         *slog.Logger
+
+	// Retention is how long HTTP keys are kept. Without it, a request that is
+	// repeated after a restore mints other ids.
+	Retention time.Duration
+
+	// System names the broker in traces, such as kafka or rabbitmq. Optional.
+	System string
+
+	// Stalled, if set, hears why a consumer's messages are waiting, and nil once none is.
+	Stalled func(consumer string, cause error)
 
 	// Observe, if set, gets every outcome, with the time that the last try took.
 	Observe func(consumer string, outcome Outcome, took time.Duration)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"database/sql"
+	"encoding/base32"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -48,6 +49,9 @@ func (tx *BatchTx) Emit(i int, topic, key string, e Event) error {
 	return tx.each[i].Emit(topic, key, e)
 }
 
+// NewID is [Tx.NewID] on behalf of the batch's event i.
+func (tx *BatchTx) NewID(i int, prefix string) string { return tx.each[i].NewID(prefix) }
+
 // origin is the event or request that a handler works for.
 type origin struct {
 	seed string // the same whenever that work is repeated
@@ -58,6 +62,18 @@ type emitter struct {
 	origin
 	emitted []*message.Message
 	emitErr error
+	minted  int
+}
+
+var idAlphabet = base32.NewEncoding("abcdefghijklmnopqrstuvwxyz234567").WithPadding(base32.NoPadding)
+
+// NewID returns prefix and 26 letters and digits. Each call gives another id, but
+// work that is repeated, such as after a restore, gets the same ones in the same
+// order. Whoever knows the incoming event can work them out, so they are no secrets.
+func (em *emitter) NewID(prefix string) string {
+	sum := sha256.Sum256(fmt.Appendf(nil, "id %d %s", em.minted, em.seed))
+	em.minted++
+	return prefix + idAlphabet.EncodeToString(sum[:16])
 }
 
 // Emit publishes e once the transaction has committed. Events with one topic

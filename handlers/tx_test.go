@@ -51,3 +51,19 @@ func TestAnEventThatCannotBeSentIsRefusedAtEmit(t *testing.T) {
 		})
 	}
 }
+
+// These ids are part of the format too: work that is repeated after an upgrade must mint them again.
+func TestRepeatedWorkMintsTheSameIDs(t *testing.T) {
+	b := newBench(t)
+	plain := b.plain(func(ctx context.Context, tx *handlers.Tx, _ Noted) error {
+		return note(ctx, tx, Noted{tx.NewID("a_") + " " + tx.NewID("b_")})
+	})
+	batch := b.Pipeline(handlers.Batch("notes.add", "notes", func(ctx context.Context, tx *handlers.BatchTx, _ []Noted) error {
+		return note(ctx, &handlers.Tx{SQL: tx}, Noted{tx.NewID(0, "a_") + " " + tx.NewID(0, "b_")})
+	}))
+	for _, p := range []*handlers.Pipeline{plain, plain, batch} {
+		testenv.Exec(t, b.DB, `TRUNCATE processed_messages, notes`) // as a restore would
+		b.deliver(p, noted("1", "a"))
+		assert.Equal(t, "a_ci656svrnhtgftb7vc4r6h5anm b_w2otm4showgkbmobdpvhharqlu", b.notes())
+	}
+}

@@ -96,11 +96,14 @@ func (b *batcher) dispatch() {
 		return
 	}
 	go func() {
-		defer leaveLane()
-		err := b.commit(members)
-		for _, m := range members {
-			m.verdict <- verdict{committed: err == nil}
-		}
+		committed := false
+		defer func() { // This runs even if the handler ends the goroutine.
+			for _, m := range members {
+				m.verdict <- verdict{committed: committed}
+			}
+			leaveLane()
+		}()
+		committed = b.commit(members) == nil
 	}()
 }
 
@@ -115,7 +118,11 @@ func (b *batcher) commit(members []member) (err error) {
 	for i, m := range members {
 		msgs[i], markers[i] = m.msg, b.cfg.marker(m.msg)
 	}
-	ctx := msgs[0].Context()
+	ctx, done, err := b.cfg.Admit.enter(msgs[0].Context())
+	if err != nil {
+		return err
+	}
+	defer done()
 
 	tx, err := begin(ctx, b.cfg.DB)
 	if err != nil {

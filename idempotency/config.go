@@ -35,6 +35,21 @@ type Config struct {
 	// BeforeCommit, if set, runs last in the transaction, for duplicates too.
 	// fresh[i] is false if msgs[i] was one.
 	BeforeCommit func(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool) error
+
+	// Admit, if set, is asked before [Batch] opens a transaction, so that slow batches
+	// cannot take the whole pool.
+	Admit Admit
+}
+
+// Admit waits until there is room for more work. It returns the context to work
+// in, and a function to call when the work is done.
+type Admit func(context.Context) (admitted context.Context, done func(), err error)
+
+func (admit Admit) enter(ctx context.Context) (context.Context, func(), error) {
+	if admit == nil {
+		return ctx, func() {}, nil
+	}
+	return admit(ctx)
 }
 
 func (c Config) consumer(ctx context.Context) string {

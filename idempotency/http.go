@@ -3,6 +3,7 @@ package idempotency
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"database/sql"
 	"encoding/json"
@@ -27,7 +28,19 @@ var (
 // HTTP Header Field" describes. The handler works in [Tx](r.Context()), and its
 // answer is stored in that transaction and sent after the commit. A 4xx is
 // stored without the handler's writes. A 5xx stores nothing.
-func HTTP(db *sql.DB, next http.Handler) http.Handler {
+func HTTP(db *sql.DB, next http.Handler) http.Handler { return Requests{DB: db}.Middleware(next) }
+
+// Requests is [HTTP] with options.
+type Requests struct {
+	// DB is PostgreSQL, with Migrations applied. Required.
+	DB *sql.DB
+
+	// Admit, if set, is asked once the body has been read. A refusal is answered with 503.
+	Admit Admit
+}
+
+// Middleware is [HTTP].
+func (q Requests) Middleware(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		key := r.Header.Get("Idempotency-Key")
 		if len(key) >= 2 && key[0] == '"' && key[len(key)-1] == '"' {
@@ -48,7 +61,7 @@ func HTTP(db *sql.DB, next http.Handler) http.Handler {
 		r.Body = io.NopCloser(bytes.NewReader(body))
 
 		reply := &answer{header: http.Header{}}
-		if err := answerOnce(db, next, reply, r, key, requestFingerprint(r, body)); err != nil {
+		if err := q.answerOnce(next, reply, r, key, requestFingerprint(r, body)); err != nil {
 			slog.WarnContext(r.Context(), "request not completed", "route", r.Pattern, "error", err)
 			WriteProblem(w, http.StatusServiceUnavailable, "The request may or may not have taken effect. Repeat it with the same Idempotency-Key.")
 			return
@@ -59,9 +72,14 @@ func HTTP(db *sql.DB, next http.Handler) http.Handler {
 	})
 }
 
-func answerOnce(db *sql.DB, next http.Handler, reply *answer, r *http.Request, key string, fingerprint []byte) error {
-	ctx := r.Context()
-	tx, err := begin(ctx, db)
+func (q Requests) answerOnce(next http.Handler, reply *answer, r *http.Request, key string, fingerprint []byte) error {
+	ctx, done, err := q.Admit.enter(r.Context())
+	if err != nil {
+		WriteProblem(reply, http.StatusServiceUnavailable, "The service is too busy. Try again shortly.")
+		return nil
+	}
+	defer done()
+	tx, err := begin(ctx, q.DB)
 	if err != nil {
 		return err
 	}
@@ -74,13 +92,14 @@ func answerOnce(db *sql.DB, next http.Handler, reply *answer, r *http.Request, k
 	}
 	var original, headers []byte
 	var stored answer
-	err = tx.QueryRowContext(ctx, `SELECT fingerprint, status, headers, body FROM idempotency_keys WHERE key = $1`, key).
+	// Locking the row is a write, so a replay's commit waits until the standby has the first answer too.
+	err = tx.QueryRowContext(ctx, `SELECT fingerprint, status, headers, body FROM idempotency_keys WHERE key = $1 FOR KEY SHARE`, key).
 		Scan(&original, &stored.status, &headers, &stored.body)
 	switch {
 	case err == nil && bytes.Equal(original, fingerprint):
 		reply.status, reply.body = stored.status, stored.body
 		reply.header.Set("Idempotent-Replayed", "true")
-		return json.Unmarshal(headers, &reply.header)
+		return errors.Join(json.Unmarshal(headers, &reply.header), tx.Commit())
 	case err == nil:
 		WriteProblem(reply, http.StatusUnprocessableEntity, "This Idempotency-Key was used for a different request.")
 		return nil
@@ -95,7 +114,8 @@ func answerOnce(db *sql.DB, next http.Handler, reply *answer, r *http.Request, k
 	if _, err := tx.ExecContext(ctx, `SAVEPOINT handler`); err != nil {
 		return err
 	}
-	next.ServeHTTP(reply, r.WithContext(WithTx(ctx, tx)))
+	ctx = context.WithValue(WithTx(ctx, tx), requestKey{}, fmt.Sprintf("%x %s", fingerprint, key))
+	next.ServeHTTP(reply, r.WithContext(ctx))
 	reply.WriteHeader(http.StatusOK)
 	if reply.status >= 500 {
 		return nil
@@ -113,6 +133,15 @@ func answerOnce(db *sql.DB, next http.Handler, reply *answer, r *http.Request, k
 		return err
 	}
 	return tx.Commit()
+}
+
+type requestKey struct{}
+
+// RequestID returns a text that is the same for every repeat of the request that
+// [HTTP] is running, and for no other request.
+func RequestID(ctx context.Context) string {
+	id, _ := ctx.Value(requestKey{}).(string)
+	return id
 }
 
 // requestFingerprint ignores the spacing and key order of a JSON body.
@@ -144,8 +173,11 @@ func (a *answer) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// WriteProblem answers with application/problem+json (RFC 9457).
+// WriteProblem answers with application/problem+json (RFC 9457). A 503 gets a Retry-After.
 func WriteProblem(w http.ResponseWriter, status int, detail string) {
+	if status == http.StatusServiceUnavailable {
+		w.Header().Set("Retry-After", cmp.Or(w.Header().Get("Retry-After"), "1"))
+	}
 	w.Header().Set("Content-Type", "application/problem+json")
 	w.WriteHeader(status)
 	_ = json.NewEncoder(w).Encode(struct {

@@ -13,6 +13,7 @@ import (
 
 	"example.com/millrace/app/embedded/testenv"
 	"example.com/millrace/idempotency"
+	"example.com/millrace/postgres"
 )
 
 // post sends a request to a handler that writes a row, and answers with status and the row count.
@@ -88,4 +89,29 @@ func TestOldKeysArePruned(t *testing.T) {
 	_, err := idempotency.Prune(t.Context(), b.DB, time.Hour)
 	require.NoError(t, err)
 	assert.Equal(t, "new", testenv.Value[string](t, b.DB, `SELECT string_agg(key, ',') FROM idempotency_keys`))
+}
+
+func TestNoAnswerComesBeforeTheStandbyHasIt(t *testing.T) {
+	t.Parallel()
+	primary, standby := testenv.Replicated(t)
+	require.NoError(t, postgres.Migrate(t.Context(), primary.URL, false, postgres.Schema{Name: "i", Files: idempotency.Migrations}))
+	b := &bench{Config: idempotency.Config{DB: testenv.Open(t, primary.URL)}, t: t}
+	testenv.Exec(t, b.DB, `CREATE TABLE effects (id bytea)`)
+	standby.Crash()
+
+	const waiting = `FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND backend_type = 'client backend'`
+	statuses := make(chan int, 1)
+	postAndWait := func() {
+		go func() { statuses <- b.post("k", "/", "", created).Code }()
+		testenv.AwaitValue(t, b.DB, true, `SELECT count(*) > 0 `+waiting)
+	}
+	postAndWait()
+	testenv.Exec(t, b.DB, `SELECT pg_cancel_backend(pid) `+waiting) // The commit can now be seen, on the primary alone.
+	require.Equal(t, http.StatusServiceUnavailable, testenv.Receive(t, statuses))
+
+	postAndWait()
+	require.Empty(t, statuses, "the answer was replayed before the standby had it")
+	require.NoError(t, standby.Restart(t.Context()))
+	assert.Equal(t, http.StatusCreated, testenv.Receive(t, statuses))
+	assert.Equal(t, 1, b.rows("effects"))
 }

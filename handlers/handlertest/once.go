@@ -1,8 +1,11 @@
 package handlertest
 
 import (
+	"encoding/json"
 	"errors"
+	"fmt"
 	"slices"
+	"strings"
 	"sync/atomic"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -50,6 +53,53 @@ func (k *Kit) CheckOnce(consumer string, e handlers.Event) []Emitted {
 			"%s did not end as a single delivery does. Does the handler write outside its transaction?", scenario.name)
 	}
 	return emitted
+}
+
+// CheckRepeatable is [Kit.CheckOnce], and also fails the test if two runs of the
+// handler emit different values. Work is repeated after a restore or a failover,
+// and whoever got its events the first time must recognise them. Mint ids with tx.NewID.
+//
+// mayDiffer names the JSON fields that are meant to differ, such as a time. A nested
+// one is named like "card.checkedAt", and the ordering key is "(key)".
+func (k *Kit) CheckRepeatable(consumer string, e handlers.Event, mayDiffer ...string) []Emitted {
+	k.t.Helper()
+	msg := k.message(e)
+	restore := k.snapshot()
+	var runs [2][]string
+	for i := range runs {
+		require.Empty(k.t, k.run(consumer, nil, msg), "parked")
+		for n, emitted := range k.takeEmitted() {
+			values := map[string]string{"(key)": emitted.Key}
+			flatten(values, "", []byte(emitted.JSON), mayDiffer)
+			for _, name := range mayDiffer {
+				delete(values, name)
+			}
+			runs[i] = append(runs[i], fmt.Sprintf("%d: %s to %s: %v", n+1, emitted.Type, emitted.Topic, values))
+		}
+		restore()
+	}
+	require.Equal(k.t, runs[0], runs[1],
+		"two runs emitted different values. Mint ids with tx.NewID, or name the fields that may differ.")
+	return k.CheckOnce(consumer, e)
+}
+
+// flatten adds each value in a JSON text under its dotted path, but for the paths in skip.
+func flatten(values map[string]string, path string, text json.RawMessage, skip []string) {
+	var fields map[string]json.RawMessage
+	var items []json.RawMessage
+	switch {
+	case slices.Contains(skip, path):
+	case json.Unmarshal(text, &fields) == nil && len(fields) > 0:
+		for name, value := range fields {
+			flatten(values, strings.TrimPrefix(path+"."+name, "."), value, skip)
+		}
+	case json.Unmarshal(text, &items) == nil && len(items) > 0:
+		for _, item := range items {
+			flatten(values, path, item, skip)
+		}
+	default:
+		values[path] += string(text) + ";"
+	}
 }
 
 type fault = func(handlers.Consumer, message.HandlerMiddleware) message.HandlerMiddleware

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"runtime"
+	"sync"
 	"testing"
 	"testing/fstest"
 
@@ -64,12 +65,33 @@ func TestCheckOnceCatchesAWriteOutsideTheTransaction(t *testing.T) {
 	var kit *handlertest.Kit
 	kit = newKit(verdict, func(ctx context.Context, _ *handlers.Tx, e Visited) error { return count(ctx, kit.DB, e) })
 
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		kit.CheckOnce("count", Visited{"home"})
-	}()
-	<-done
+	judge(func() { kit.CheckOnce("count", Visited{"home"}) })
 	assert.Contains(t, verdict.report, "a failure before the commit did not end as a single delivery does")
 	assert.Contains(t, verdict.report, `t=2 twice=4`)
+}
+
+// judge runs a check that may end its goroutine.
+func judge(check func()) {
+	var running sync.WaitGroup
+	running.Go(check)
+	running.Wait()
+}
+
+type Tracked struct {
+	ID     string    `json:"id"`
+	Visits []Visited `json:"visits"`
+}
+
+func (Tracked) Validate() error { return nil }
+
+func TestCheckRepeatableCatchesARandomValueUnlessItIsNamed(t *testing.T) {
+	t.Parallel()
+	verdict := &failing{TB: t}
+	kit := newKit(verdict, func(_ context.Context, tx *handlers.Tx, _ Visited) error {
+		return tx.Emit("echoes", "", Tracked{tx.NewID("id_"), []Visited{{rand.Text()}}})
+	})
+	judge(func() { kit.CheckRepeatable("count", Visited{"home"}, "visits.page") })
+	assert.Empty(t, verdict.report)
+	judge(func() { kit.CheckRepeatable("count", Visited{"home"}, "id") })
+	assert.Regexp(t, `(?s)visits.page.*Mint ids with tx.NewID`, verdict.report)
 }

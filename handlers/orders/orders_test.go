@@ -19,7 +19,7 @@ var checkout = orders.CheckoutCompleted{WalletID: "wal_1", Amount: 2500}
 func TestACheckoutPlacesOneOrder(t *testing.T) {
 	t.Parallel()
 	kit := handlertest.New(t, orders.Module())
-	emitted := kit.CheckOnce("orders.place", checkout)
+	emitted := kit.CheckRepeatable("orders.place", checkout)
 
 	id := kit.Text(`SELECT id FROM orders WHERE status = 'pending'`)
 	assert.Equal(t, []handlertest.Emitted{{
@@ -34,7 +34,7 @@ func TestTheFirstDecisionSettlesAnOrder(t *testing.T) {
 	kit.Deliver("orders.place", checkout, checkout)
 	first, second := orders.OrderPlaced{OrderID: kit.Text(`SELECT min(id) FROM orders`)}, orders.OrderPlaced{OrderID: kit.Text(`SELECT max(id) FROM orders`)}
 
-	kit.CheckOnce("orders.settle", PaymentCharged{first})
+	kit.CheckRepeatable("orders.settle", PaymentCharged{first})
 	kit.Deliver("orders.settle", PaymentDeclined{first}, PaymentDeclined{second}, PaymentCharged{orders.OrderPlaced{OrderID: "unknown"}})
 	assert.Equal(t, "paid declined", kit.Text(`SELECT string_agg(status, ' ' ORDER BY id) FROM orders`))
 }

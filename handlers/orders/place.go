@@ -2,8 +2,6 @@ package orders
 
 import (
 	"context"
-	"crypto/rand"
-	"strings"
 
 	"example.com/millrace/handlers"
 )
@@ -14,7 +12,7 @@ func place(ctx context.Context, tx *handlers.Tx, e CheckoutCompleted) error {
 }
 
 func createOrder(ctx context.Context, tx *handlers.Tx, e CheckoutCompleted) (id string, err error) {
-	id = "ord_" + strings.ToLower(rand.Text())
+	id = tx.NewID("ord_")
 	if _, err := tx.ExecContext(ctx, `INSERT INTO orders (id, wallet_id, amount) VALUES ($1, $2, $3)`, id, e.WalletID, e.Amount); err != nil {
 		return "", err
 	}

@@ -24,7 +24,7 @@ func withWallet(t *testing.T, balance int64) *handlertest.Kit {
 
 func TestACreditIsAddedOnce(t *testing.T) {
 	kit := withWallet(t, 100)
-	kit.CheckOnce("payments.credit", payments.WalletCredited{WalletID: "wal_1", Amount: 50})
+	kit.CheckRepeatable("payments.credit", payments.WalletCredited{WalletID: "wal_1", Amount: 50})
 	assert.Contains(t, kit.Parks("payments.credit", payments.WalletCredited{WalletID: "wal_1", Amount: math.MaxInt64}), "cannot hold")
 	assert.EqualValues(t, 150, kit.Int(`SELECT balance FROM wallets`))
 }
@@ -34,7 +34,7 @@ func TestAnOrderIsChargedOnceUnderAnyEventID(t *testing.T) {
 	order := payments.OrderPlaced{OrderID: "ord_1", WalletID: "wal_1", Amount: 30}
 	assert.Equal(t, []handlertest.Emitted{{
 		Topic: "payments", Key: "wal_1", Type: "PaymentCharged", JSON: `{"amount":30,"orderId":"ord_1","walletId":"wal_1"}`,
-	}}, kit.CheckOnce("payments.charge", order))
+	}}, kit.CheckRepeatable("payments.charge", order))
 
 	assert.Empty(t, kit.Deliver("payments.charge", order))
 	order.Amount++
@@ -45,7 +45,7 @@ func TestAnOrderIsChargedOnceUnderAnyEventID(t *testing.T) {
 func TestADeclineSaysWhy(t *testing.T) {
 	kit := withWallet(t, 100)
 	for wallet, reason := range map[string]string{"wal_1": "insufficient funds", "wal_2": "unknown wallet"} {
-		emitted := kit.CheckOnce("payments.charge", payments.OrderPlaced{OrderID: wallet, WalletID: wallet, Amount: 101})
+		emitted := kit.CheckRepeatable("payments.charge", payments.OrderPlaced{OrderID: wallet, WalletID: wallet, Amount: 101})
 		require.Len(t, emitted, 1)
 		assert.Equal(t, "PaymentDeclined", emitted[0].Type)
 		assert.Contains(t, emitted[0].JSON, reason)

@@ -28,6 +28,7 @@ func (p provider) sendReceipt(ctx context.Context, idempotencyKey string, e Paym
 		return errors.New("RECEIPT_URL is not a URL")
 	}
 	request.Header.Set("Content-Type", "application/json")
+	// The IETF draft wants the key in quotes. Providers have stored these keys bare, so quotes would make them new.
 	request.Header.Set("Idempotency-Key", idempotencyKey)
 	response, err := client.Do(request)
 	if err != nil {

@@ -12,6 +12,6 @@ import (
 func TestANoteIsAddedOnce(t *testing.T) {
 	t.Parallel()
 	kit := handlertest.New(t, notes.Module())
-	kit.CheckOnce("notes.add", notes.NoteAdded{Text: "hello"})
+	kit.CheckRepeatable("notes.add", notes.NoteAdded{Text: "hello"})
 	assert.Equal(t, "hello", kit.Text(`SELECT string_agg(text, ' ') FROM notes`))
 }
