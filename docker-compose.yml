@@ -13,8 +13,11 @@ x-often: &often
 services:
   service:
     build: .
-    environment:
+    env_file: [{ path: .env, required: false }]
+    environment: # These come before those in .env.
       DATABASE_URL: postgres://local:local@postgres/local?sslmode=disable
+      HTTP_ADDR: ":8080"
+      ADMIN_ADDR: ":8081"
       BROKER_URL: ${BROKER_URL:-kafka://kafka:19092}
       PREVIOUS_BROKER_URL: ${PREVIOUS_BROKER_URL:-}
       API_TOKEN: ${API_TOKEN:-local}

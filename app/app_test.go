@@ -53,7 +53,10 @@ func (s shell) command(args ...string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(s.t.Context(), 5*testenv.Patience)
 	s.t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, self, args...)
-	cmd.Env = append([]string{"TEST_AS_MAIN=1", "GORACE=halt_on_error=1 atexit_sleep_ms=0", "PATH=" + os.Getenv("PATH"), "HOME=" + os.Getenv("HOME")}, s.env...)
+	cmd.Env = append([]string{
+		"TEST_AS_MAIN=1", "GORACE=halt_on_error=1 atexit_sleep_ms=0", "PATH=" + os.Getenv("PATH"), "HOME=" + os.Getenv("HOME"),
+		"KAFKA_HOME=" + os.Getenv("KAFKA_HOME"),
+	}, s.env...)
 	return cmd
 }
 

@@ -52,3 +52,13 @@ func TestEveryTestThatTheGuaranteesNameExists(t *testing.T) {
 		assert.True(t, bytes.Contains(source, []byte("func "+name[1]+"(")), name[1])
 	}
 }
+
+func TestComposePassesTheSettingsOn(t *testing.T) {
+	t.Parallel()
+	assert.Contains(t, read(t, "docker-compose.yml"), "env_file: [{ path: .env,")
+}
+
+func TestAnAlertFiresWhenNoReplicaAnswers(t *testing.T) {
+	t.Parallel()
+	assert.Regexp(t, `expr: absent\(\w+_dependency_up\)`, read(t, "docs/alerts.yml"))
+}

@@ -28,7 +28,7 @@ func (s shell) demo(args ...string) []demoRun {
 // eachBrokerInTurn is for tests that start many processes.
 func eachBrokerInTurn(t *testing.T, test func(t *testing.T, name string)) {
 	testenv.Slow(t)
-	for _, name := range []string{"kafka", "rabbitmq", "sql"} {
+	for _, name := range []string{"kafka", "apache-kafka", "rabbitmq", "sql"} {
 		t.Run(name, func(t *testing.T) {
 			testenv.URL(t, name) // skips if it is not installed
 			test(t, name)

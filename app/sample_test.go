@@ -80,15 +80,23 @@ func TestOrdersSentTwiceAreChargedOnceThroughThreeKills(t *testing.T) {
 		s.run("", "migrate")
 		testenv.Exec(t, db, `INSERT INTO wallets SELECT 'wal_' || n, 1000 FROM generate_series(0, 99) n`)
 		running := s.serve()
+		apache := strings.HasSuffix(t.Name(), "apache-kafka") // There, Apache's console producer sends the orders.
 		for round := range 3 {
 			var lines strings.Builder
 			for n := round * 1000; n < (round+1)*1000; n++ {
 				for _, id := range []string{"", []string{"", "", "_retry"}[n%3]} {
+					if apache {
+						fmt.Fprintf(&lines, "wal_%d\t", n%100)
+					}
 					fmt.Fprintf(&lines, `{"eventId":"evt_%d%s","type":"OrderPlaced","orderId":"ord_%[1]d","walletId":"wal_%[3]d","amount":7}`+"\n", n, id, n%100)
 				}
 			}
 			var sending sync.WaitGroup
 			publish := s.command("publish", "orders", "--key-field", "walletId")
+			if apache {
+				topic := strings.TrimPrefix(s.env[3], "TOPIC_PREFIX=") + "orders"
+				publish = kafkaTool(t, url, "kafka-console-producer.sh", "--topic", topic, "--property", "parse.key=true")
+			}
 			publish.Stdin = strings.NewReader(lines.String())
 			sending.Go(func() { assert.NoError(t, publish.Run()) })
 			testenv.AwaitValue(t, db, true, `SELECT count(*) > $1 FROM payments`, round*1000)
@@ -142,13 +150,16 @@ func TestAnOperatorInATerminal(t *testing.T) {
 func TestOneTraceCrossesBothBrokers(t *testing.T) {
 	t.Parallel()
 	kafka, rabbit := testenv.URL(t, "kafka"), testenv.URL(t, "rabbitmq")
-	var traces sync.Map // span name to trace id
+	var traces sync.Map // span name to trace id, and "span attribute" to its value
 	endpoint := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 		var export collector.ExportTraceServiceRequest
 		body, _ := io.ReadAll(r.Body)
 		assert.NoError(t, proto.Unmarshal(body, &export))
 		for _, span := range export.GetResourceSpans()[0].GetScopeSpans()[0].GetSpans() {
 			traces.Store(span.GetName(), string(span.GetTraceId()))
+			for _, attribute := range span.GetAttributes() {
+				traces.Store(span.GetName()+" "+attribute.GetKey(), attribute.GetValue().GetStringValue())
+			}
 		}
 	}))
 	defer endpoint.Close()
@@ -173,5 +184,11 @@ func TestOneTraceCrossesBothBrokers(t *testing.T) {
 	for _, name := range []string{"payments.charge", "orders.settle"} {
 		id, _ := traces.Load(name)
 		assert.Equal(t, first, id, name)
+	}
+	for name, want := range map[string]string{
+		"POST /orders http.route": "/orders", "payments.charge messaging.destination.name": "orders",
+	} {
+		got, _ := traces.Load(name)
+		assert.Equal(t, want, got, name)
 	}
 }

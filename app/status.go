@@ -59,6 +59,14 @@ func (cmd statusCmd) Run(ctx context.Context, c *cli) error {
 				fmt.Fprintf(w, "\t%d\t%.1f\t%d\t%d\t%d\n", c.DeadLetters, c.PerSecond, c.Applied, c.Duplicates, c.Retries)
 			}
 			fmt.Fprint(w, "\nThe rate is over the last minute, and the counts after it over the last hour.\n")
+			for _, c := range status.Consumers {
+				if c.Problem != "" {
+					fmt.Fprintf(w, "Problem, %s: %s\n", c.Name, admin.Printable(c.Problem))
+				}
+				if c.Lost > 0 {
+					fmt.Fprintf(w, "Lost on the broker, %s: at least %d in the last hour. The log says which.\n", c.Name, c.Lost)
+				}
+			}
 			for _, cause := range status.BrokerErrors() {
 				fmt.Fprintln(w, admin.Printable(cause))
 			}

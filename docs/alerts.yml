@@ -21,6 +21,17 @@ groups:
         labels: { severity: page }
         annotations: { summary: "{{ $labels.consumer }} is {{ $value }} messages behind, and not catching up" }
 
+      - alert: ConsumerStalled
+        expr: max by (job, consumer) (millrace_consumer_problem) > 0
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.consumer }} makes no progress; status says why" }
+
+      - alert: MessagesLost
+        expr: max by (job, consumer) (millrace_lost_messages) > 0
+        labels: { severity: page }
+        annotations: { summary: "The broker dropped at least {{ $value }} messages that {{ $labels.consumer }} had not read" }
+
       - alert: ConsumerWaiting
         expr: sum by (job, consumer) (rate(millrace_messages_total{outcome="waited"}[2m])) > 0
         for: 10m
@@ -32,3 +43,9 @@ groups:
         for: 2m
         labels: { severity: page }
         annotations: { summary: "{{ $labels.instance }} cannot reach the {{ $labels.dependency }}" }
+
+      - alert: NoReplica
+        expr: absent(millrace_dependency_up)
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: "No replica answers" }

@@ -99,7 +99,7 @@ func (o *Operator) overview(w http.ResponseWriter, r *http.Request) (err error) 
 			return err
 		}
 	}
-	if data.Letters, err = deadletter.List(ctx, o.Runtime.DB, data.Filter); err != nil {
+	if data.Letters, err = deadletter.List(ctx, o.db(), data.Filter); err != nil {
 		return err
 	}
 	if len(data.Letters) > pageSize {
@@ -114,7 +114,7 @@ func (o *Operator) letter(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (o *Operator) showLetter(w http.ResponseWriter, r *http.Request, status int, failure string) error {
-	letter, msg, err := deadletter.Get(r.Context(), o.Runtime.DB, number(r.PathValue("id")))
+	letter, msg, err := deadletter.Get(r.Context(), o.db(), number(r.PathValue("id")))
 	if err != nil {
 		return err
 	}
@@ -139,7 +139,7 @@ func (o *Operator) replay(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (o *Operator) discard(w http.ResponseWriter, r *http.Request) error {
-	err := deadletter.Discard(r.Context(), o.Runtime.DB, number(r.PathValue("id")))
+	err := deadletter.Discard(r.Context(), o.db(), number(r.PathValue("id")))
 	if err == nil {
 		http.Redirect(w, r, "/?done=discarded", http.StatusSeeOther)
 	}

@@ -42,7 +42,7 @@ func NewMetrics(o *Operator) *Metrics {
 		}, []string{"consumer"}),
 	}
 	for _, c := range o.Consumers { // from zero, or increase() would miss the first
-		for _, outcome := range []handlers.Outcome{handlers.Applied, handlers.Duplicate, handlers.Ignored, handlers.Parked, handlers.Retried, handlers.Waited} {
+		for _, outcome := range []handlers.Outcome{handlers.Applied, handlers.Duplicate, handlers.Ignored, handlers.Parked, handlers.Retried, handlers.Waited, lost} {
 			m.messages.WithLabelValues(c.Name, string(outcome))
 		}
 	}
@@ -60,6 +60,17 @@ func (m *Metrics) Observe(consumer string, outcome handlers.Outcome, took time.D
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.unsaved[tally{consumer, outcome}]++
+}
+
+// lost is the outcome of a message that the broker dropped before it was read.
+const lost handlers.Outcome = "lost"
+
+// Lose counts messages that the broker dropped before the consumer had read them.
+func (m *Metrics) Lose(consumer string, messages int64) {
+	m.messages.WithLabelValues(consumer, string(lost)).Add(float64(messages))
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.unsaved[tally{consumer, lost}] += messages
 }
 
 // Run saves the counts to the database each second, until ctx ends.
@@ -95,6 +106,8 @@ var (
 	upGauge          = prometheus.NewDesc("millrace_dependency_up", "Whether the database or a broker answered.", []string{"dependency"}, nil)
 	backlogGauge     = prometheus.NewDesc("millrace_backlog_messages", "Messages that wait on the broker.", []string{"consumer", "broker"}, nil)
 	deadLettersGauge = prometheus.NewDesc("millrace_dead_letters", "Parked messages.", []string{"consumer"}, nil)
+	problemGauge     = prometheus.NewDesc("millrace_consumer_problem", "1 while a consumer is stalled; status says why.", []string{"consumer"}, nil)
+	lostGauge        = prometheus.NewDesc("millrace_lost_messages", "Messages that the broker dropped unread, in the last hour.", []string{"consumer"}, nil)
 	outboxRowsGauge  = prometheus.NewDesc("millrace_outbox_rows", "Events that are not sent yet.", nil, nil)
 	outboxAgeGauge   = prometheus.NewDesc("millrace_outbox_oldest_seconds", "The age of the oldest of them.", nil, nil)
 )
@@ -113,6 +126,9 @@ func (g gauges) Collect(out chan<- prometheus.Metric) {
 	status, err := g.operator.Status(ctx)
 	if err != nil {
 		set(upGauge, 0, "database")
+		for _, c := range g.operator.Consumers {
+			set(problemGauge, 1, c.Name)
+		}
 		return
 	}
 	set(upGauge, 1, "database")
@@ -129,6 +145,8 @@ func (g gauges) Collect(out chan<- prometheus.Metric) {
 	}
 	for _, c := range status.Consumers {
 		set(deadLettersGauge, float64(c.DeadLetters), c.Name)
+		set(lostGauge, float64(c.Lost), c.Name)
+		set(problemGauge, float64(min(len(c.Problem), 1)), c.Name)
 	}
 	var rows, oldest float64
 	for _, topic := range status.Outbox {

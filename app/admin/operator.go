@@ -3,7 +3,9 @@
 package admin
 
 import (
+	"cmp"
 	"context"
+	"database/sql"
 	"embed"
 	"fmt"
 	"slices"
@@ -11,6 +13,7 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/health"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/deadletter"
@@ -29,7 +32,16 @@ type Operator struct {
 	Consumers []handlers.Consumer
 	Brokers   []*pubsub.Broker
 	Group     func(handlers.Consumer) string
+
+	// DB is a pool of the operator's own, so that questions and handlers do not
+	// hold each other up. Default: the runtime's.
+	DB *sql.DB
+
+	// Health holds this replica's problems. Optional.
+	Health *health.Board
 }
+
+func (o *Operator) db() *sql.DB { return cmp.Or(o.DB, o.Runtime.DB) }
 
 // Lookup is what is known of one id.
 type Lookup struct {
@@ -47,18 +59,18 @@ type Processed struct {
 // Lookup finds an event id, or a business key for a consumer that has one.
 func (o *Operator) Lookup(ctx context.Context, id string) (found Lookup, err error) {
 	found.ID = id
-	found.Processed, err = postgres.Select(ctx, o.Runtime.DB, func(p *Processed) []any { return []any{&p.Consumer, &p.ProcessedAt} },
+	found.Processed, err = postgres.Select(ctx, o.db(), func(p *Processed) []any { return []any{&p.Consumer, &p.ProcessedAt} },
 		`SELECT consumer, processed_at FROM processed_messages WHERE message_id = $1 ORDER BY processed_at`, idempotency.StoredID(id))
 	found.Parked = []deadletter.Letter{}
 	if err == nil && id != "" {
-		found.Parked, err = deadletter.List(ctx, o.Runtime.DB, deadletter.Filter{MessageID: id, Limit: 100})
+		found.Parked, err = deadletter.List(ctx, o.db(), deadletter.Filter{MessageID: id, Limit: 100})
 	}
 	return found, err
 }
 
 // Replay runs a dead letter through the consumer that parked it, in this process.
 func (o *Operator) Replay(ctx context.Context, id int64, force bool) (handlers.Outcome, error) {
-	letter, msg, err := deadletter.Get(ctx, o.Runtime.DB, id)
+	letter, msg, err := deadletter.Get(ctx, o.db(), id)
 	if err != nil {
 		return "", err
 	}

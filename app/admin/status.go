@@ -25,8 +25,13 @@ type ConsumerStatus struct {
 	Applied     int64     `json:"applied"`
 	Duplicates  int64     `json:"duplicates"`
 	Retries     int64     `json:"retries"`
+	Lost        int64     `json:"lost"`        // dropped by the broker before they were read, at least
 	DeadLetters int64     `json:"deadLetters"` // now
 	Backlogs    []Backlog `json:"backlogs"`    // now, in the order of Status.Brokers
+
+	// Problem is why the consumer is not making progress now, or empty.
+	Problem      string     `json:"problem"`
+	ProblemSince *time.Time `json:"problemSince,omitempty"`
 }
 
 // Backlog is what waits on one broker. Messages is null if the broker could not say.
@@ -50,24 +55,29 @@ func (o *Operator) Status(ctx context.Context) (s Status, err error) {
 		names, topics = append(names, c.Name), append(topics, c.Topic)
 	}
 	// Dead letters of a consumer that is no longer registered get a row too.
-	s.Consumers, err = postgres.Select(ctx, o.Runtime.DB, func(c *ConsumerStatus) []any {
-		return []any{&c.Name, &c.Topic, &c.PerSecond, &c.Applied, &c.Duplicates, &c.Retries, &c.DeadLetters}
+	s.Consumers, err = postgres.Select(ctx, o.db(), func(c *ConsumerStatus) []any {
+		return []any{&c.Name, &c.Topic, &c.PerSecond, &c.Applied, &c.Duplicates, &c.Retries, &c.Lost, &c.DeadLetters}
 	}, `
-		SELECT consumer, coalesce(topic, ''), coalesce(recent, 0) / 60.0, coalesce(applied, 0), coalesce(duplicates, 0), coalesce(retries, 0), coalesce(parked, 0)
+		SELECT consumer, coalesce(topic, ''), coalesce(recent, 0) / 60.0, coalesce(applied, 0), coalesce(duplicates, 0),
+		       coalesce(retries, 0), coalesce(lost, 0), coalesce(parked, 0)
 		FROM unnest($1::text[], $2::text[]) WITH ORDINALITY AS c (consumer, topic, n)
 		FULL JOIN (SELECT consumer, count(*) AS parked FROM dead_letters GROUP BY consumer) d USING (consumer)
 		LEFT JOIN (
 			SELECT consumer,
-				sum(count) FILTER (WHERE outcome NOT IN ('retried', 'waited') AND at > now() - interval '1 minute') AS recent,
+				sum(count) FILTER (WHERE outcome NOT IN ('retried', 'waited', 'lost') AND at > now() - interval '1 minute') AS recent,
 				sum(count) FILTER (WHERE outcome = 'applied') AS applied,
 				sum(count) FILTER (WHERE outcome = 'duplicate') AS duplicates,
-				sum(count) FILTER (WHERE outcome IN ('retried', 'waited')) AS retries
+				sum(count) FILTER (WHERE outcome IN ('retried', 'waited')) AS retries,
+				sum(count) FILTER (WHERE outcome = 'lost') AS lost
 			FROM consumer_activity WHERE at > now() - interval '1 hour' GROUP BY consumer) a USING (consumer)
 		ORDER BY n, consumer`, names, topics)
-	if err != nil {
-		return s, err
+	if err == nil {
+		err = o.findProblems(ctx, s.Consumers)
 	}
-	if s.Outbox, err = outbox.Inspect(ctx, o.Runtime.DB); err != nil {
+	if err != nil {
+		return s, postgres.Explain(err)
+	}
+	if s.Outbox, err = outbox.Inspect(ctx, o.db()); err != nil {
 		return s, err
 	}
 

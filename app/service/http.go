@@ -11,6 +11,7 @@ import (
 
 	"example.com/millrace/app/admin"
 	"example.com/millrace/idempotency"
+	"example.com/millrace/pubsub/backend"
 )
 
 type web struct {
@@ -43,10 +44,12 @@ func (s *Service) serveHTTP(metrics *admin.Metrics) (*web, error) {
 		switch {
 		case !state.ready.Load():
 			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The service is starting or stopping.")
-		case s.background.PingContext(ctx) != nil:
-			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The database does not answer.")
+		case s.pingPrimary(ctx) != nil:
+			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The database does not answer, or takes no writes.")
 		case s.Brokers[0].Ping(ctx) != nil:
 			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The broker does not answer.")
+		case s.Operator.Health.Has(brokerSettings[0], backend.ErrRefused):
+			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The broker refuses a consumer.")
 		default:
 			fmt.Fprintln(w, "ok")
 		}

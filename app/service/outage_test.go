@@ -51,7 +51,7 @@ func TestTheServiceWaitsForItsDatabaseAtStart(t *testing.T) {
 func TestABrokerCrashesAndGoesSilent(t *testing.T) {
 	testenv.Slow(t)
 	t.Parallel()
-	for _, name := range []string{"kafka", "rabbitmq"} {
+	for _, name := range []string{"kafka", "apache-kafka", "rabbitmq"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			server := testenv.Own(t, func(ctx context.Context) (*embedded.Server, error) { return embedded.Broker(ctx, name) })

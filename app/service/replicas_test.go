@@ -29,7 +29,7 @@ func TestRollingRestartsKeepOrderAndParkNothing(t *testing.T) {
 
 func TestAReplicaJoinsWhileAnotherIsRetrying(t *testing.T) {
 	t.Parallel()
-	f := newFleet(t, testenv.URL(t, "kafka"))
+	f := newFleet(t, testenv.URL(t, "apache-kafka"))
 	f.fail.Store(new(handlers.Outage(errors.New("not yet"))))
 	f.send(50)
 	awaitWaits(t, f.start(), 50)
@@ -68,7 +68,7 @@ func TestAReplicaRunsOnlyItsConsumersButDeclaresAll(t *testing.T) {
 // Two services with a database each move together: up feeds down, and an outside producer feeds up.
 func TestALiveSwapThereAndBack(t *testing.T) {
 	t.Parallel()
-	from, to := testenv.URL(t, "kafka"), testenv.URL(t, "rabbitmq")
+	from, to := testenv.URL(t, "apache-kafka"), testenv.URL(t, "rabbitmq")
 	up, down := newFleet(t, from), newFleet(t, from)
 	down.settings.TopicPrefix = up.settings.TopicPrefix
 	up.settings.Consumers, down.settings.Consumers = []string{"first"}, []string{"second"}

@@ -3,13 +3,14 @@ package service
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"sync"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
+
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"example.com/millrace/app/admin"
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/pause"
@@ -37,8 +38,8 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	if err != nil {
 		return err
 	}
-	relay := outbox.NewRelay(s.background, s.Brokers[0], s.log)
-	metrics := admin.NewMetrics(s.Operator)
+	relay := outbox.NewRelay(s.pools.relay, s.Brokers[0], s.log)
+	metrics := s.metrics()
 	s.Runtime.Committed, s.Runtime.Observe = relay.Wake, metrics.Observe
 	web, err := s.serveHTTP(metrics)
 	if err != nil {
@@ -48,6 +49,9 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 
 	if err := s.await(ctx, s.Migrate, func(err error) bool { return postgres.IsRefused(err) || !postgres.IsTransient(err) }); err != nil || ctx.Err() != nil {
 		return err
+	}
+	for _, fault := range s.checkDatabase(ctx) {
+		s.log.Warn("see the check command", "error", fault)
 	}
 	web.migrated.Store(true) // with the outbox, the API works while the broker is away
 	if err := s.await(ctx, s.Declare, func(err error) bool { return errors.Is(err, backend.ErrRefused) }); err != nil || ctx.Err() != nil {
@@ -67,7 +71,8 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 		running.Go(func() { _ = router.Run(work) }) // Subscribe does not fail: it reconnects
 	}
 	running.Go(func() { relay.Run(work) })
-	running.Go(func() { metrics.Run(work, s.background) })
+	running.Go(func() { metrics.Run(work, s.pools.chores) })
+	running.Go(func() { s.Operator.Announce(work, s.pools.chores, namesOf(consumers)) })
 	running.Go(func() { s.prune(ctx) })
 	web.ready.Store(true)
 	s.log.Info("ready", "broker", s.Brokers[0].String(), "api", web.api.Addr, "admin", web.admin.Addr, "settings", s.settings)
@@ -88,8 +93,8 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 }
 
 func (s *Service) router(consumers []handlers.Consumer) (*message.Router, error) {
-	// The pipelines log for themselves.
-	router, err := message.NewRouter(message.RouterConfig{CloseTimeout: 3 * time.Second}, watermill.NopLogger{})
+	log := watermill.NewSlogLoggerWithLevelMapping(s.log, map[slog.Level]slog.Level{slog.LevelInfo: slog.LevelDebug})
+	router, err := message.NewRouter(message.RouterConfig{CloseTimeout: 3 * time.Second}, log)
 	if err != nil {
 		return nil, err
 	}
@@ -123,8 +128,8 @@ func (s *Service) await(ctx context.Context, step func(context.Context) error, f
 func (s *Service) prune(ctx context.Context) {
 	retention := s.settings.Retention
 	for interval := min(max(retention/4, 100*time.Millisecond), time.Minute); ; {
-		_, err := idempotency.Prune(ctx, s.background, retention)
-		if err = errors.Join(err, sqlbroker.Prune(ctx, s.background, retention)); err != nil && ctx.Err() == nil {
+		_, err := idempotency.Prune(ctx, s.pools.chores, retention)
+		if err = errors.Join(err, sqlbroker.Prune(ctx, s.pools.chores, retention)); err != nil && ctx.Err() == nil {
 			s.log.Warn("pruning failed, will try again", "error", err)
 		}
 		if !pause.For(ctx, interval) {

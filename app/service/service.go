@@ -3,16 +3,18 @@
 package service
 
 import (
+	"cmp"
 	"context"
-	"database/sql"
 	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
 	"strings"
+	"sync"
 
 	"example.com/millrace/app/admin"
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/health"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub"
 )
@@ -30,9 +32,8 @@ type Service struct {
 	consumers []handlers.Consumer
 	log       *slog.Logger
 
-	// background is for the relay, the SQL backend and housekeeping, so that
-	// they and the handlers cannot starve each other.
-	background *sql.DB
+	pools   pools
+	metrics func() *admin.Metrics
 }
 
 // The errors for a command that lacks a setting it needs.
@@ -52,32 +53,46 @@ func New(settings Settings, modules []handlers.Module, log *slog.Logger) (_ *Ser
 	}
 	s.Runtime = &handlers.Runtime{
 		Service: settings.ServiceName, MaxAttempts: settings.MaxAttempts, Timeout: settings.HandlerTimeout,
-		Concurrency: settings.DatabasePool / 3, Log: log,
+		Concurrency: settings.DatabasePool / 3, Retention: settings.Retention, Log: log,
 	}
-	if url := settings.DatabaseURL; url != "" {
-		s.Runtime.DB, err = postgres.Open(url, postgres.Options{Size: settings.DatabasePool, Timeout: settings.HandlerTimeout, Pooler: settings.DatabasePooler})
-		if err == nil {
-			s.background, err = postgres.Open(url, postgres.Options{Size: 8 + len(s.consumers), Pooler: settings.DatabasePooler})
-		}
-		if err != nil {
+	if settings.DatabaseURL != "" {
+		if s.pools, err = openPools(settings, len(s.consumers)); err != nil {
 			return nil, fmt.Errorf("DATABASE_URL: %w", err)
 		}
 	}
+	board := &health.Board{}
+	s.Runtime.DB = s.pools.handlers
+	s.Runtime.Stalled = func(consumer string, cause error) { board.Set(consumer, "handler", cause) }
+	s.metrics = sync.OnceValue(func() *admin.Metrics { return admin.NewMetrics(s.Operator) })
+
 	for i, url := range []string{settings.BrokerURL, settings.PreviousBrokerURL} {
 		if url == "" {
 			break
 		}
-		if url == "sql://" && s.background == nil {
+		if url == "sql://" && settings.DatabaseURL == "" {
 			return nil, ErrNoDatabase
 		}
-		broker, err := pubsub.Open(pubsub.Config{URL: url, TopicPrefix: settings.TopicPrefix, DB: s.background, Log: log})
+		broker, err := pubsub.Open(pubsub.Config{
+			URL: url, TopicPrefix: settings.TopicPrefix, DB: s.pools.broker, Log: log,
+			Reporter: brokerReports{brokerSettings[i], settings.ServiceName, board, s.metrics},
+		})
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", brokerSettings[i], err)
 		}
 		s.Brokers = append(s.Brokers, broker)
 	}
-	s.Operator = &admin.Operator{Runtime: s.Runtime, Consumers: s.consumers, Brokers: s.Brokers, Group: s.Group}
+	s.Runtime.System = messagingSystem(settings.BrokerURL)
+	s.Operator = &admin.Operator{
+		Runtime: s.Runtime, Consumers: s.consumers, Brokers: s.Brokers, Group: s.Group, DB: s.pools.operator, Health: board,
+	}
 	return s, nil
+}
+
+// messagingSystem returns OpenTelemetry's name for a broker.
+func messagingSystem(url string) string {
+	scheme, _, _ := strings.Cut(url, "://")
+	names := map[string]string{"kafkas": "kafka", "amqp": "rabbitmq", "amqps": "rabbitmq", "sql": "postgresql"}
+	return cmp.Or(names[scheme], scheme)
 }
 
 var brokerSettings = []string{"BROKER_URL", "PREVIOUS_BROKER_URL"}
@@ -97,11 +112,8 @@ func (s *Service) Migrate(ctx context.Context) error {
 }
 
 func explainDatabase(err error) error {
-	switch {
-	case postgres.IsRefused(err):
-		return fmt.Errorf("DATABASE_URL: %w; check the user, the password, the database's name and sslmode", err)
-	case postgres.IsTransient(err):
-		return fmt.Errorf("DATABASE_URL: %w; check the address, and that PostgreSQL is running", err)
+	if postgres.IsTransient(err) {
+		return fmt.Errorf("DATABASE_URL: %w", postgres.Explain(err))
 	}
 	return err
 }
@@ -122,10 +134,7 @@ func (s *Service) Declare(ctx context.Context) error {
 
 // selected returns the consumers that CONSUMERS names.
 func (s *Service) selected() ([]handlers.Consumer, error) {
-	var names []string
-	for _, c := range s.consumers {
-		names = append(names, c.Name)
-	}
+	names := namesOf(s.consumers)
 	wanted := strings.Fields(strings.Join(s.settings.Consumers, " "))
 	for _, name := range wanted {
 		if !slices.Contains(names, name) {
@@ -137,13 +146,18 @@ func (s *Service) selected() ([]handlers.Consumer, error) {
 	}), nil
 }
 
+func namesOf(consumers []handlers.Consumer) []string {
+	names := make([]string, len(consumers))
+	for i, c := range consumers {
+		names[i] = c.Name
+	}
+	return names
+}
+
 // Close disconnects.
 func (s *Service) Close() {
 	for _, broker := range s.Brokers {
 		broker.Close()
 	}
-	if s.background != nil {
-		s.background.Close()
-		s.Runtime.DB.Close()
-	}
+	s.pools.close()
 }

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -46,6 +48,10 @@ type fleet struct {
 
 	// fail, while set, is what first returns after it has done its work.
 	fail atomic.Pointer[error]
+
+	// before, if set, runs first in that handler. extra is a further module. Set both before a replica starts.
+	before func(context.Context, *handlers.Tx, Counted) error
+	extra  handlers.Module
 }
 
 func newFleet(t *testing.T, brokerURL string) *fleet {
@@ -54,7 +60,7 @@ func newFleet(t *testing.T, brokerURL string) *fleet {
 }
 
 func newFleetOn(t *testing.T, databaseURL, brokerURL, name string) *fleet {
-	f := &fleet{t: t, db: testenv.Open(t, databaseURL), settings: service.Settings{
+	f := &fleet{t: t, db: testenv.Open(t, databaseURL), extra: handlers.Module{Name: "extra"}, settings: service.Settings{
 		DatabaseURL: databaseURL, BrokerURL: brokerURL, ServiceName: name, TopicPrefix: name + ".",
 		Retention: time.Hour, MaxAttempts: 2, HandlerTimeout: 30 * time.Second, DatabasePool: 9,
 	}}
@@ -83,6 +89,11 @@ func (f *fleet) build(settings service.Settings) *service.Service {
 			CREATE TABLE log (id bigserial, consumer text, key text, n int);`)}},
 		Consumers: []handlers.Consumer{
 			handlers.Plain("first", "in", func(ctx context.Context, tx *handlers.Tx, e Counted) error {
+				if f.before != nil {
+					if err := f.before(ctx, tx, e); err != nil {
+						return err
+					}
+				}
 				err := cmp.Or(log(ctx, tx, "first", e), tx.Emit("out", e.Key, e))
 				if failure := f.fail.Load(); failure != nil {
 					return *failure
@@ -91,7 +102,7 @@ func (f *fleet) build(settings service.Settings) *service.Service {
 			}),
 			handlers.Plain("second", "out", func(ctx context.Context, tx *handlers.Tx, e Counted) error { return log(ctx, tx, "second", e) }),
 		},
-	}}, slog.New(slog.NewTextHandler(f.t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})))
+	}, f.extra}, slog.New(slog.NewTextHandler(f.t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})))
 	require.NoError(f.t, err)
 	return s
 }
@@ -160,6 +171,51 @@ func (f *fleet) awaitOnceInOrder() {
 		SELECT count(*) FROM (SELECT n, row_number() OVER (PARTITION BY consumer, key ORDER BY id) - 1 AS place FROM log) events WHERE n <> place`),
 		"events are out of order")
 }
+
+// consumerStatus is a consumer as status --json shows it.
+type consumerStatus struct {
+	Problem  string
+	Lost     int
+	Backlogs []struct{ Messages *int }
+}
+
+// awaitStatus waits until the first consumer's status is as wanted.
+func (r replica) awaitStatus(t *testing.T, wanted func(consumerStatus) bool) {
+	t.Helper()
+	testenv.Await(t, func() error {
+		status, err := r.Operator.Status(t.Context())
+		if err != nil {
+			return err
+		}
+		text, err := json.Marshal(status.Consumers[0])
+		var first consumerStatus
+		if err = errors.Join(err, json.Unmarshal(text, &first)); err != nil || wanted(first) {
+			return err
+		}
+		return fmt.Errorf("the status is %s", text)
+	})
+}
+
+func hasProblem(text string) func(consumerStatus) bool {
+	return func(c consumerStatus) bool { return strings.Contains(c.Problem, text) }
+}
+
+func isDrained(c consumerStatus) bool {
+	return c.Problem == "" && c.Backlogs[0].Messages != nil && *c.Backlogs[0].Messages == 0
+}
+
+// check returns what the check command prints, and its verdict.
+func (f *fleet) check() (string, error) {
+	s := f.build(f.settings)
+	defer s.Close()
+	var output strings.Builder
+	err := s.Check(f.t.Context(), &output)
+	return output.String(), err
+}
+
+// topic and group return the first consumer's names on the broker.
+func (f *fleet) topic() string { return f.settings.TopicPrefix + "in" }
+func (f *fleet) group() string { return f.settings.ServiceName + ".first" }
 
 // fetch returns the status and the body, or the error, as one text.
 func fetch(t *testing.T, method, url string, headers ...string) string {

@@ -32,7 +32,7 @@ type Settings struct {
 	MaxAttempts    int           `env:"MAX_ATTEMPTS" default:"5" help:"How often a failing handler runs before its message is parked."`
 	HandlerTimeout time.Duration `env:"HANDLER_TIMEOUT" default:"30s" help:"The limit for one call of a handler."`
 
-	DatabasePool   int        `env:"DATABASE_POOL" default:"24" help:"Connections for handlers and the API; one consumer takes up to a third."`
+	DatabasePool   int        `env:"DATABASE_POOL" default:"24" help:"Connections for handlers and the API; the API and each consumer take up to a third."`
 	DatabasePooler bool       `env:"DATABASE_POOLER" help:"Set behind PgBouncer in transaction mode: no prepared statements or session settings."`
 	LogLevel       slog.Level `env:"LOG_LEVEL" default:"info" help:"debug, info, warn or error."`
 }

@@ -1,0 +1,105 @@
+package service_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"example.com/millrace/app/embedded/testenv"
+	"example.com/millrace/handlers"
+)
+
+func TestAnOverloadedAPIStarvesNoOne(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	stuck, release := context.WithCancel(t.Context())
+	f.extra.Routes = []handlers.Route{
+		handlers.Post("/stuck", func(context.Context, *handlers.Tx, *http.Request, Counted) (bool, error) {
+			<-stuck.Done()
+			return true, nil
+		}),
+	}
+	f.settings.HandlerTimeout = 2 * testenv.Patience
+	r := f.start()
+	const clients = 100
+	answers := make(chan string, clients)
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer release()
+	for n := range clients {
+		running.Go(func() {
+			request, _ := http.NewRequestWithContext(t.Context(), http.MethodPost, r.api+"/stuck", strings.NewReader(`{"key":"k"}`))
+			request.Header.Set("Idempotency-Key", fmt.Sprint(n))
+			if response, err := http.DefaultClient.Do(request); assert.NoError(t, err) {
+				defer response.Body.Close()
+				answers <- fmt.Sprint(response.StatusCode, " ", response.Header.Get("Retry-After"))
+			}
+		})
+	}
+	for range clients - f.settings.DatabasePool/3 {
+		require.Equal(t, "503 1", testenv.Receive(t, answers))
+	}
+	f.send(100)
+	f.awaitOnceInOrder()
+	awaitPage(t, r.admin+"/metrics", `_dependency_up{dependency="database"} 1`)
+}
+
+func TestThirtyTopicsAreRelayedThroughTheDatabase(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	f.before = func(_ context.Context, tx *handlers.Tx, e Counted) (err error) {
+		for n := range 30 {
+			err = errors.Join(err, tx.Emit(fmt.Sprint("topic", n), "", e))
+		}
+		return err
+	}
+	f.start()
+	f.send(1)
+	f.awaitOnce()
+	assert.Equal(t, 32, testenv.Value[int](t, f.db, `SELECT count(*) FROM broker_messages`))
+}
+
+func TestAWaitingMessageIsToldAndDoesNotStopVacuum(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	f.settings.DatabaseURL += "&application_name=" + f.settings.ServiceName
+	f.fail.Store(new(handlers.Outage(errors.New("the provider answers 503"))))
+	r := f.start()
+	f.send(1)
+	awaitWaits(t, r, 1)
+	testenv.AwaitValue(t, f.db, true, `
+		SELECT coalesce(bool_and(backend_xid IS NULL AND backend_xmin IS NULL), false) FROM pg_stat_activity
+		WHERE application_name = $1 AND xact_start < now() - interval '2 seconds'`, f.settings.ServiceName)
+	r.awaitStatus(t, hasProblem("the provider answers 503"))
+
+	f.fail.Store(nil)
+	f.awaitOnce()
+	r.awaitStatus(t, isDrained)
+}
+
+func TestAConsumerThatNoReplicaRunsHasAProblem(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	f.settings.Consumers = []string{"second"}
+	f.start().awaitStatus(t, hasProblem("no replica is running"))
+}
+
+func TestTheSQLBackendMendsItsOffsets(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	f.start()
+	for _, damage := range []string{`DELETE FROM broker_offsets`, `UPDATE broker_offsets SET position = 1000`, `DELETE FROM broker_topics`} {
+		f.send(10)
+		f.awaitOnce()
+		testenv.Exec(t, f.db, damage)
+	}
+	f.send(10)
+	f.awaitOnceInOrder()
+}
