@@ -28,12 +28,17 @@ func checkout(wallet int, amount int64) body {
 
 // expect records checkouts that must each end as one settled order.
 func (s *stage) expect(ctx context.Context, checkouts ...body) error {
-	wallets, amounts := make([]string, len(checkouts)), make([]int64, len(checkouts))
-	for i, c := range checkouts {
-		wallets[i], amounts[i] = c.WalletID, c.Amount
-	}
+	wallets, amounts := columnsOf(checkouts)
 	_, err := s.db.ExecContext(ctx, `INSERT INTO demo_checkouts SELECT * FROM unnest($1::text[], $2::bigint[])`, wallets, amounts)
 	return err
+}
+
+func columnsOf(checkouts []body) (wallets []string, amounts []int64) {
+	for _, c := range checkouts {
+		wallets = append(wallets, c.WalletID)
+		amounts = append(amounts, c.Amount)
+	}
+	return wallets, amounts
 }
 
 // books are read from the database. Money is in cents.

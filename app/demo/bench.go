@@ -57,7 +57,7 @@ func (cmd benchCmd) Run(ctx context.Context, parent *Command, settings service.S
 		return errors.New("--orders must be from 1000 to 1000000, and --runs from 1 to 9")
 	}
 	if strings.Contains(parent.Broker, "://") {
-		return errors.New("the benchmark loads only servers that it starts: use --broker kafka, rabbitmq or sql")
+		return errors.New("the benchmark loads only servers that it starts: use --broker kafka, apache-kafka, rabbitmq or sql")
 	}
 	settings.DatabaseURL = ""
 	on, err := startServers(ctx, settings, parent.Broker)

@@ -13,7 +13,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"example.com/millrace/app/embedded"
 	"example.com/millrace/app/service"
 	"example.com/millrace/internal/pause"
 )
@@ -36,18 +35,12 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings service.S
 	if cmd.Duration < time.Second || cmd.Duration > time.Hour || cmd.Rate < 1 || cmd.Rate > 2000 {
 		return errors.New("--duration must be from 1s to 1h, and --rate from 1 to 2000")
 	}
-	settings.DatabaseURL = "" // only a database of its own is crashed
-	on, err := startServers(ctx, settings, parent.Broker)
-	if err != nil {
+	c := &chaos{random: rand.New(rand.NewPCG(cmd.Seed, 0)), fired: map[string]int{}}
+	defer c.close()
+	if err := c.start(ctx, settings, parent.Broker, cmd.Mode); err != nil {
 		return err
 	}
-	defer on.stop()
-	h := &havoc{random: rand.New(rand.NewPCG(cmd.Seed, 0)), fired: map[string]int{}}
-	defer h.close()
-	if err := h.prepare(ctx, on, cmd.Mode); err != nil {
-		return err
-	}
-	result, err := cmd.rage(ctx, h)
+	result, err := cmd.runAndAudit(ctx, c)
 	if err != nil {
 		return err
 	}
@@ -69,8 +62,8 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings service.S
 	return err
 }
 
-func (cmd chaosCmd) rage(ctx context.Context, h *havoc) (result chaosResult, err error) {
-	s := h.stage
+func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResult, err error) {
+	s := c.stage
 	checkouts := make([]body, int(cmd.Duration.Seconds()*float64(cmd.Rate)))
 	const wallets = 1000
 	for i := range checkouts {
@@ -80,17 +73,17 @@ func (cmd chaosCmd) rage(ctx context.Context, h *havoc) (result chaosResult, err
 		return result, err
 	}
 	var addrs []string
-	for _, r := range h.replicas {
+	for _, r := range c.replicas {
 		addrs = append(addrs, r.job.Settings.HTTPAddr)
 	}
 
 	bounded, cancel := context.WithTimeoutCause(ctx, 2*cmd.Duration+5*time.Minute, errors.New("the checkouts were not all accepted in time"))
 	defer cancel()
 	group, running := errgroup.WithContext(bounded)
-	group.Go(func() error { return offerLoad(running, s, addrs, checkouts, cmd.Rate) })
+	group.Go(func() error { return c.offerLoad(running, addrs, checkouts, cmd.Rate) })
 	group.Go(func() error {
 		for end := time.Now().Add(cmd.Duration); time.Now().Before(end); {
-			if err := h.strike(running); err != nil {
+			if err := c.strike(running); err != nil {
 				return err
 			}
 		}
@@ -108,7 +101,7 @@ func (cmd chaosCmd) rage(ctx context.Context, h *havoc) (result chaosResult, err
 		if !pause.For(ctx, time.Second) {
 			return result, ctx.Err()
 		}
-		if err := h.checkAlive(); err != nil {
+		if err := c.checkAlive(); err != nil {
 			return result, err
 		}
 		waiting, waitingErr := s.waiting(ctx, "")
@@ -123,45 +116,9 @@ func (cmd chaosCmd) rage(ctx context.Context, h *havoc) (result chaosResult, err
 	if b, err = s.audit(ctx, ""); err != nil {
 		return result, err
 	}
-	result.run, result.ByKind = run{Mode: cmd.Mode, Fault: "chaos", Verdict: b.verdict(), books: b, Kills: h.fired["SIGKILL"]}, h.fired
-	for _, n := range h.fired {
+	result.run, result.ByKind = run{Mode: cmd.Mode, Fault: "chaos", Verdict: b.verdict(), books: b, Kills: c.fired["SIGKILL"]}, c.fired
+	for _, n := range c.fired {
 		result.Faults += n
 	}
 	return result, nil
-}
-
-// prepare puts proxies before the servers that the demo started, and starts three replicas.
-func (h *havoc) prepare(ctx context.Context, on *servers, m mode) (err error) {
-	for name, server := range map[string]*embedded.Server{"database": on.database, "broker": on.broker} {
-		if server == nil || server.URL == "sql://" {
-			continue
-		}
-		proxy, err := server.Proxy(ctx)
-		if err != nil {
-			return err
-		}
-		h.targets = append(h.targets, target{name, server, proxy})
-		if name == "database" {
-			on.settings.DatabaseURL = proxy.URL
-		} else {
-			on.settings.BrokerURL = proxy.URL
-		}
-	}
-	slices.SortFunc(h.targets, func(a, b target) int { return len(a.name) - len(b.name) })
-	on.settings.HandlerTimeout = 5 * time.Second // the timeouts that free a frozen replica's locks follow it
-	if h.stage, err = newStage(ctx, on, job{Mode: m}); err != nil {
-		return err
-	}
-	for i := range h.replicas {
-		r := &h.replicas[i]
-		r.job = h.stage.job
-		r.job.Settings.HTTPAddr = embedded.FreeAddr()
-		if on.isKafka() && i > 0 { // one leaves and joins, and two keep their place in the group
-			r.job.Settings.BrokerURL = withOption(r.job.Settings.BrokerURL, fmt.Sprint("instance_id=", i))
-		}
-		if r.process, err = h.stage.launch(ctx, "", r.job); err != nil {
-			return err
-		}
-	}
-	return nil
 }

@@ -15,16 +15,16 @@ import (
 
 // offerLoad sends one checkout in ten over HTTP and the rest through the
 // broker, some of them twice. Like a real client, it repeats each until it is accepted.
-func offerLoad(ctx context.Context, s *stage, addrs []string, checkouts []body, rate int) error {
+func (c *chaos) offerLoad(ctx context.Context, addrs []string, checkouts []body, rate int) error {
 	var overHTTP, overBroker []body
-	for i, c := range checkouts {
+	for i, one := range checkouts {
 		switch i % 10 {
 		case 0:
-			overHTTP = append(overHTTP, c)
+			overHTTP = append(overHTTP, one)
 		case 1:
-			overBroker = append(overBroker, c, c)
+			overBroker = append(overBroker, one, one)
 		default:
-			overBroker = append(overBroker, c)
+			overBroker = append(overBroker, one)
 		}
 	}
 	started, interval := time.Now(), time.Second*10/time.Duration(rate)
@@ -42,18 +42,38 @@ func offerLoad(ctx context.Context, s *stage, addrs []string, checkouts []body, 
 	clients.SetLimit(32)
 	clients.Go(func() error {
 		for turn, chunk := range slices.Collect(slices.Chunk(overBroker, 100)) {
-			if err := insist(turn*10, func(int) error { return s.send(ctx, "checkouts", chunk...) }); err != nil {
+			if err := insist(turn*10, func(int) error { return c.produce(ctx, chunk) }); err != nil {
 				return err
 			}
 		}
 		return nil
 	})
-	for turn, c := range overHTTP {
+	for turn, one := range overHTTP {
 		clients.Go(func() error {
-			return insist(turn, func(failures int) error { return postOrder(ctx, addrs[(turn+failures)%len(addrs)], c) })
+			return insist(turn, func(failures int) error { return postOrder(ctx, addrs[(turn+failures)%len(addrs)], one) })
 		})
 	}
 	return clients.Wait()
+}
+
+func (c *chaos) produce(ctx context.Context, checkouts []body) error {
+	c.producing.Lock()
+	defer c.producing.Unlock()
+	err := c.stage.send(ctx, "checkouts", checkouts...)
+	if err == nil {
+		c.produced = append(c.produced, checkouts...)
+	}
+	return err
+}
+
+// allProducedAreOrdered reports whether the topic holds no checkout that still lacks its order.
+func (c *chaos) allProducedAreOrdered(ctx context.Context) bool {
+	wallets, amounts := columnsOf(c.produced)
+	var missing bool
+	err := c.stage.db.QueryRowContext(ctx, `
+		SELECT EXISTS (SELECT * FROM unnest($1::text[], $2::bigint[]) EXCEPT SELECT wallet_id, amount FROM orders)`,
+		wallets, amounts).Scan(&missing)
+	return err == nil && !missing
 }
 
 func postOrder(ctx context.Context, addr string, c body) error {

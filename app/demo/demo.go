@@ -17,7 +17,7 @@ import (
 
 // Command is the demo command and its subcommands.
 type Command struct {
-	Broker string `default:"kafka" help:"kafka, rabbitmq or sql to start one, or a broker's URL."`
+	Broker string `default:"kafka" help:"kafka, apache-kafka, rabbitmq or sql to start one, or a broker's URL."`
 	JSON   bool   `name:"json" help:"Print JSON."`
 
 	Compare compareCmd `cmd:"" default:"withargs" help:"Compare the two side by side, or with --all every mode under every fault (the default)."`
@@ -25,6 +25,12 @@ type Command struct {
 	Chaos   chaosCmd   `cmd:"" help:"Run three replicas under load and random faults, then audit."`
 	Bench   benchCmd   `cmd:"" help:"Measure the service against unprotected Watermill."`
 	Worker  workerCmd  `cmd:"" hidden:""`
+}
+
+var brokerNames = map[string]string{
+	"kafka":        "a Kafka-protocol broker",
+	"apache-kafka": "Apache Kafka",
+	"rabbitmq":     "RabbitMQ",
 }
 
 // servers are what a demo runs on. A server that it was given is nil.
@@ -50,7 +56,7 @@ func startServers(ctx context.Context, settings service.Settings, broker string)
 		progress("Using DATABASE_URL, in a schema of its own")
 	}
 	if !strings.Contains(broker, "://") {
-		if name := map[string]string{"kafka": "a Kafka-protocol broker", "rabbitmq": "RabbitMQ"}[broker]; name != "" {
+		if name := brokerNames[broker]; name != "" {
 			progress("Starting %s", name)
 		}
 		starting.Go(func() (err error) {
