@@ -6,7 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
 
 	"example.com/millrace/postgres"
 )
@@ -31,8 +30,8 @@ func (s *Server) Standby(ctx context.Context) (*Server, error) {
 }
 
 // Promote makes a standby the primary. Its commits wait until another server follows it.
-func (s *Server) Promote(ctx context.Context) error {
-	return execute(ctx, s.URL, postgres.Options{Timeout: time.Minute}, `SELECT pg_promote()`)
+func (s *Server) Promote(context.Context) error {
+	return s.runTool("pg_ctl", "promote", "-D", "data", "--wait") // Recovery can cancel a call of pg_promote().
 }
 
 // Follow discards a PostgreSQL server's data, and starts it again as a standby of primary.
