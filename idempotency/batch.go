@@ -2,7 +2,6 @@ package idempotency
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"time"
 
@@ -89,7 +88,10 @@ func (b *batcher) dispatch() {
 		b.dispatch()
 	})
 	overdue := time.AfterFunc(patience, free)
-	leaveLane := func() { overdue.Stop(); free() }
+	leaveLane := func() {
+		overdue.Stop()
+		free()
+	}
 
 	if n == 1 {
 		members[0].verdict <- verdict{leaveLane: leaveLane}
@@ -103,53 +105,17 @@ func (b *batcher) dispatch() {
 			}
 			leaveLane()
 		}()
-		committed = b.commit(members) == nil
+		committed = b.commit(members)
 	}()
 }
 
-// commit is Middleware's transaction, for many.
-func (b *batcher) commit(members []member) (err error) {
-	defer func() {
-		if r := recover(); r != nil {
-			err = fmt.Errorf("panic: %v", r)
-		}
-	}()
-	msgs, markers := make([]*message.Message, len(members)), make([]Marker, len(members))
+// commit reports whether the members' transaction committed. Why it did not is
+// of no interest, since each member will run alone and report its own error.
+func (b *batcher) commit(members []member) (committed bool) {
+	defer func() { _ = recover() }()
+	msgs := make([]*message.Message, len(members))
 	for i, m := range members {
-		msgs[i], markers[i] = m.msg, b.cfg.marker(m.msg)
+		msgs[i] = m.msg
 	}
-	ctx, done, err := b.cfg.Admit.enter(msgs[0].Context())
-	if err != nil {
-		return err
-	}
-	defer done()
-
-	tx, err := begin(ctx, b.cfg.DB)
-	if err != nil {
-		return err
-	}
-	defer tx.Rollback()
-	if _, err := tx.ExecContext(ctx, fmt.Sprint("SET LOCAL lock_timeout = ", patience.Milliseconds())); err != nil {
-		return err
-	}
-
-	fresh, err := Claim(ctx, tx, b.cfg.consumer(ctx), markers...)
-	if err != nil {
-		return err
-	}
-	var news, emitted []*message.Message
-	for i, msg := range msgs {
-		if fresh[i] {
-			news = append(news, msg)
-		}
-	}
-	if len(news) > 0 {
-		if emitted, err = b.handle(WithTx(ctx, tx), news); err != nil {
-			return err
-		}
-	}
-	if err := b.cfg.finish(ctx, tx, msgs, fresh, emitted); err != nil {
-		return err
-	}
-	return tx.Commit()
+	return b.cfg.transact(msgs, b.handle) == nil
 }

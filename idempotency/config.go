@@ -36,8 +36,7 @@ type Config struct {
 	// fresh[i] is false if msgs[i] was one.
 	BeforeCommit func(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool) error
 
-	// Admit, if set, is asked before [Batch] opens a transaction, so that slow batches
-	// cannot take the whole pool.
+	// Admit, if set, is asked before each transaction, so that one consumer cannot take the whole pool.
 	Admit Admit
 }
 
@@ -56,24 +55,33 @@ func (c Config) consumer(ctx context.Context) string {
 	return cmp.Or(c.Consumer, message.HandlerNameFromCtx(ctx))
 }
 
-func (c Config) marker(msg *message.Message) Marker {
-	if c.Marker == nil {
-		return Marker{ID: msg.UUID}
+func (c Config) markers(msgs []*message.Message) []Marker {
+	markers := make([]Marker, len(msgs))
+	for i, msg := range msgs {
+		if c.Marker == nil {
+			markers[i] = Marker{ID: msg.UUID}
+		} else {
+			markers[i] = c.Marker(msg)
+		}
 	}
-	return c.Marker(msg)
+	return markers
 }
 
-func (c Config) finish(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool, emitted []*message.Message) error {
-	if len(emitted) > 0 {
-		if c.Emit == nil {
-			return errors.New("the handler returned messages, which a crash could lose: set idempotency.Config.Emit")
-		}
-		if err := c.Emit(ctx, tx, emitted...); err != nil {
-			return err
-		}
-	}
-	if c.BeforeCommit == nil {
+func (c Config) emit(ctx context.Context, tx *sql.Tx, emitted []*message.Message) error {
+	if len(emitted) == 0 {
 		return nil
 	}
-	return c.BeforeCommit(ctx, tx, msgs, fresh)
+	if c.Emit == nil {
+		return errors.New("the handler returned messages, which a crash could lose: set idempotency.Config.Emit")
+	}
+	return c.Emit(ctx, tx, emitted...)
+}
+
+func onlyFresh(msgs []*message.Message, fresh []bool) (news []*message.Message) {
+	for i, msg := range msgs {
+		if fresh[i] {
+			news = append(news, msg)
+		}
+	}
+	return news
 }

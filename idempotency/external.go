@@ -1,41 +1,64 @@
 package idempotency
 
 import (
-	"context"
+	"database/sql/driver"
+	"fmt"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 )
 
-// External is [Middleware] for an effect that no transaction can undo, such as
-// an HTTP call. The handler runs outside any transaction, and the marker is
-// written afterwards. A crash in between repeats the call, and so do copies that
-// race: the effect happens at least once, and once only if its provider
-// deduplicates on a key that the handler passes.
-func External(cfg Config) message.HandlerMiddleware {
-	return func(next message.HandlerFunc) message.HandlerFunc {
+// Call is [Middleware] after an effect that no transaction can undo, such as an HTTP
+// call. call runs outside any transaction, and only for a message that has no marker.
+// The handler then records its result in the transaction that writes the marker.
+//
+// A crash in between repeats the call, and so do copies that race. So the effect happens
+// at least once, and once only if its provider deduplicates on a key that call passes.
+func Call(cfg Config, call func(*message.Message) error) message.HandlerMiddleware {
+	return func(record message.HandlerFunc) message.HandlerFunc {
 		return func(msg *message.Message) ([]*message.Message, error) {
-			fresh, err := peek(msg.Context(), cfg, cfg.marker(msg))
+			fresh, err := cfg.peek(msg)
 			if err != nil {
 				return nil, err
 			}
-			var emitted []*message.Message
-			if fresh {
-				if emitted, err = next(msg); err != nil {
-					return nil, err
-				}
+			if !fresh {
+				return Middleware(cfg)(markerVanished)(msg)
 			}
-			return Middleware(cfg)(func(*message.Message) ([]*message.Message, error) { return emitted, nil })(msg)
+			if err := call(msg); err != nil {
+				return nil, err
+			}
+			return Middleware(cfg)(record)(msg)
+		}
+	}
+}
+
+// markerVanished runs if a failover took the marker away after peek had seen it. There is no result to record.
+func markerVanished(*message.Message) ([]*message.Message, error) {
+	return nil, fmt.Errorf("the message's marker vanished: %w", driver.ErrBadConn)
+}
+
+// External is [Call] for a handler that is itself the effect, and has nothing to record.
+func External(cfg Config) message.HandlerMiddleware {
+	return func(next message.HandlerFunc) message.HandlerFunc {
+		return func(msg *message.Message) ([]*message.Message, error) {
+			var emitted []*message.Message
+			call := func(msg *message.Message) (err error) {
+				emitted, err = next(msg)
+				return err
+			}
+			record := func(*message.Message) ([]*message.Message, error) { return emitted, nil }
+			return Call(cfg, call)(record)(msg)
 		}
 	}
 }
 
 // peek claims the marker and takes the claim back.
-func peek(ctx context.Context, cfg Config, m Marker) (bool, error) {
-	tx, err := begin(ctx, cfg.DB)
+func (c Config) peek(msg *message.Message) (fresh bool, err error) {
+	one := []*message.Message{msg}
+	ctx, tx, rollBack, err := c.begin(one)
 	if err != nil {
 		return false, err
 	}
-	defer tx.Rollback()
-	fresh, err := Claim(ctx, tx, cfg.consumer(ctx), m)
-	return err == nil && fresh[0], err
+	defer rollBack()
+	claimed, err := Claim(ctx, tx, c.consumer(ctx), c.markers(one)...)
+	return err == nil && claimed[0], err
 }

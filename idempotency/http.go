@@ -2,7 +2,6 @@ package idempotency
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"database/sql"
@@ -37,86 +36,129 @@ type Requests struct {
 
 	// Admit, if set, is asked once the body has been read. A refusal is answered with 503.
 	Admit Admit
+
+	// Caller, if set, says who made a request. Each caller has keys of its own.
+	Caller func(context.Context) string
+}
+
+// request is what identifies an HTTP request and its repeats.
+type request struct {
+	bareKey     string // as the client sent it
+	key         string // as it is stored, with its caller
+	fingerprint []byte
 }
 
 // Middleware is [HTTP].
 func (q Requests) Middleware(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		key := r.Header.Get("Idempotency-Key")
-		if len(key) >= 2 && key[0] == '"' && key[len(key)-1] == '"' {
-			key = unescape.Replace(key[1 : len(key)-1])
-		}
-		if !validKey.MatchString(key) || len(r.Header.Values("Idempotency-Key")) > 1 {
-			WriteProblem(w, http.StatusBadRequest, "Send one Idempotency-Key header of 1 to 255 ASCII characters, such as a UUID, and the same one with each retry.")
+		req, ok := q.identify(w, r)
+		if !ok {
 			return
 		}
-		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
-		if errors.As(err, new(*http.MaxBytesError)) {
-			WriteProblem(w, http.StatusRequestEntityTooLarge, "The body is larger than 1 MiB.")
-			return
-		} else if err != nil {
-			WriteProblem(w, http.StatusBadRequest, "The body was cut off.")
-			return
-		}
-		r.Body = io.NopCloser(bytes.NewReader(body))
-
 		reply := &answer{header: http.Header{}}
-		if err := q.answerOnce(next, reply, r, key, requestFingerprint(r, body)); err != nil {
+		if err := q.answerOnce(next, reply, r, req); err != nil {
 			slog.WarnContext(r.Context(), "request not completed", "route", r.Pattern, "error", err)
-			WriteProblem(w, http.StatusServiceUnavailable, "The request may or may not have taken effect. Repeat it with the same Idempotency-Key.")
+			WriteProblem(w, http.StatusServiceUnavailable,
+				"The request may or may not have taken effect. Repeat it with the same Idempotency-Key.")
 			return
 		}
 		maps.Copy(w.Header(), reply.header)
 		w.WriteHeader(reply.status)
-		_, _ = w.Write(reply.body) // a client that left can ask again
+		_, _ = w.Write(reply.body) // A client that left can ask again.
 	})
 }
 
-func (q Requests) answerOnce(next http.Handler, reply *answer, r *http.Request, key string, fingerprint []byte) error {
+// identify reads the key and the body. If either is unusable it answers, and reports false.
+func (q Requests) identify(w http.ResponseWriter, r *http.Request) (request, bool) {
+	key := r.Header.Get("Idempotency-Key")
+	if len(key) >= 2 && key[0] == '"' && key[len(key)-1] == '"' {
+		key = unescape.Replace(key[1 : len(key)-1])
+	}
+	if !validKey.MatchString(key) || len(r.Header.Values("Idempotency-Key")) > 1 {
+		WriteProblem(w, http.StatusBadRequest,
+			"Send one Idempotency-Key header of 1 to 255 ASCII characters, such as a UUID, and the same one with each retry.")
+		return request{}, false
+	}
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
+	if errors.As(err, new(*http.MaxBytesError)) {
+		WriteProblem(w, http.StatusRequestEntityTooLarge, "The body is larger than 1 MiB.")
+		return request{}, false
+	} else if err != nil {
+		WriteProblem(w, http.StatusBadRequest, "The body was cut off.")
+		return request{}, false
+	}
+	r.Body = io.NopCloser(bytes.NewReader(body))
+
+	req := request{bareKey: key, key: key, fingerprint: requestFingerprint(r, body)}
+	if q.Caller != nil && q.Caller(r.Context()) != "" {
+		// No client can send a line break in its key, so no client can reach another's.
+		req.key = fmt.Sprintf("%x\n%s", sha256.Sum256([]byte(q.Caller(r.Context()))), key)
+	}
+	return req, true
+}
+
+func (q Requests) answerOnce(next http.Handler, reply *answer, r *http.Request, req request) error {
 	ctx, done, err := q.Admit.enter(r.Context())
 	if err != nil {
 		WriteProblem(reply, http.StatusServiceUnavailable, "The service is too busy. Try again shortly.")
 		return nil
 	}
 	defer done()
-	tx, err := begin(ctx, q.DB)
+	tx, err := q.DB.BeginTx(ctx, readCommitted)
 	if err != nil {
 		return err
 	}
 	defer tx.Rollback()
 
-	// A lock, not a row, marks a running request: a crash leaves nothing to clean up.
-	var first bool
-	if err := tx.QueryRowContext(ctx, `SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' key ' || $1, 0))`, key).Scan(&first); err != nil {
+	// A lock, not a row, marks a running request, so a crash leaves nothing to clean up.
+	const tryLock = `SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' key ' || $1, 0))`
+	var alone bool
+	if err := tx.QueryRowContext(ctx, tryLock, req.key).Scan(&alone); err != nil {
 		return err
 	}
-	var original, headers []byte
-	var stored answer
-	// Locking the row is a write, so a replay's commit waits until the standby has the first answer too.
-	err = tx.QueryRowContext(ctx, `SELECT fingerprint, status, headers, body FROM idempotency_keys WHERE key = $1 FOR KEY SHARE`, key).
-		Scan(&original, &stored.status, &headers, &stored.body)
+	stored, original, err := req.storedAnswer(ctx, tx)
 	switch {
-	case err == nil && bytes.Equal(original, fingerprint):
-		reply.status, reply.body = stored.status, stored.body
+	case err == nil && bytes.Equal(original, req.fingerprint):
+		*reply = stored
 		reply.header.Set("Idempotent-Replayed", "true")
-		return errors.Join(json.Unmarshal(headers, &reply.header), tx.Commit())
+		return tx.Commit()
 	case err == nil:
 		WriteProblem(reply, http.StatusUnprocessableEntity, "This Idempotency-Key was used for a different request.")
 		return nil
 	case !errors.Is(err, sql.ErrNoRows):
 		return err
-	case !first:
+	case !alone:
 		reply.header.Set("Retry-After", "1")
 		WriteProblem(reply, http.StatusConflict, "A request with this Idempotency-Key is still running.")
 		return nil
 	}
+	return req.runAndStore(ctx, tx, next, reply, r)
+}
 
+// storedAnswer also finds the answer to this very request from before its route knew its callers.
+// Locking the row is a write, so a replay's commit waits until the standby has the first answer too.
+func (req request) storedAnswer(ctx context.Context, tx *sql.Tx) (stored answer, fingerprint []byte, err error) {
+	var headers []byte
+	err = tx.QueryRowContext(ctx, `
+		SELECT fingerprint, status, headers, body FROM idempotency_keys
+		WHERE key IN ($1, $2) AND (key = $1 OR fingerprint = $3)
+		ORDER BY key = $1 DESC LIMIT 1 FOR KEY SHARE`,
+		req.key, req.bareKey, req.fingerprint).Scan(&fingerprint, &stored.status, &headers, &stored.body)
+	if err != nil {
+		return stored, nil, err
+	}
+	stored.header = http.Header{}
+	err = json.Unmarshal(headers, &stored.header)
+	return stored, fingerprint, err
+}
+
+func (req request) runAndStore(ctx context.Context, tx *sql.Tx, next http.Handler, reply *answer, r *http.Request) error {
 	if _, err := tx.ExecContext(ctx, `SAVEPOINT handler`); err != nil {
 		return err
 	}
-	ctx = context.WithValue(WithTx(ctx, tx), requestKey{}, fmt.Sprintf("%x %s", fingerprint, key))
+	ctx = context.WithValue(WithTx(ctx, tx), requestKey{}, fmt.Sprintf("%x %s", req.fingerprint, req.key))
 	next.ServeHTTP(reply, r.WithContext(ctx))
-	reply.WriteHeader(http.StatusOK)
+	reply.WriteHeader(http.StatusOK) // This is for a handler that wrote nothing.
 	if reply.status >= 500 {
 		return nil
 	}
@@ -125,11 +167,14 @@ func (q Requests) answerOnce(next http.Handler, reply *answer, r *http.Request, 
 			return err
 		}
 	}
-	if headers, err = json.Marshal(reply.header); err != nil {
+	headers, err := json.Marshal(reply.header)
+	if err != nil {
 		return err
 	}
-	if _, err := tx.ExecContext(ctx, `INSERT INTO idempotency_keys (key, fingerprint, status, headers, body) VALUES ($1, $2, $3, $4, $5)`,
-		key, fingerprint, reply.status, string(headers), append([]byte{}, reply.body...)); err != nil {
+	_, err = tx.ExecContext(ctx, `
+		INSERT INTO idempotency_keys (key, fingerprint, status, headers, body) VALUES ($1, $2, $3, $4, $5)`,
+		req.key, req.fingerprint, reply.status, string(headers), append([]byte{}, reply.body...))
+	if err != nil {
 		return err
 	}
 	return tx.Commit()
@@ -155,34 +200,4 @@ func requestFingerprint(r *http.Request, body []byte) []byte {
 	}
 	sum := sha256.Sum256(fmt.Appendf(nil, "%s %s\n%s", r.Method, r.URL.RequestURI(), body))
 	return sum[:]
-}
-
-// answer holds a response back until its transaction has committed.
-type answer struct {
-	status int
-	header http.Header
-	body   []byte
-}
-
-func (a *answer) Header() http.Header    { return a.header }
-func (a *answer) WriteHeader(status int) { a.status = cmp.Or(a.status, status) }
-
-func (a *answer) Write(p []byte) (int, error) {
-	a.WriteHeader(http.StatusOK)
-	a.body = append(a.body, p...)
-	return len(p), nil
-}
-
-// WriteProblem answers with application/problem+json (RFC 9457). A 503 gets a Retry-After.
-func WriteProblem(w http.ResponseWriter, status int, detail string) {
-	if status == http.StatusServiceUnavailable {
-		w.Header().Set("Retry-After", cmp.Or(w.Header().Get("Retry-After"), "1"))
-	}
-	w.Header().Set("Content-Type", "application/problem+json")
-	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(struct {
-		Title  string `json:"title"`
-		Status int    `json:"status"`
-		Detail string `json:"detail"`
-	}{http.StatusText(status), status, detail})
 }

@@ -1,6 +1,7 @@
 package idempotency_test
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -114,4 +115,18 @@ func TestNoAnswerComesBeforeTheStandbyHasIt(t *testing.T) {
 	require.NoError(t, standby.Restart(t.Context()))
 	assert.Equal(t, http.StatusCreated, testenv.Receive(t, statuses))
 	assert.Equal(t, 1, b.rows("effects"))
+}
+
+func TestKeysThatWereStoredBeforeTheirRouteKnewItsCallersStillReplay(t *testing.T) {
+	b := newBench(t)
+	b.post("k", "/", `"first"`, created)
+	scoped := idempotency.Requests{DB: b.DB, Caller: func(context.Context) string { return "someone" }}
+	for body, want := range map[string]int{`"first"`: http.StatusCreated, `"of another client"`: http.StatusAccepted} {
+		w := httptest.NewRecorder()
+		r := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/", strings.NewReader(body))
+		r.Header.Set("Idempotency-Key", "k")
+		accept := func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusAccepted) }
+		scoped.Middleware(http.HandlerFunc(accept)).ServeHTTP(w, r)
+		assert.Equal(t, want, w.Code, body)
+	}
 }

@@ -54,7 +54,8 @@ func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) 
 	var news, copies []Marker
 	for i, m := range markers {
 		id := StoredID(m.ID)
-		if _, fresh[i] = inserted[id]; fresh[i] {
+		_, fresh[i] = inserted[id]
+		if fresh[i] {
 			delete(inserted, id)
 			news = append(news, m)
 		} else {
@@ -84,8 +85,10 @@ func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) 
 		forever      pq.BoolArray
 	)
 	for _, m := range markers {
-		ids, dates = append(ids, StoredID(m.ID)), append(dates, m.date())
-		fingerprints, forever = append(fingerprints, m.Fingerprint), append(forever, m.Forever)
+		ids = append(ids, StoredID(m.ID))
+		dates = append(dates, m.date())
+		fingerprints = append(fingerprints, m.Fingerprint)
+		forever = append(forever, m.Forever)
 	}
 	// In id order, so that two batches cannot deadlock.
 	return fingerprintsByID(ctx, tx, into+`
@@ -105,7 +108,8 @@ func checkCopies(ctx context.Context, tx *sql.Tx, consumer string, copies []Mark
 	}
 	var ids, dates pq.StringArray
 	for _, m := range copies {
-		ids, dates = append(ids, StoredID(m.ID)), append(dates, m.date())
+		ids = append(ids, StoredID(m.ID))
+		dates = append(dates, m.date())
 	}
 	stored, err := fingerprintsByID(ctx, tx, `
 		WITH redated AS (

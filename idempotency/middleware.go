@@ -5,65 +5,56 @@ package idempotency
 
 import (
 	"context"
-	"database/sql"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 )
 
 // Middleware commits a message's marker, the handler's writes and the messages
 // that the handler returns in one transaction, which the handler gets from [Tx].
-//
-// The marker goes in first, so a racing copy waits on its primary key and then
-// finds itself a duplicate. A failure rolls the marker back with the rest. The
-// router acks only when this returns, which is after the commit. If the reply to
-// the commit is lost, the next try finds out from the marker.
+// The router acks only when this returns, which is after the commit.
 func Middleware(cfg Config) message.HandlerMiddleware {
 	return func(next message.HandlerFunc) message.HandlerFunc {
+		handle := func(ctx context.Context, one []*message.Message) ([]*message.Message, error) {
+			msg := one[0]
+			defer msg.SetContext(msg.Context())
+			msg.SetContext(ctx)
+			return next(msg)
+		}
 		return func(msg *message.Message) ([]*message.Message, error) {
-			ctx := msg.Context()
-			defer msg.SetContext(ctx)
-
-			tx, err := begin(ctx, cfg.DB)
-			if err != nil {
-				return nil, err
-			}
-			defer tx.Rollback()
-
-			fresh, err := Claim(ctx, tx, cfg.consumer(ctx), cfg.marker(msg))
-			if err != nil {
-				return nil, err
-			}
-			var emitted []*message.Message
-			if fresh[0] {
-				msg.SetContext(WithTx(ctx, tx))
-				if emitted, err = next(msg); err != nil {
-					return nil, err
-				}
-			}
-			if err := cfg.finish(ctx, tx, []*message.Message{msg}, fresh, emitted); err != nil {
-				return nil, err
-			}
-			return nil, tx.Commit()
+			return nil, cfg.transact([]*message.Message{msg}, handle)
 		}
 	}
 }
 
-// begin names the isolation level because the server's default may be another:
-// each statement here must see what others committed before it started.
-func begin(ctx context.Context, db *sql.DB) (*sql.Tx, error) {
-	return db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
-}
+// transact is the transaction that keeps the promise, for one message or for a batch.
+//
+// The markers go in first, so a racing copy waits on the primary key and then finds
+// itself a duplicate. A failure rolls the markers back with the rest. If the reply
+// to the commit is lost, the next try learns from the markers what happened.
+func (c Config) transact(msgs []*message.Message, handle BatchFunc) error {
+	ctx, tx, rollBack, err := c.begin(msgs)
+	if err != nil {
+		return err
+	}
+	defer rollBack()
 
-type txKey struct{}
-
-// Tx returns the transaction of a message's or request's context, or nil
-// outside the middlewares. Do not commit it or roll it back.
-func Tx(ctx context.Context) *sql.Tx {
-	tx, _ := ctx.Value(txKey{}).(*sql.Tx)
-	return tx
-}
-
-// WithTx returns a context in which [Tx] finds tx.
-func WithTx(ctx context.Context, tx *sql.Tx) context.Context {
-	return context.WithValue(ctx, txKey{}, tx)
+	fresh, err := Claim(ctx, tx, c.consumer(ctx), c.markers(msgs)...)
+	if err != nil {
+		return err
+	}
+	if news := onlyFresh(msgs, fresh); len(news) > 0 {
+		emitted, err := handle(WithTx(ctx, tx), news)
+		if err != nil {
+			return err
+		}
+		if err := c.emit(ctx, tx, emitted); err != nil {
+			return err
+		}
+	}
+	if c.BeforeCommit != nil {
+		if err := c.BeforeCommit(ctx, tx, msgs, fresh); err != nil {
+			return err
+		}
+	}
+	return tx.Commit()
 }

@@ -33,7 +33,8 @@ const (
 // date, whichever is later.
 //
 // A consumer's horizon is committed before the markers behind it are deleted,
-// and Claim reads it after its insert. So a copy finds either the marker or the horizon.
+// and Claim reads it after its insert. So a late copy of a message either still finds its
+// marker, and is skipped, or finds that it is dated behind the horizon, and is ErrTooOld.
 func Prune(ctx context.Context, db *sql.DB, retention time.Duration) (total int64, err error) {
 	for {
 		before := total

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"os"
+	"regexp"
 	"time"
 
 	"github.com/lib/pq"
@@ -45,6 +46,8 @@ type conn struct {
 	socket   net.Conn
 	era      int64
 	prepared map[string]pqStmt
+	limit    time.Duration // for one statement
+	inTx     bool
 
 	// unreplicated is set when the server stops waiting for its standby. It says so only in a warning.
 	unreplicated bool
@@ -84,7 +87,7 @@ func (c *conn) ResetSession(ctx context.Context) error {
 	if !c.IsValid() {
 		return driver.ErrBadConn
 	}
-	c.allow(ctx, c.pool.limit)
+	c.allow(ctx, c.limit)
 	return nil
 }
 
@@ -95,16 +98,25 @@ func (c *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, e
 	if err != nil {
 		return nil, c.note(err)
 	}
-	if c.pool.setLocal != "" {
-		if _, err := c.pqConn.ExecContext(ctx, c.pool.setLocal, nil); err != nil {
+	setLocal, limit := c.pool.setLocal, c.pool.limit
+	if timeout, ok := ctx.Value(timeoutKey{}).(time.Duration); ok {
+		setLocal, limit = setStatements("SET LOCAL", serverTimeouts(timeout)), timeout+serverGrace
+	}
+	if setLocal != "" {
+		if _, err := c.pqConn.ExecContext(ctx, setLocal, nil); err != nil {
 			return nil, errors.Join(c.note(err), inner.Rollback())
 		}
 	}
+	c.inTx = true
+	c.limit = limit
 	return tx{inner, c}, nil
 }
 
 func (c *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, error) {
-	c.allow(ctx, c.pool.limit)
+	if err := c.refuseEnd(query); err != nil {
+		return nil, err
+	}
+	c.allow(ctx, c.limit)
 	return c.pqConn.PrepareContext(ctx, query)
 }
 
@@ -131,9 +143,15 @@ func (c *conn) QueryContext(ctx context.Context, query string, args []driver.Nam
 // statement readies the connection for query, and returns its prepared form,
 // or nil if it should run unprepared.
 func (c *conn) statement(ctx context.Context, query string, args []driver.NamedValue) (pqStmt, error) {
-	c.allow(ctx, c.pool.limit)
-	if stmt, ok := c.prepared[query]; ok || len(args) == 0 || c.pool.pooler || len(c.prepared) >= maxStatements {
+	c.allow(ctx, c.limit)
+	if stmt, ok := c.prepared[query]; ok {
 		return stmt, nil
+	}
+	if len(args) == 0 {
+		return nil, c.refuseEnd(query)
+	}
+	if c.pool.pooler || len(c.prepared) >= maxStatements {
+		return nil, nil
 	}
 	stmt, err := c.pqConn.PrepareContext(ctx, query)
 	if err != nil {
@@ -143,17 +161,34 @@ func (c *conn) statement(ctx context.Context, query string, args []driver.NamedV
 	return c.prepared[query], nil
 }
 
+var endsTransaction = regexp.MustCompile(`(?i)^\s*(COMMIT|END|ABORT|ROLLBACK)(\s+(WORK|TRANSACTION))?\s*(;|$)`)
+
+// refuseEnd keeps a handler from committing half of its work with the marker by a statement.
+func (c *conn) refuseEnd(query string) error {
+	if c.inTx && !c.pool.migrating && endsTransaction.MatchString(query) {
+		return errors.New("a statement may not end the transaction that it runs in")
+	}
+	return nil
+}
+
+func (c *conn) leaveTx() {
+	c.inTx = false
+	c.limit = c.pool.limit
+}
+
 type tx struct {
 	driver.Tx
 	conn *conn
 }
 
 func (t tx) Commit() error {
-	t.conn.allow(context.Background(), t.conn.pool.limit)
+	defer t.conn.leaveTx()
+	t.conn.allow(context.Background(), t.conn.limit)
 	return t.conn.note(t.Tx.Commit())
 }
 
 func (t tx) Rollback() error {
+	defer t.conn.leaveTx()
 	t.conn.allow(context.Background(), promptly)
 	return t.conn.note(t.Tx.Rollback())
 }

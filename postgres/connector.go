@@ -17,10 +17,11 @@ import (
 // connector opens one pool's connections.
 type connector struct {
 	address
-	primary  bool
-	limit    time.Duration     // for one statement
-	session  map[string]string // settings for each connection
-	setLocal string            // statements for each transaction
+	primary   bool
+	migrating bool
+	limit     time.Duration     // for one statement
+	session   map[string]string // settings for each connection
+	setLocal  string            // statements for each transaction
 
 	// first is the host that took the last connection. It is tried first, so that
 	// a dead host costs its timeout once after a failover, and not each time.
@@ -64,7 +65,10 @@ func (c *connector) connect(ctx context.Context, cfg pq.Config) (*conn, error) {
 	}
 	d.connected = true
 
-	cn := &conn{pqConn: opened.(pqConn), pool: c, socket: d.socket, era: c.era.Load(), prepared: map[string]pqStmt{}}
+	cn := &conn{
+		pqConn: opened.(pqConn), pool: c, socket: d.socket,
+		era: c.era.Load(), limit: c.limit, prepared: map[string]pqStmt{},
+	}
 	pq.SetNoticeHandler(opened, cn.hear)
 	if err := c.setUp(ctx, cn, cfg.Runtime["search_path"]); err != nil {
 		cn.Close()

@@ -27,6 +27,7 @@ func Migrate(ctx context.Context, url string, pooler bool, schemas ...Schema) er
 	if err != nil {
 		return err
 	}
+	c.migrating = true
 	// A transaction soon gives up on a lock, since consumers queue behind it and it can be
 	// tried again. A statement outside one waits, since giving up would leave it half done.
 	if !c.pooler {

@@ -4,6 +4,7 @@ package postgres
 
 import (
 	"cmp"
+	"context"
 	"database/sql"
 	"fmt"
 	"strconv"
@@ -31,7 +32,26 @@ type Options struct {
 	Primary bool
 }
 
-const maxLockWait = 5 * time.Second
+const (
+	maxLockWait = 5 * time.Second
+	serverGrace = 5 * time.Second // how much longer than its caller the server waits
+)
+
+type timeoutKey struct{}
+
+// WithTimeout returns a context whose transactions have this timeout in place of [Options.Timeout].
+func WithTimeout(ctx context.Context, timeout time.Duration) context.Context {
+	return context.WithValue(ctx, timeoutKey{}, timeout)
+}
+
+func serverTimeouts(timeout time.Duration) map[string]string {
+	return map[string]string{
+		"statement_timeout":                   milliseconds(timeout + serverGrace),
+		"idle_in_transaction_session_timeout": milliseconds(timeout + serverGrace),
+		// This is below the caller's timeout, so that a lock wait is never taken for a slow handler.
+		"lock_timeout": milliseconds(min(timeout/2, maxLockWait)),
+	}
+}
 
 // Open returns a pool. It does not connect.
 func Open(url string, o Options) (*sql.DB, error) {
@@ -48,15 +68,9 @@ func newConnector(url string, o Options) (*connector, error) {
 		return nil, err
 	}
 	timeout := cmp.Or(o.Timeout, 10*time.Second)
-	c := &connector{address: address, primary: o.Primary, limit: timeout + 5*time.Second}
+	c := &connector{address: address, primary: o.Primary, limit: timeout + serverGrace}
 	c.pooler = c.pooler || o.Pooler
-
-	timeouts := map[string]string{
-		"statement_timeout":                   milliseconds(c.limit),
-		"idle_in_transaction_session_timeout": milliseconds(c.limit),
-		// This is below the caller's timeout, so that a lock wait is never taken for a slow handler.
-		"lock_timeout": milliseconds(min(timeout/2, maxLockWait)),
-	}
+	timeouts := serverTimeouts(timeout)
 	if c.pooler {
 		c.setLocal = setStatements("SET LOCAL", timeouts)
 	} else {
