@@ -20,7 +20,7 @@ import (
 
 // Config says which broker to use.
 type Config struct {
-	// URL begins with kafka://, kafkas://, amqp://, amqps:// or sql://.
+	// URL begins with kafka://, kafkas://, amqp://, amqps://, sql://, or a scheme given to [Register].
 	URL string
 	// TopicPrefix goes before every topic's name on the broker.
 	TopicPrefix string
@@ -63,7 +63,11 @@ func Open(cfg Config) (*Broker, error) {
 		case "sql":
 			b.backend, err = sqlbroker.New(u, cfg.DB)
 		default:
-			err = errors.New("the scheme is unknown")
+			if plugin, ok := plugins.Load(u.Scheme); ok {
+				b.backend = &plugged{Plugin: plugin.(Plugin), url: strings.TrimSpace(cfg.URL)}
+			} else {
+				err = errors.New("the scheme is unknown")
+			}
 		}
 	}
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 )
@@ -47,11 +48,34 @@ func CheckLimits(msg *message.Message) error {
 	return nil
 }
 
+// maxHeaders is what Kafka's limit leaves beside the largest event.
+const maxHeaders = 12 << 10
+
+// CheckHeaders refuses headers that some broker could not carry, or whose names are taken.
+func CheckHeaders(headers map[string]string) error {
+	size := 0
+	for name, value := range headers {
+		if name == "" || len(name) > MaxKey || !utf8.ValidString(name) || !isHeader(name) || name == "CC" || name == "BCC" {
+			return fmt.Errorf("%.100q cannot be a header's name", name)
+		}
+		size += len(name) + len(value) + 8 // A broker stores their lengths too.
+	}
+	if size > maxHeaders {
+		return fmt.Errorf("the headers are too large: %d bytes, and the limit is %d", size, maxHeaders)
+	}
+	return nil
+}
+
+// isHeader is false for the names under which metadata holds what is not a header.
+func isHeader(name string) bool {
+	return name != Topic && name != Key && name != Timestamp && name != MessageID && name != uuidHeader
+}
+
 // ForWire returns a copy of msg with only the metadata that is sent as headers.
 func ForWire(msg *message.Message) *message.Message {
 	wire := &message.Message{UUID: msg.UUID, Payload: msg.Payload, Metadata: message.Metadata{}}
 	for name, value := range msg.Metadata {
-		if name != Topic && name != Key && name != Timestamp && name != MessageID && name != uuidHeader {
+		if isHeader(name) {
 			wire.Metadata[name] = value
 		}
 	}

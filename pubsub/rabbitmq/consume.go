@@ -9,6 +9,7 @@ import (
 
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"example.com/millrace/internal/pause"
@@ -131,6 +132,9 @@ func unmarshal(d amqp.Delivery) *message.Message {
 	}
 	msg.UUID = msg.Metadata[wamqp.DefaultMessageUUIDHeaderKey]
 	delete(msg.Metadata, wamqp.DefaultMessageUUIDHeaderKey)
+	if d.CorrelationId != "" {
+		middleware.SetCorrelationID(d.CorrelationId, msg) // A header of that name comes first.
+	}
 	event.Received(msg, d.RoutingKey, d.MessageId, d.Timestamp)
 	return msg
 }

@@ -1,0 +1,155 @@
+package pubsub
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/event"
+)
+
+// Plugin connects a broker that has a Watermill publisher and subscriber.
+// Each function gets the broker's whole URL, and is called again after a failure.
+type Plugin struct {
+	// Publisher must return from Publish only once the broker has stored the message.
+	Publisher func(url string) (message.Publisher, error)
+
+	// Subscriber must be durable for the group: it delivers again whatever was not acked.
+	// If it is a message.SubscribeInitializer, that is called before anything is published.
+	Subscriber func(url, group string) (message.Subscriber, error)
+}
+
+var plugins sync.Map // of Plugin, by scheme
+
+// Register makes URLs that begin with scheme:// use the plugin. Call it in main, before the service starts.
+func Register(scheme string, p Plugin) {
+	if p.Publisher == nil || p.Subscriber == nil {
+		panic("pubsub.Register: the plugin for " + scheme + " needs both a Publisher and a Subscriber")
+	}
+	plugins.Store(strings.ToLower(scheme), p)
+}
+
+// plugged makes a Plugin a backend.
+type plugged struct {
+	Plugin
+	url    string
+	report backend.Reporter
+}
+
+func (p *plugged) ReportTo(r backend.Reporter) { p.report = r }
+
+func (*plugged) Check(context.Context, string, string) (string, error) { return "", nil }
+func (*plugged) Close() error                                          { return nil }
+
+// Watermill's interfaces cannot count or delete.
+func (*plugged) Backlog(context.Context, string, string) (int64, error) {
+	return 0, errors.ErrUnsupported
+}
+func (*plugged) Delete(context.Context, string, []string) error { return errors.ErrUnsupported }
+
+// Ping connects a publisher, which is as much as Watermill's interfaces allow.
+func (p *plugged) Ping(ctx context.Context) error {
+	return within(ctx, func() error {
+		publisher, err := p.Publisher(p.url)
+		if err != nil {
+			return err
+		}
+		return publisher.Close()
+	})
+}
+
+func (p *plugged) Declare(ctx context.Context, topic, group string) error {
+	if group == "" {
+		return nil
+	}
+	return within(ctx, func() error {
+		subscriber, err := p.Subscriber(p.url, group)
+		if err != nil {
+			return err
+		}
+		defer subscriber.Close()
+		if initializer, ok := subscriber.(message.SubscribeInitializer); ok {
+			return initializer.SubscribeInitialize(topic)
+		}
+		return nil
+	})
+}
+
+// within stops waiting for a call that takes no context.
+func within(ctx context.Context, call func() error) error {
+	done := make(chan error, 1)
+	go func() { done <- call() }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (p *plugged) Consume(ctx context.Context, topic, group string, out chan<- *message.Message) error {
+	subscriber, err := p.Subscriber(p.url, group)
+	if err != nil {
+		return err
+	}
+	defer subscriber.Close()
+
+	// The subscription outlives the window, so that it can pass on the last acks.
+	subscription, unsubscribe := context.WithCancel(context.WithoutCancel(ctx))
+	defer unsubscribe()
+	deliveries, err := subscriber.Subscribe(subscription, topic)
+	if err != nil {
+		return err
+	}
+	p.report.Problem(group, nil)
+	ctx, stop := context.WithCancelCause(ctx)
+	window := backend.NewWindow(ctx, out)
+	defer window.Wait()
+	defer stop(backend.ErrTakenBack)
+
+	for window.AwaitRoom() {
+		select {
+		case <-ctx.Done():
+		case delivery, open := <-deliveries:
+			if !open {
+				return errors.New("the subscriber closed its channel")
+			}
+			window.Add(delivery.Copy(), func() { delivery.Ack() })
+		}
+	}
+	return ctx.Err()
+}
+
+type pluggedProducer struct {
+	message.Publisher
+	topic string
+}
+
+func (p *plugged) Producer(_ context.Context, topic string) (backend.Producer, error) {
+	publisher, err := p.Publisher(p.url)
+	if err != nil {
+		return nil, err
+	}
+	return pluggedProducer{publisher, topic}, nil
+}
+
+// Send publishes one message at a time, since Publish does not say which of several failed.
+// The ordering key and the date travel as headers.
+func (p pluggedProducer) Send(ctx context.Context, msgs []*message.Message) []error {
+	errs := make([]error, len(msgs))
+	for i, msg := range msgs {
+		if errs[i] = ctx.Err(); errs[i] != nil {
+			continue
+		}
+		wire := event.ForWire(msg).Copy()
+		event.Received(wire, msg.Metadata[event.Key], "", time.Now())
+		wire.SetContext(ctx)
+		errs[i] = within(ctx, func() error { return p.Publish(p.topic, wire) })
+	}
+	return errs
+}
