@@ -4,4 +4,5 @@ package main
 
 import "example.com/millrace/app"
 
-func main() { app.Main() }
+// app.Config takes middleware for all consumers. Plug in another broker here too, with pubsub.Register.
+func main() { app.Run(app.Config{}) }

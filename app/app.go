@@ -11,23 +11,38 @@ import (
 	"os/signal"
 	"reflect"
 	"runtime/debug"
+	"slices"
 	"strings"
 	"syscall"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/alecthomas/kong"
 	"github.com/lib/pq"
 	"github.com/lib/pq/pqerror"
 
 	"example.com/millrace/app/admin"
 	"example.com/millrace/app/service"
+	"example.com/millrace/handlers"
+	"example.com/millrace/internal/engine"
 )
 
 // version is set by the linker in a release; else the module's version is shown.
 var version string
 
+// Config describes a program. The zero value is this service, as modules.go lists it.
+type Config struct {
+	// Name is the program's name, and the default of SERVICE_NAME. Default: millrace.
+	Name string
+
+	// Modules, if set, are run in place of those in modules.go. That is for a program that imports this package.
+	Modules []handlers.Module
+
+	// Middleware wraps every consumer, as [handlers.Options] describes for one.
+	Middleware []message.HandlerMiddleware
+}
+
 type cli struct {
 	Settings service.Settings `embed:"" group:"Settings"`
-	Modules  moduleSettings   `embed:"" group:"Settings"`
 	Version  kong.VersionFlag `help:"Print the version."`
 
 	Local       localCommands  `embed:""`
@@ -38,20 +53,28 @@ type cli struct {
 	Status      statusCmd      `cmd:"" help:"Show each consumer's rate and backlog, and the outbox."`
 	Lookup      lookupCmd      `cmd:"" help:"Show who processed or parked an id, and when."`
 	DeadLetters deadLettersCmd `cmd:"" help:"Work with parked messages."`
+
+	config  Config
+	own     moduleSettings    // those of modules.go
+	flagged []handlers.Module // the modules whose settings are on the command line
 }
 
-// Main runs the command line, and exits if it fails.
-func Main() {
-	if err := run(os.Args[1:]); err != nil {
+// Main is [Run] with the zero Config.
+func Main() { Run(Config{}) }
+
+// Run runs the command line, and exits if it fails.
+func Run(config Config) {
+	config.Name = cmp.Or(config.Name, "millrace")
+	if err := run(config, os.Args[1:]); err != nil {
 		if pq.As(err, pqerror.UndefinedTable) != nil {
 			err = fmt.Errorf("%w; if this database is new, run migrate", err)
 		}
-		fmt.Fprintln(os.Stderr, "millrace:", admin.Printable(strings.ReplaceAll(err.Error(), "\n", "; ")))
+		fmt.Fprintln(os.Stderr, config.Name+":", admin.Printable(strings.ReplaceAll(err.Error(), "\n", "; ")))
 		os.Exit(1)
 	}
 }
 
-func run(args []string) error {
+func run(config Config, args []string) error {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	context.AfterFunc(ctx, stop) // a second signal ends the process at once
@@ -59,10 +82,13 @@ func run(args []string) error {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		version = cmp.Or(version, info.Main.Version)
 	}
-	var c cli
-	parser, err := kong.New(&c, kong.Name("millrace"), kong.Vars{"version": "millrace " + version},
+	c := cli{config: config}
+	parser, err := kong.New(&c, append(c.moduleOptions(),
+		kong.Name(config.Name),
 		kong.Description("A service whose message handlers take effect once, however often a message is delivered."),
-		kong.BindTo(ctx, (*context.Context)(nil)), kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
+		kong.Vars{"version": config.Name + " " + version, "serviceName": config.Name},
+		kong.BindTo(ctx, (*context.Context)(nil)),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true}))...)
 	if err != nil {
 		return err
 	}
@@ -100,9 +126,34 @@ func checkEnvironment(flags []*kong.Flag) error {
 	return nil
 }
 
+// moduleOptions adds the modules' settings to the command line.
+func (c *cli) moduleOptions() []kong.Option {
+	if c.config.Modules != nil {
+		c.flagged = c.config.Modules
+		return engine.Flags(c.flagged)
+	}
+	// The flags are not read yet, so this list goes by the environment. If that is
+	// not enough for it, the modules' own settings can only come from there too.
+	var early moduleSettings
+	if engine.ReadEnvironment(&early) == nil {
+		c.flagged, _ = early.modules()
+	}
+	return slices.Concat(engine.Flags(c.flagged), ownCommands(), []kong.Option{kong.Embed(&c.own, `group:"Settings"`)})
+}
+
+func (c *cli) modules() (modules []handlers.Module, err error) {
+	modules = c.config.Modules
+	if modules == nil {
+		if modules, err = c.own.modules(); err != nil {
+			return nil, err
+		}
+	}
+	return engine.Configure(modules, c.flagged...)
+}
+
 // with runs do on the service that the settings describe.
 func (c *cli) with(do func(*service.Service) error) error {
-	modules, err := c.Modules.modules()
+	modules, err := c.modules()
 	if err != nil {
 		return err
 	}
@@ -111,5 +162,6 @@ func (c *cli) with(do func(*service.Service) error) error {
 		return err
 	}
 	defer s.Close()
+	s.Runtime.Middleware = c.config.Middleware
 	return do(s)
 }

@@ -4,10 +4,13 @@ import (
 	"bytes"
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -15,21 +18,42 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/app"
 	"example.com/millrace/app/embedded"
 	"example.com/millrace/app/embedded/testenv"
+	"example.com/millrace/handlers"
+	"example.com/millrace/pubsub"
 )
 
-// TestMain lets the test binary stand in for the real one.
+// TestMain lets the test binary stand in for the real one. The tests of the command line itself
+// run it as a program that imports it would, so that the service's own modules do not matter to them.
 func TestMain(m *testing.M) {
-	if os.Getenv("TEST_AS_MAIN") != "" {
+	switch {
+	case os.Getenv("TEST_AS_IMPORTER") != "":
+		app.Run(app.Config{Modules: []handlers.Module{handlers.WithSettings("greetings", greetings)}})
+	case os.Getenv("TEST_AS_MAIN") != "":
 		app.Main()
-		return
+	default:
+		m.Run()
 	}
-	m.Run()
+}
+
+const asImporter = "TEST_AS_IMPORTER=1"
+
+type greetingSettings struct {
+	Greeting string `env:"TEST_GREETING" default:"hello" help:"What to answer."`
+}
+
+func greetings(s greetingSettings) (handlers.Module, error) {
+	if s.Greeting == "rude" {
+		return handlers.Module{}, errors.New("TEST_GREETING must be polite")
+	}
+	greet := func(context.Context, handlers.SQL, *http.Request) (string, error) { return s.Greeting, nil }
+	return handlers.Module{Routes: []handlers.Route{handlers.Get("/greeting", greet)}}, nil
 }
 
 // shell runs the program with some settings, and none from the test's own environment.
@@ -50,6 +74,11 @@ func (s shell) with(env ...string) shell { return shell{s.t, slices.Concat(s.env
 func (s shell) command(args ...string) *exec.Cmd {
 	self, err := os.Executable()
 	require.NoError(s.t, err)
+	for _, variable := range s.env {
+		if program, ok := strings.CutPrefix(variable, "TEST_PROGRAM="); ok { // It stands in for this build.
+			self = program
+		}
+	}
 	ctx, cancel := context.WithTimeout(s.t.Context(), 5*testenv.Patience)
 	s.t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, self, args...)
@@ -120,6 +149,7 @@ func (s shell) start(path string, args ...string) server {
 func TestAWrongSettingGetsOneLineWithARightValue(t *testing.T) {
 	t.Parallel()
 	s, _ := newShell(t, "sql://")
+	s = s.with(asImporter)
 	for setting, example := range map[string]string{
 		"DATABASE_URL=": "postgres://", "DATABASE_URL=mysql://u:hunter2@h": "postgres://", "BROKER_URL=": "kafka://", "BROKER_URL=u:hunter2@h": "kafka://",
 		"PREVIOUS_BROKER_URL=kafka://": "kafka://", "RETENTION=14d": "336h", "MAX_ATTEMPTS=0": "like 5", "HANDLER_TIMEOUT=30": "30s",
@@ -136,6 +166,7 @@ func TestAWrongSettingGetsOneLineWithARightValue(t *testing.T) {
 func TestCheckSaysWhatToTry(t *testing.T) {
 	t.Parallel()
 	s, _ := newShell(t, testenv.URL(t, "kafka"))
+	s = s.with(asImporter)
 	assert.Regexp(t, `(?s)^ok +DATABASE_URL.*\nok +BROKER_URL`, s.run("", "check"))
 
 	wrongUser := regexp.MustCompile(`//[^@/]*@`).ReplaceAllString(s.env[0], "//nobody:hunter2@")
@@ -148,9 +179,9 @@ func TestDevServesAndLeavesNothing(t *testing.T) {
 	testenv.Slow(t)
 	t.Parallel()
 	s, leftovers := inTempDir(t)
-	output, err := s.start("/readyz", "dev").stop(syscall.SIGTERM)
+	output, err := s.with(asImporter).start("/readyz", "dev").stop(syscall.SIGTERM)
 	require.NoError(t, err)
-	assert.Regexp(t, `(?s)DATABASE_URL='postgres://.*BROKER_URL='kafka://.*curl http://`, output)
+	assert.Regexp(t, `(?s)DATABASE_URL='postgres://.*BROKER_URL='kafka://.*the API at http://`, output)
 	assert.Empty(t, leftovers())
 }
 
@@ -164,5 +195,58 @@ func inTempDir(t *testing.T) (s shell, entries func() []os.DirEntry) {
 		entries, err := os.ReadDir(dir)
 		require.NoError(t, err)
 		return entries
+	}
+}
+
+func TestAModulesSettingsAreFlagsAndVariables(t *testing.T) {
+	t.Parallel()
+	s, _ := newShell(t, "sql://")
+	s = s.with(asImporter)
+	help := s.run("", "--help")
+	assert.Contains(t, help, "$TEST_GREETING")
+	assert.NotContains(t, help, "demo") // sample
+	assert.Contains(t, s.with("TEST_GREETING=rude").fail("", "migrate"), "module greetings: TEST_GREETING must be polite")
+
+	response, err := http.Get(s.with("TEST_GREETING=hi").start("/readyz", "serve", "--greeting", "ahoy").url + "/greeting")
+	require.NoError(t, err)
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	require.NoError(t, err)
+	assert.JSONEq(t, `"ahoy"`, string(body))
+}
+
+func TestDevKeepsItsDataPortsAndPasswords(t *testing.T) {
+	testenv.Slow(t)
+	t.Parallel()
+	for _, broker := range []string{"kafka", "apache-kafka", "rabbitmq"} {
+		t.Run(broker, func(t *testing.T) {
+			dev := []string{"dev", "--broker", broker, "--data", filepath.Join(t.TempDir(), "new", "data")}
+			testenv.URL(t, broker) // This skips the test if the broker is not installed.
+			s := shell{t, []string{asImporter}}
+			exports := regexp.MustCompile(`(\w+_URL)='(.*)'`)
+			output, err := s.start("/readyz", dev...).stop(syscall.SIGTERM)
+			require.NoError(t, err)
+			urls := exports.FindAllStringSubmatch(output, -1)
+			require.Len(t, urls, 2)
+
+			second := s.start("/readyz", dev...)
+			assert.Contains(t, s.fail("", dev...), "in use")
+			testenv.Exec(t, testenv.Open(t, urls[0][2]), `CREATE TABLE kept AS SELECT 7 AS n`)
+			client, err := pubsub.Open(pubsub.Config{URL: urls[1][2]})
+			require.NoError(t, err)
+			defer client.Close()
+			require.NoError(t, errors.Join(client.Declare(t.Context(), "t", "g"), client.Publish("t", message.NewMessage("1", nil))))
+			_, err = second.stop(syscall.SIGTERM)
+			require.NoError(t, err)
+
+			defer s.start("/readyz", dev...).stop(syscall.SIGTERM) //nolint:errcheck // The test is over.
+			assert.Equal(t, 7, testenv.Value[int](t, testenv.Open(t, urls[0][2]), `TABLE kept`))
+			testenv.Await(t, func() error {
+				if backlog, err := client.Backlog(t.Context(), "t", "g"); err != nil || backlog != 1 {
+					return errors.Join(err, fmt.Errorf("the backlog is %d", backlog))
+				}
+				return nil
+			})
+		})
 	}
 }

@@ -20,7 +20,7 @@ func read(t *testing.T, path string) string {
 
 func TestTheConfigurationPageListsEverySettingWithItsDefault(t *testing.T) {
 	t.Parallel()
-	help := shell{t, []string{"COLUMNS=1000"}}.run("", "dev", "--help")
+	help := shell{t, []string{"COLUMNS=1000", asImporter}}.run("", "dev", "--help")
 	settings, documented := map[string]string{}, map[string]string{}
 	for _, flag := range regexp.MustCompile(`--[a-z-]+(?:="?([^"\s]*))?.*\(\$(\w+)\)`).FindAllStringSubmatch(help, -1) {
 		if settings[flag[2]] = flag[1]; regexp.MustCompile(`^[A-Z]+(,\.\.\.)?$`).MatchString(flag[1]) { // a placeholder
@@ -31,9 +31,10 @@ func TestTheConfigurationPageListsEverySettingWithItsDefault(t *testing.T) {
 		documented[row[1]] = row[2]
 	}
 	require.Contains(t, settings, "BROKER_URL")
-	assert.Equal(t, settings, documented)
+	delete(settings, "TEST_GREETING")
+	assert.Subset(t, documented, settings) // The page may list the modules' settings too.
 	for _, line := range regexp.MustCompile(`(?m)^#? ?([A-Z_]+)=`).FindAllStringSubmatch(read(t, ".env.example"), -1) {
-		assert.Contains(t, settings, line[1])
+		assert.Contains(t, documented, line[1])
 	}
 }
 

@@ -2,4 +2,8 @@
 
 package app
 
+import "github.com/alecthomas/kong"
+
 type localCommands struct{}
+
+func ownCommands() []kong.Option { return nil }

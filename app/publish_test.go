@@ -16,6 +16,7 @@ const twoEvents = `{"eventId":"1","type":"T","key":"é"}` + "\n" + `{"eventId":2
 func TestPublishTakesFilesAsPeopleSaveThem(t *testing.T) {
 	t.Parallel()
 	s, db := newShell(t, "sql://")
+	s = s.with(asImporter)
 	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(twoEvents)
 	require.NoError(t, err)
 	for _, input := range []string{twoEvents, "\ufeff" + strings.ReplaceAll(twoEvents, "\n", " \r\n\r\n"), strings.TrimSpace(twoEvents), utf16} {
@@ -30,6 +31,7 @@ func TestPublishTakesFilesAsPeopleSaveThem(t *testing.T) {
 func TestPublishNamesABadLineAndSendsNothing(t *testing.T) {
 	t.Parallel()
 	s, db := newShell(t, "sql://")
+	s = s.with(asImporter)
 	s.run("", "migrate")
 	for line, cause := range map[string]string{
 		`{"eventId":"3",`: "one whole JSON object per line", `[]`: "one whole JSON object per line", `{"type":"T"}`: `no "eventId"`,

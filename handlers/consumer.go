@@ -3,48 +3,32 @@ package handlers
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"errors"
-	"fmt"
 	"reflect"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"example.com/millrace/internal/engine"
 	"example.com/millrace/pubsub/event"
 )
 
-// Consumer is a handler with its name and topic.
+// Consumer is a handler with its Name and Topic. Its method With takes [Options].
 //
 // The name scopes its markers, and names its group or queue. Under a new name
 // it would apply again everything that the broker still holds.
-type Consumer struct {
-	Name, Topic string
+type Consumer = engine.Consumer
 
-	kind      kind
-	eventType reflect.Type
-	types     []string
-	key       func(Event) string // nil for the event id
-	decode    func(body []byte) (Event, error)
-	call      func(context.Context, []*delivery) ([]*message.Message, error)
-}
-
-type kind int
-
-const (
-	plain kind = iota
-	batch
-	external
-)
+// Options adjust one consumer: its Timeout, MaxAttempts, Concurrency and Middleware.
+// A zero value means the service's default.
+type Options = engine.Options
 
 // Plain handles one event in one transaction. Start with this kind.
 func Plain[E Event](name, topic string, handle func(context.Context, *Tx, E) error, options ...Option[E]) Consumer {
-	c := newConsumer(plain, name, topic, options)
-	c.call = func(ctx context.Context, ds []*delivery) ([]*message.Message, error) {
-		tx := newTx(ctx, ds[0].origin)
-		err := handle(ctx, tx, ds[0].event.(E))
-		return tx.emitted, cmp.Or(err, tx.emitErr)
+	h := engine.Handler{Kind: engine.Plain}
+	h.Apply = func(ctx context.Context, one []engine.Delivery) ([]*message.Message, error) {
+		tx := newTx(ctx, one[0].Emitter())
+		return tx.emitter.Result(handle(ctx, tx, one[0].Event.(E)))
 	}
-	return c
+	return newConsumer(name, topic, h, options)
 }
 
 // Batch handles the events that are waiting, less the duplicates, in one
@@ -52,76 +36,92 @@ func Plain[E Event](name, topic string, handle func(context.Context, *Tx, E) err
 //
 // No two of the events share an ordering key, but nothing else is promised:
 // events without a key, or with different ones, may concern the same row.
-func Batch[E Event](name, topic string, handle func(context.Context, *BatchTx, []E) error, options ...Option[E]) Consumer {
-	c := newConsumer(batch, name, topic, options)
-	c.call = func(ctx context.Context, ds []*delivery) ([]*message.Message, error) {
-		tx := &BatchTx{SQL: sqlOf(ctx), each: make([]emitter, len(ds))}
-		events := make([]E, len(ds))
-		for i, d := range ds {
-			events[i], tx.each[i].origin = d.event.(E), d.origin
+func Batch[E Event](
+	name, topic string, handle func(context.Context, *BatchTx, []E) error, options ...Option[E],
+) Consumer {
+	h := engine.Handler{Kind: engine.Batch}
+	h.Apply = func(ctx context.Context, deliveries []engine.Delivery) (all []*message.Message, err error) {
+		events := make([]E, len(deliveries))
+		for i := range deliveries {
+			events[i] = deliveries[i].Event.(E)
 		}
-		err := handle(ctx, tx, events)
-		var emitted []*message.Message
-		for _, e := range tx.each {
-			emitted, err = append(emitted, e.emitted...), cmp.Or(err, e.emitErr)
+		tx := newBatchTx(ctx, deliveries)
+		err = handle(ctx, tx, events)
+		for i := range tx.emitters {
+			emitted, emitErr := tx.emitters[i].Result(nil)
+			all = append(all, emitted...)
+			err = cmp.Or(err, emitErr)
 		}
-		return emitted, err
+		return all, err
 	}
-	return c
+	return newConsumer(name, topic, h, options)
 }
 
 // External is for an effect outside the database, such as an HTTP call. It runs
 // at least once. Pass idempotencyKey on to the provider: it is the same on
 // every call for one event, and only the provider can make the effect single.
-func External[E Event](name, topic string, handle func(ctx context.Context, idempotencyKey string, e E) error, options ...Option[E]) Consumer {
-	c := newConsumer(external, name, topic, options)
-	c.call = func(ctx context.Context, ds []*delivery) ([]*message.Message, error) {
-		sum := sha256.Sum256([]byte(ds[0].origin.seed))
-		return nil, handle(ctx, fmt.Sprintf("%x", sum[:16]), ds[0].event.(E))
+func External[E Event](
+	name, topic string, handle func(ctx context.Context, idempotencyKey string, e E) error, options ...Option[E],
+) Consumer {
+	h := engine.Handler{Kind: engine.External}
+	h.Apply = func(ctx context.Context, one []engine.Delivery) ([]*message.Message, error) {
+		return nil, handle(ctx, one[0].ProviderKey(), one[0].Event.(E))
 	}
-	return c
+	return newConsumer(name, topic, h, options)
 }
 
-// Option adjusts a consumer of E.
+// Call is [External] with a result. call runs outside any transaction, at least once and
+// always under the same key. record then gets its answer in the transaction that writes the
+// marker. If record fails, the next try calls the provider again.
+func Call[E Event, Answer any](
+	name, topic string,
+	call func(ctx context.Context, idempotencyKey string, e E) (Answer, error),
+	record func(context.Context, *Tx, E, Answer) error,
+	options ...Option[E],
+) Consumer {
+	h := engine.Handler{Kind: engine.Call}
+	h.Ask = func(ctx context.Context, d *engine.Delivery) (any, error) {
+		return call(ctx, d.ProviderKey(), d.Event.(E))
+	}
+	h.Apply = func(ctx context.Context, one []engine.Delivery) ([]*message.Message, error) {
+		answer, _ := one[0].Answer.(Answer) // A nil interface is no Answer, and stays nil.
+		tx := newTx(ctx, one[0].Emitter())
+		return tx.emitter.Result(record(ctx, tx, one[0].Event.(E), answer))
+	}
+	return newConsumer(name, topic, h, options)
+}
+
+// Option adjusts how a handler reads events of type E.
 type Option[E Event] func(*Consumer)
 
 // KeyedBy deduplicates on a business key in place of the event id, which also
 // catches a producer that retries under new ids. These markers are never pruned.
 func KeyedBy[E Event](key func(E) string) Option[E] {
-	return func(c *Consumer) { c.key = func(e Event) string { return key(e.(E)) } }
-}
-
-// Types names the event types to decode into E, in place of E's own name. A
-// field tagged `json:"type"` tells them apart.
-func Types[E Event](types ...string) Option[E] {
-	return func(c *Consumer) { c.types = types }
-}
-
-func newConsumer[E Event](k kind, name, topic string, options []Option[E]) Consumer {
-	t := reflect.TypeFor[E]()
-	c := Consumer{Name: name, Topic: topic, kind: k, eventType: t, types: []string{t.Name()}}
-	c.decode = func(body []byte) (Event, error) {
-		var e E
-		if err := event.Decode(body, &e); err != nil {
-			return nil, err
-		}
-		return e, e.Validate()
+	return func(c *Consumer) {
+		engine.OnlyHandler(c).BusinessKey = func(e Event) string { return key(e.(E)) }
 	}
+}
+
+// Types lists the names on the wire to decode into E, in place of E's own. They may be
+// a former and a present name, or several events. [MetaOf] tells them apart.
+func Types[E Event](types ...string) Option[E] {
+	return func(c *Consumer) { engine.OnlyHandler(c).Types = types }
+}
+
+func newConsumer[E Event](name, topic string, h engine.Handler, options []Option[E]) Consumer {
+	h.GoType = reflect.TypeFor[E]()
+	h.Types = []string{engine.WireName(h.GoType)}
+	h.Decode = func(body []byte) (Event, error) { return decode[E](body) }
+	c := engine.NewConsumer(name, topic, h)
 	for _, option := range options {
 		option(&c)
 	}
 	return c
 }
 
-func (c Consumer) check() error {
-	if c.call == nil {
-		return errors.New("make it with Plain, Batch or External")
+func decode[E Event](body []byte) (e E, err error) {
+	if err := event.Decode(body, &e); err != nil {
+		return e, err
 	}
-	if c.eventType.Kind() != reflect.Struct {
-		return fmt.Errorf("its event must be a struct, not %s", c.eventType)
-	}
-	if err := event.CheckName(c.Topic); err != nil {
-		return fmt.Errorf("its topic %w", err)
-	}
-	return event.CheckName(c.Name)
+	return e, e.Validate()
 }

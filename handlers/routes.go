@@ -3,204 +3,130 @@ package handlers
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
+	"database/sql"
 	"encoding/json"
-	"errors"
-	"fmt"
 	"io"
 	"net/http"
-	"time"
 
-	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/codes"
-	"go.opentelemetry.io/otel/propagation"
-	"go.opentelemetry.io/otel/trace"
-
-	"example.com/millrace/idempotency"
-	"example.com/millrace/pubsub/event"
-	"example.com/millrace/pubsub/outbox"
+	"example.com/millrace/internal/engine"
 )
 
-// Route is one JSON endpoint.
-type Route struct {
-	method, path string
-	status       int
-	serve        func(*Runtime, *http.Request) ([]byte, error)
-}
+// Route is one JSON endpoint. Its method With takes [RouteOptions].
+type Route = engine.Route
+
+// RouteOptions give a route net/http Middleware, which runs before anything is
+// replayed, or open it to requests with NoAPIToken.
+type RouteOptions = engine.RouteOptions
 
 // Get serves what handle returns. path is a net/http pattern such as /notes/{id}.
 func Get[Out any](path string, handle func(context.Context, SQL, *http.Request) (Out, error)) Route {
-	return Route{http.MethodGet, path, http.StatusOK, func(rt *Runtime, r *http.Request) ([]byte, error) {
-		out, err := handle(r.Context(), rt.DB, r)
+	return engine.PoolRoute(path, func(r *http.Request, db *sql.DB) (engine.Answer, error) {
+		out, err := handle(r.Context(), db, r)
 		if err != nil {
-			return nil, err
+			return engine.Answer{}, err
 		}
-		return json.Marshal(out)
-	}}
+		return answer(http.StatusOK, out)
+	})
 }
 
 // Post runs handle once per Idempotency-Key on the validated body, and answers
 // 201 with what it returns. A [Permanent] error is a 422.
 func Post[In Event, Out any](path string, handle func(context.Context, *Tx, *http.Request, In) (Out, error)) Route {
-	return Route{http.MethodPost, path, http.StatusCreated, func(rt *Runtime, r *http.Request) ([]byte, error) {
-		ctx := r.Context()
-		var in In
-		body, err := io.ReadAll(r.Body)
-		if err = cmp.Or(err, event.Decode(body, &in)); err == nil {
-			err = in.Validate()
-		}
+	return Handle(http.MethodPost, path, handle)
+}
+
+// Handle is [Post] for any method. It answers 200, or 201 to a POST, unless Out is a [Reply] or [NoBody].
+// GET, HEAD and OPTIONS need no Idempotency-Key, and their transaction is read-only.
+func Handle[In Event, Out any](
+	method, path string, handle func(context.Context, *Tx, *http.Request, In) (Out, error),
+) Route {
+	status := http.StatusOK
+	if method == http.MethodPost {
+		status = http.StatusCreated
+	}
+	return engine.TxRoute(method, path, serve(status, handle))
+}
+
+// Webhook applies each event that a sender posts to path once, and answers 200. It needs neither
+// API_TOKEN nor an Idempotency-Key. verify gets the raw body. It must check the sender's signature,
+// and return the sender's id for the event. Its error is a 401. The path scopes the ids, so keep it.
+func Webhook[In Event](
+	path string,
+	verify func(r *http.Request, body []byte) (id string, err error),
+	handle func(context.Context, *Tx, *http.Request, In) error,
+) Route {
+	withoutAnswer := func(ctx context.Context, tx *Tx, r *http.Request, in In) (NoBody, error) {
+		return NoBody{}, handle(ctx, tx, r, in)
+	}
+	return engine.WebhookRoute(path, verify, serve(http.StatusOK, withoutAnswer))
+}
+
+// WithCaller is for a middleware that has found out who made a request.
+// Each caller then has Idempotency-Keys of its own.
+func WithCaller(r *http.Request, caller string) *http.Request {
+	return r.WithContext(engine.WithCaller(r.Context(), caller))
+}
+
+// CallerOf returns what a middleware gave to [WithCaller], or "".
+func CallerOf(ctx context.Context) string { return engine.CallerOf(ctx) }
+
+// NoBody as a route's input leaves the request's body unread. As its output it answers 204.
+type NoBody struct{}
+
+// Validate implements Event.
+func (NoBody) Validate() error { return nil }
+
+// Reply is a route's output with a status or headers of its own.
+// With a status of 400 or more, the route's writes are rolled back.
+type Reply[Body any] struct {
+	Status int // Default: what Body alone would get.
+	Header http.Header
+	Body   Body
+}
+
+func (r Reply[Body]) answer(status int) (engine.Answer, error) {
+	a, err := answer(status, r.Body)
+	a.Status = cmp.Or(r.Status, a.Status)
+	a.Header = r.Header
+	return a, err
+}
+
+func answer[Out any](status int, out Out) (engine.Answer, error) {
+	switch out := any(out).(type) {
+	case interface {
+		answer(status int) (engine.Answer, error)
+	}:
+		return out.answer(status)
+	case NoBody:
+		return engine.Answer{Status: http.StatusNoContent}, nil
+	}
+	body, err := json.Marshal(out)
+	return engine.Answer{Status: status, Body: append(body, '\n')}, err
+}
+
+func serve[In Event, Out any](status int, handle func(context.Context, *Tx, *http.Request, In) (Out, error)) engine.Serve {
+	return func(r *http.Request, emitter *engine.Emitter) (engine.Answer, error) {
+		in, err := readBody[In](r)
 		if err != nil {
-			return nil, Problem(http.StatusBadRequest, err.Error())
+			return engine.Answer{}, Problem(http.StatusBadRequest, err.Error())
 		}
-		tx := newTx(ctx, origin{rt.requestSeed(ctx), trace.SpanContextFromContext(ctx)})
-		out, err := handle(ctx, tx, r, in)
-		if err = cmp.Or(err, tx.emitErr); err == nil {
-			err = outbox.Add(ctx, idempotency.Tx(ctx), tx.emitted...)
-		}
+		tx := newTx(r.Context(), *emitter)
+		out, err := handle(r.Context(), tx, r, in)
+		*emitter = tx.emitter
 		if err != nil {
-			return nil, err
+			return engine.Answer{}, err
 		}
-		return json.Marshal(out)
-	}}
-}
-
-// requestSeed is the same for a request that is repeated after the database forgot it. A key
-// can be used again once it is pruned, so the seed also names the period of retention.
-func (rt *Runtime) requestSeed(ctx context.Context) string {
-	if rt.Retention <= 0 {
-		return rand.Text()
+		return answer(status, out)
 	}
-	period := time.Now().UnixNano() / int64(rt.Retention)
-	return fmt.Sprintf("%s\n%d %s", rt.Service, period, idempotency.RequestID(ctx))
 }
 
-// Problem is an error that a route answers with the given status and text.
-func Problem(status int, detail string) error { return problem{status, detail} }
-
-type problem struct {
-	status int
-	detail string
-}
-
-func (p problem) Error() string { return p.detail }
-
-// API serves the modules' routes.
-func (rt *Runtime) API(modules ...Module) (_ http.Handler, err error) {
-	defer func() {
-		if r := recover(); r != nil { // how ServeMux reports a bad or repeated pattern
-			err = fmt.Errorf("register routes: %v", r)
-		}
-	}()
-	mux := http.NewServeMux()
-	share := make(apiShare, rt.Concurrency)
-	for _, m := range modules {
-		for _, route := range m.Routes {
-			mux.Handle(route.method+" "+route.path, rt.handler(route, share))
-		}
+func readBody[In Event](r *http.Request) (in In, err error) {
+	if _, unread := any(in).(NoBody); unread {
+		return in, nil
 	}
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if _, pattern := mux.Handler(r); pattern == "" {
-			w = &asProblem{w}
-		}
-		mux.ServeHTTP(w, r)
-	}), nil
-}
-
-// asProblem rewrites ServeMux's plain-text 404 and 405.
-type asProblem struct{ http.ResponseWriter }
-
-func (p *asProblem) Write(text []byte) (int, error) { return len(text), nil }
-func (p *asProblem) WriteHeader(status int) {
-	idempotency.WriteProblem(p.ResponseWriter, status, "No route has this method and path.")
-}
-
-// apiShare holds a value for each request that is using the database.
-type apiShare chan struct{}
-
-// maxQueueing is how long a request waits for its turn before it is answered with 503.
-const maxQueueing = time.Second
-
-func (s apiShare) admit(ctx context.Context) (context.Context, func(), error) {
-	select {
-	case s <- struct{}{}:
-		return ctx, func() { <-s }, nil
-	case <-time.After(maxQueueing):
-	case <-ctx.Done():
+	body, err := io.ReadAll(http.MaxBytesReader(nil, r.Body, 1<<20))
+	if err != nil {
+		return in, err
 	}
-	return nil, nil, Problem(http.StatusServiceUnavailable, "The service is too busy. Try again shortly.")
-}
-
-func (rt *Runtime) handler(route Route, share apiShare) http.Handler {
-	serve := route.serve
-	if route.method == http.MethodGet {
-		serve = func(rt *Runtime, r *http.Request) ([]byte, error) {
-			_, done, err := share.admit(r.Context())
-			if err != nil {
-				return nil, err
-			}
-			defer done()
-			return route.serve(rt, r)
-		}
-	}
-	var next http.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		defer func() {
-			if cause := recover(); cause != nil {
-				rt.fail(w, r, fmt.Errorf("panic: %v", cause))
-			}
-		}()
-		body, err := serve(rt, r)
-		if err != nil {
-			rt.fail(w, r, err)
-			return
-		}
-		w.Header().Set("Content-Type", "application/json")
-		w.WriteHeader(route.status)
-		_, _ = w.Write(append(body, '\n')) // a client that left can ask again
-	})
-	if route.method == http.MethodPost {
-		next = idempotency.Requests{DB: rt.DB, Admit: share.admit}.Middleware(next)
-	}
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		ctx := propagation.TraceContext{}.Extract(r.Context(), propagation.HeaderCarrier(r.Header))
-		ctx, span := tracer.Start(ctx, r.Pattern, trace.WithSpanKind(trace.SpanKindServer), trace.WithAttributes(
-			attribute.String("http.request.method", r.Method), attribute.String("http.route", route.path)))
-		defer span.End()
-		ctx, cancel := context.WithTimeout(ctx, rt.Timeout)
-		defer cancel()
-		next.ServeHTTP(traced{w, span}, r.WithContext(ctx))
-		if route.method == http.MethodPost {
-			rt.committed()
-		}
-	})
-}
-
-// traced records an answer's status on its span.
-type traced struct {
-	http.ResponseWriter
-	span trace.Span
-}
-
-func (t traced) WriteHeader(status int) {
-	t.span.SetAttributes(attribute.Int("http.response.status_code", status))
-	if status >= 500 {
-		t.span.SetStatus(codes.Error, "")
-	}
-	t.ResponseWriter.WriteHeader(status)
-}
-
-func (rt *Runtime) fail(w http.ResponseWriter, r *http.Request, err error) {
-	p, expected := errors.AsType[problem](err)
-	switch class := classify(err); {
-	case expected:
-	case class == permanent:
-		p = problem{http.StatusUnprocessableEntity, err.Error()}
-	case class == outage:
-		p = problem{http.StatusServiceUnavailable, "Nothing was changed. Try again shortly."}
-	default:
-		p = problem{http.StatusInternalServerError, "Nothing was changed. The cause is in the service's log."}
-	}
-	if p.status >= 500 {
-		rt.Log.Error("request failed", "route", r.Pattern, "error", err)
-	}
-	idempotency.WriteProblem(w, p.status, p.detail)
+	return decode[In](body)
 }

@@ -2,6 +2,7 @@ package admin
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -93,10 +94,10 @@ func (o *Operator) Status(ctx context.Context) (s Status, err error) {
 		asking.Go(func() {
 			for i, c := range o.Consumers {
 				backlog := Backlog{Broker: broker.String()}
-				if n, err := broker.Backlog(ctx, c.Topic, o.Group(c)); err != nil {
-					backlog.Error = err.Error()
-				} else {
+				if n, err := broker.Backlog(ctx, c.Topic, o.Group(c)); err == nil {
 					backlog.Messages = &n
+				} else if !errors.Is(err, errors.ErrUnsupported) {
+					backlog.Error = err.Error()
 				}
 				s.Consumers[i].Backlogs[b] = backlog
 			}

@@ -24,8 +24,10 @@ type KafkaCluster struct {
 }
 
 // ApacheKafka starts one KRaft node of the Apache Kafka in KAFKA_HOME.
-func ApacheKafka(ctx context.Context) (*Server, error) {
-	nodes, err := ApacheKafkaCluster(ctx, KafkaCluster{})
+func ApacheKafka(ctx context.Context) (*Server, error) { return Home("").apacheKafka(ctx) }
+
+func (h Home) apacheKafka(ctx context.Context) (*Server, error) {
+	nodes, err := h.kafkaCluster(ctx, KafkaCluster{})
 	if err != nil {
 		return nil, err
 	}
@@ -34,6 +36,10 @@ func ApacheKafka(ctx context.Context) (*Server, error) {
 
 // ApacheKafkaCluster starts nodes that are each a broker and a controller. A node's id is its index.
 func ApacheKafkaCluster(ctx context.Context, c KafkaCluster) ([]*Server, error) {
+	return Home("").kafkaCluster(ctx, c)
+}
+
+func (h Home) kafkaCluster(ctx context.Context, c KafkaCluster) ([]*Server, error) {
 	java, err := kafkaJava()
 	if err != nil {
 		return nil, err
@@ -49,7 +55,7 @@ func ApacheKafkaCluster(ctx context.Context, c KafkaCluster) ([]*Server, error) 
 	starting, ctx := errgroup.WithContext(ctx)
 	for id := range nodes {
 		starting.Go(func() (err error) {
-			nodes[id], err = start(ctx, "", "KILL", func(s *Server) error {
+			nodes[id], err = h.start(ctx, "apache-kafka", "KILL", func(s *Server) error {
 				s.URL = "kafka://" + s.addr
 				s.ready = s.accepting
 				internal := FreeAddr()
@@ -59,6 +65,9 @@ func ApacheKafkaCluster(ctx context.Context, c KafkaCluster) ([]*Server, error) 
 				config := s.kafkaConfig(id, internal, controllers) + c.Config
 				if err := os.WriteFile(filepath.Join(s.dir, "server.properties"), []byte(config), 0o600); err != nil {
 					return err
+				}
+				if s.has("data/meta.properties") {
+					return nil
 				}
 				format := java("kafka.tools.StorageTool", "format", "--cluster-id", clusterID, "--config", "server.properties")
 				format.Dir = s.dir
@@ -136,8 +145,12 @@ transaction.state.log.min.isr=%[7]d
 offsets.topic.num.partitions=3
 transaction.state.log.num.partitions=1
 group.initial.rebalance.delay.ms=0
-broker.heartbeat.interval.ms=500
-broker.session.timeout.ms=4000
 log.cleaner.dedupe.buffer.size=4194304
+broker.heartbeat.interval.ms=1000
+broker.session.timeout.ms=6000
+
+# On a busy machine the default, 2 s, starts one election after another.
+controller.quorum.fetch.timeout.ms=4000
+controller.quorum.election.timeout.ms=2000
 `, id, strings.Join(voters, ","), s.addr, internal, controllers[id], replicas, inSync)
 }

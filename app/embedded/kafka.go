@@ -17,12 +17,14 @@ const kafkaVariable = "EMBEDDED_KAFKA_ADDRESSES"
 
 // Kafka starts kfake, which speaks the Kafka protocol but is not Apache Kafka.
 // It runs in a copy of this program, so that it can be killed.
-func Kafka(ctx context.Context) (*Server, error) {
+func Kafka(ctx context.Context) (*Server, error) { return Home("").kafka(ctx) }
+
+func (h Home) kafka(ctx context.Context) (*Server, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
 	}
-	return start(ctx, "", "KILL", func(s *Server) error {
+	return h.start(ctx, "kafka", "KILL", func(s *Server) error {
 		s.URL = "kafka://" + s.addr
 		s.commands = func() []*exec.Cmd {
 			cmd := exec.Command(self)

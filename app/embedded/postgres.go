@@ -1,9 +1,9 @@
 package embedded
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"net/url"
 	"os"
@@ -18,48 +18,58 @@ import (
 )
 
 // Postgres starts a new cluster, with fsync on.
-func Postgres(ctx context.Context) (*Server, error) {
-	return startPostgres(ctx, func(s *Server) error {
-		password := rand.Text()
-		passwordFile := filepath.Join(s.dir, "password")
-		if err := cmp.Or(os.WriteFile(passwordFile, []byte(password), 0o600), handOver(passwordFile)); err != nil {
+func Postgres(ctx context.Context) (*Server, error) { return Home("").Postgres(ctx) }
+
+// Postgres is the function of that name, with this home.
+func (h Home) Postgres(ctx context.Context) (*Server, error) {
+	return h.startPostgres(ctx, func(s *Server) error {
+		password, err := s.remember("password", rand.Text)
+		if err != nil {
 			return err
 		}
 		s.URL = fmt.Sprintf("postgres://postgres:%s@%s/postgres?sslmode=disable", password, s.addr)
-		return s.runTool("initdb", "-D", "data", "-U", "postgres", "-A", "scram-sha-256", "--pwfile", passwordFile,
-			"-E", "UTF8", "--no-locale", "--no-sync")
+		if s.has("data/PG_VERSION") {
+			return nil
+		}
+		if err := handOver(filepath.Join(s.dir, "password")); err != nil {
+			return err
+		}
+		return s.runTool("initdb", "-D", s.path("data"), "-U", "postgres", "-A", "scram-sha-256",
+			"--pwfile", s.path("password"), "-E", "UTF8", "--no-locale", "--no-sync")
 	})
 }
 
 // startPostgres runs a server on the folder named data that fill makes.
-func startPostgres(ctx context.Context, fill func(*Server) error) (*Server, error) {
+func (h Home) startPostgres(ctx context.Context, fill func(*Server) error) (*Server, error) {
 	bin, err := PostgresBin(ctx)
 	if err != nil {
 		return nil, err
 	}
-	parent := os.TempDir()
-	if !reachable(parent) {
-		parent = "/tmp"
-	}
 	// QUIT is PostgreSQL's own crash: no checkpoint, and recovery at the next
 	// start. KILL would leave its children and shared memory behind.
-	return start(ctx, parent, "QUIT", func(s *Server) error {
+	return h.start(ctx, "postgres", "QUIT", func(s *Server) (err error) {
+		if err := handOver(s.dir); err != nil {
+			return err
+		}
+		if !reachable(filepath.Dir(s.dir)) {
+			if s.entrance, err = os.Open(s.dir); err != nil {
+				return err
+			}
+		}
 		s.bin = bin
 		if !reachable(bin) {
 			// A download lies in root's private cache, and PostgreSQL will not run as root.
 			s.bin = filepath.Join(s.dir, "programs", "bin")
-			if err := os.CopyFS(filepath.Dir(s.bin), os.DirFS(filepath.Dir(bin))); err != nil {
+			programs := filepath.Dir(s.bin)
+			if err := errors.Join(os.RemoveAll(programs), os.CopyFS(programs, os.DirFS(filepath.Dir(bin)))); err != nil {
 				return err
 			}
 		}
 		s.commands = func() []*exec.Cmd {
-			return []*exec.Cmd{s.tool("postgres", "-D", "data", "-h", "127.0.0.1", "-p", port(s.addr),
+			return []*exec.Cmd{s.tool("postgres", "-D", s.path("data"), "-h", "127.0.0.1", "-p", port(s.addr),
 				"-c", "unix_socket_directories=", "-c", "max_connections=400")}
 		}
 		s.ready = func(ctx context.Context) error { return execute(ctx, s.URL, postgres.Options{}, "SELECT") }
-		if err := handOver(s.dir); err != nil {
-			return err
-		}
 		return fill(s)
 	})
 }
@@ -68,8 +78,21 @@ func startPostgres(ctx context.Context, fill func(*Server) error) (*Server, erro
 func (s *Server) tool(name string, args ...string) *exec.Cmd {
 	cmd := unprivileged(exec.Command(filepath.Join(s.bin, name), args...))
 	cmd.Dir = s.dir
+	if s.entrance != nil {
+		cmd.Dir = "/"
+		cmd.ExtraFiles = []*os.File{s.entrance}
+	}
 	Detach(cmd)
 	return cmd
+}
+
+// path returns how PostgreSQL reaches a file in its folder. When root keeps that folder inside
+// a private one, PostgreSQL's user cannot walk there, so it is handed the open folder instead.
+func (s *Server) path(name string) string {
+	if s.entrance != nil {
+		return "/dev/fd/3/" + name
+	}
+	return filepath.Join(s.dir, name)
 }
 
 func (s *Server) runTool(name string, args ...string) error {

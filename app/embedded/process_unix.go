@@ -23,7 +23,7 @@ const janitorScript = `
 while read -r line; do groups=$line; done
 for group in $groups; do kill -s "$2" -- "-$group"; done
 [ -z "$groups" ] || sleep 1
-rm -rf "$1"`
+[ -z "$1" ] || rm -rf "$1"`
 
 func newJanitor(dir, signal string) (j *janitor, err error) {
 	j = &janitor{

@@ -11,6 +11,10 @@ import (
 
 // RabbitMQ starts a new node of the installed RabbitMQ. config is added to its rabbitmq.conf.
 func RabbitMQ(ctx context.Context, config string) (*Server, error) {
+	return Home("").rabbitMQ(ctx, config)
+}
+
+func (h Home) rabbitMQ(ctx context.Context, config string) (*Server, error) {
 	server := find("rabbitmq-server", "/usr/lib/rabbitmq/bin/rabbitmq-server",
 		"/opt/homebrew/sbin/rabbitmq-server", "/usr/local/sbin/rabbitmq-server")
 	if filepath.Base(server) == "rabbitmq-script-wrapper" {
@@ -23,7 +27,7 @@ func RabbitMQ(ctx context.Context, config string) (*Server, error) {
 	if server == "" || epmd == "" {
 		return nil, fmt.Errorf("RabbitMQ is %w (apt install rabbitmq-server, or brew install rabbitmq)", ErrNotInstalled)
 	}
-	return start(ctx, "", "KILL", func(s *Server) error {
+	return h.start(ctx, "rabbitmq", "KILL", func(s *Server) error {
 		in := func(name string) string { return filepath.Join(s.dir, name) }
 		epmdPort := port(FreeAddr())
 		env := append(os.Environ(),

@@ -1,10 +1,11 @@
 // Package embedded starts throwaway servers for development and tests:
 // PostgreSQL, a Kafka-protocol broker, and a locally installed Apache Kafka or
-// RabbitMQ. They listen on loopback, and neither they nor their data outlive
-// this process.
+// RabbitMQ. They listen on loopback and end with this process. So does their
+// data, unless they have a [Home].
 package embedded
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,9 +28,11 @@ type Server struct {
 	URL string
 
 	addr       string
-	advertised string // where Kafka tells its clients to connect
-	bin        string // the folder of PostgreSQL's programs
+	advertised string   // where Kafka tells its clients to connect
+	entrance   *os.File // see path
+	bin        string   // the folder of PostgreSQL's programs
 	dir        string
+	kept       bool // The folder outlives the server.
 	commands   func() []*exec.Cmd
 	ready      func(context.Context) error
 	janitor    *janitor
@@ -42,31 +45,42 @@ type process struct {
 }
 
 // Broker starts "kafka", "apache-kafka" or "rabbitmq". For "sql" there is nothing to start.
-func Broker(ctx context.Context, name string) (*Server, error) {
+func Broker(ctx context.Context, name string) (*Server, error) { return Home("").Broker(ctx, name) }
+
+// Broker is the function of that name, with this home.
+func (h Home) Broker(ctx context.Context, name string) (*Server, error) {
 	switch name {
 	case "kafka":
-		return Kafka(ctx)
+		return h.kafka(ctx)
 	case "apache-kafka":
-		return ApacheKafka(ctx)
+		return h.apacheKafka(ctx)
 	case "rabbitmq":
-		return RabbitMQ(ctx, "")
+		return h.rabbitMQ(ctx, "")
 	case "sql":
 		return &Server{URL: "sql://"}, nil
 	}
 	return nil, errors.New("--broker must be kafka, apache-kafka, rabbitmq, sql, or a URL such as kafka://localhost:9092")
 }
 
-// start makes a folder under parent, lets prepare describe the server, and runs it.
-func start(ctx context.Context, parent, signal string, prepare func(*Server) error) (*Server, error) {
-	dir, err := os.MkdirTemp(parent, "millrace-")
+// start gives a server its folder and its port, lets prepare describe it, and runs it. signal is what crashes it.
+func (h Home) start(ctx context.Context, name, signal string, prepare func(*Server) error) (*Server, error) {
+	dir, err := h.folder(name)
 	if err != nil {
 		return nil, err
 	}
-	s := &Server{dir: dir, addr: FreeAddr()}
-	if s.janitor, err = newJanitor(dir, signal); err != nil {
+	s := &Server{dir: dir, kept: h != ""}
+	toDelete := dir
+	if s.kept {
+		toDelete = ""
+	}
+	if s.janitor, err = newJanitor(toDelete, signal); err != nil {
 		return nil, errors.Join(err, os.Remove(dir))
 	}
-	if err = prepare(s); err == nil {
+	s.addr, err = s.keptAddr()
+	if err == nil {
+		err = prepare(s)
+	}
+	if err == nil {
 		err = s.Restart(ctx)
 	}
 	if err != nil {
@@ -85,7 +99,8 @@ func (s *Server) Restart(ctx context.Context) error {
 	}
 	defer log.Close()
 	for _, cmd := range s.commands() {
-		cmd.Dir, cmd.Stdout, cmd.Stderr = s.dir, log, log
+		cmd.Dir = cmp.Or(cmd.Dir, s.dir)
+		cmd.Stdout, cmd.Stderr = log, log
 		Detach(cmd)
 		if err := cmd.Start(); err != nil {
 			return err
@@ -105,15 +120,19 @@ func (s *Server) Restart(ctx context.Context) error {
 	for s.ready(ctx) != nil {
 		select {
 		case <-main.exited:
-			output, _ := os.ReadFile(log.Name())
-			return fmt.Errorf("%s did not start: %s", main.cmd.Path, output[max(0, len(output)-2000):])
+			return fmt.Errorf("%s did not start: %s", main.cmd.Path, tail(log.Name()))
 		default:
 		}
 		if !pause.For(ctx, 25*time.Millisecond) {
-			return fmt.Errorf("wait for %s: %w", main.cmd.Path, ctx.Err())
+			return fmt.Errorf("wait for %s: %w: %s", main.cmd.Path, ctx.Err(), tail(log.Name()))
 		}
 	}
 	return nil
+}
+
+func tail(file string) []byte {
+	text, _ := os.ReadFile(file)
+	return text[max(0, len(text)-2000):]
 }
 
 // Crash ends the server without letting it save anything.
@@ -126,13 +145,19 @@ func (s *Server) Crash() {
 	s.janitor.watch(nil)
 }
 
-// Stop ends the server and deletes its data.
+// Stop ends the server. It deletes its data, unless the server has a [Home].
 func (s *Server) Stop() {
-	if s.dir != "" {
-		s.Crash()
-		_ = os.RemoveAll(s.dir) // the janitor tries again
-		s.janitor.finish()
+	if s.dir == "" {
+		return
 	}
+	if s.kept {
+		s.shutDown()
+	}
+	s.Crash()
+	if !s.kept {
+		_ = os.RemoveAll(s.dir) // The janitor tries again.
+	}
+	s.janitor.finish()
 }
 
 // handedOut holds the addresses that FreeAddr has returned. Their servers may be down for a moment.

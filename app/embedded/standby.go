@@ -23,7 +23,7 @@ func (s *Server) Standby(ctx context.Context) (*Server, error) {
 			return nil, err
 		}
 	}
-	return startPostgres(ctx, func(standby *Server) error {
+	return Home("").startPostgres(ctx, func(standby *Server) error {
 		standby.URL = strings.Replace(s.URL, s.addr, standby.addr, 1)
 		return standby.copyFrom(s)
 	})

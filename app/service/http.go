@@ -20,6 +20,7 @@ type web struct {
 }
 
 func (s *Service) serveHTTP(metrics *admin.Metrics) (*web, error) {
+	s.Runtime.Authorize = s.requireToken
 	api, err := s.Runtime.API(s.modules...)
 	if err != nil {
 		return nil, err
@@ -38,36 +39,53 @@ func (s *Service) serveHTTP(metrics *admin.Metrics) (*web, error) {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
-		ctx, cancel := context.WithTimeout(r.Context(), 2*time.Second)
-		defer cancel()
-		// The route needs no token, so the causes stay in the log.
-		switch {
-		case !state.ready.Load():
-			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The service is starting or stopping.")
-		case s.pingPrimary(ctx) != nil:
-			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The database does not answer, or takes no writes.")
-		case s.Brokers[0].Ping(ctx) != nil:
-			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The broker does not answer.")
-		case s.Operator.Health.Has(brokerSettings[0], backend.ErrRefused):
-			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The broker refuses a consumer.")
-		default:
-			fmt.Fprintln(w, "ok")
+		if reason := s.whyUnready(r.Context(), state); reason != "" {
+			idempotency.WriteProblem(w, http.StatusServiceUnavailable, reason)
+			return
 		}
+		fmt.Fprintln(w, "ok")
 	})
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		switch {
-		case s.settings.APIToken != "" && !admin.HasBearer(r, s.settings.APIToken):
-			w.Header().Set("WWW-Authenticate", "Bearer")
-			idempotency.WriteProblem(w, http.StatusUnauthorized, "Send the API token as Authorization: Bearer TOKEN.")
-		case !state.migrated.Load():
+		if !state.migrated.Load() {
 			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The service is starting.")
-		default:
-			api.ServeHTTP(w, r)
+			return
 		}
+		api.ServeHTTP(w, r)
 	})
 	state.api = s.serve(apiListener, mux)
 	state.admin = s.serve(adminListener, admin.Handler(s.Operator, metrics, s.settings.AdminToken))
 	return state, nil
+}
+
+// whyUnready returns "" if the replica is ready. /readyz needs no token, so the causes stay in the log.
+func (s *Service) whyUnready(ctx context.Context, state *web) string {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	switch {
+	case !state.ready.Load():
+		return "The service is starting or stopping."
+	case s.pingPrimary(ctx) != nil:
+		return "The database does not answer, or takes no writes."
+	case s.Brokers[0].Ping(ctx) != nil:
+		return "The broker does not answer."
+	case s.Operator.Health.Has(brokerSettings[0], backend.ErrRefused):
+		return "The broker refuses a consumer."
+	}
+	if name := s.unreadyModule(ctx); name != "" {
+		return "The module " + name + " is not ready."
+	}
+	return ""
+}
+
+func (s *Service) requireToken(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if s.settings.APIToken != "" && !admin.HasBearer(r, s.settings.APIToken) {
+			w.Header().Set("WWW-Authenticate", "Bearer")
+			idempotency.WriteProblem(w, http.StatusUnauthorized, "Send the API token as Authorization: Bearer TOKEN.")
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
 }
 
 func (s *Service) serve(listener net.Listener, handler http.Handler) *http.Server {

@@ -12,12 +12,11 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/engine"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/outbox"
-	"example.com/millrace/pubsub/sqlbroker"
 )
 
 // drainTimeout leaves room in the 30 s that orchestrators allow after SIGTERM.
@@ -40,21 +39,24 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	}
 	relay := outbox.NewRelay(s.pools.relay, s.Brokers[0], s.log)
 	metrics := s.metrics()
-	s.Runtime.Committed, s.Runtime.Observe = relay.Wake, metrics.Observe
+	s.Runtime.Committed = relay.Wake
+	s.Runtime.Observe = metrics.Observe
 	web, err := s.serveHTTP(metrics)
 	if err != nil {
 		return err
 	}
 	defer web.close()
 
-	if err := s.await(ctx, s.Migrate, func(err error) bool { return postgres.IsRefused(err) || !postgres.IsTransient(err) }); err != nil || ctx.Err() != nil {
+	databaseRefuses := func(err error) bool { return postgres.IsRefused(err) || !postgres.IsTransient(err) }
+	if err := s.await(ctx, s.Migrate, databaseRefuses); err != nil || ctx.Err() != nil {
 		return err
 	}
 	for _, fault := range s.checkDatabase(ctx) {
 		s.log.Warn("see the check command", "error", fault)
 	}
 	web.migrated.Store(true) // with the outbox, the API works while the broker is away
-	if err := s.await(ctx, s.Declare, func(err error) bool { return errors.Is(err, backend.ErrRefused) }); err != nil || ctx.Err() != nil {
+	brokerRefuses := func(err error) bool { return errors.Is(err, backend.ErrRefused) }
+	if err := s.await(ctx, s.Declare, brokerRefuses); err != nil || ctx.Err() != nil {
 		return err
 	}
 
@@ -74,6 +76,12 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	running.Go(func() { metrics.Run(work, s.pools.chores) })
 	running.Go(func() { s.Operator.Announce(work, s.pools.chores, namesOf(consumers)) })
 	running.Go(func() { s.prune(ctx) })
+	var background sync.WaitGroup
+	for _, m := range s.modules {
+		if m.Background != nil {
+			background.Go(func() { s.keepRunning(ctx, m) })
+		}
+	}
 	web.ready.Store(true)
 	s.log.Info("ready", "broker", s.Brokers[0].String(), "api", web.api.Addr, "admin", web.admin.Addr, "settings", s.settings)
 	if ready != nil {
@@ -87,9 +95,20 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	defer cancel()
 	var draining sync.WaitGroup
 	draining.Go(func() { web.shutdown(deadline) })
+	draining.Go(func() { waitFor(deadline, &background) })
 	s.Runtime.Drain(deadline)
 	draining.Wait()
 	return nil
+}
+
+// waitFor gives up when ctx ends, so that work which ignores its context cannot keep the process alive.
+func waitFor(ctx context.Context, work *sync.WaitGroup) {
+	ctx, done := context.WithCancel(ctx)
+	go func() {
+		work.Wait()
+		done()
+	}()
+	<-ctx.Done()
 }
 
 func (s *Service) router(consumers []handlers.Consumer) (*message.Router, error) {
@@ -101,7 +120,7 @@ func (s *Service) router(consumers []handlers.Consumer) (*message.Router, error)
 	for _, c := range consumers {
 		pipeline := s.Runtime.Pipeline(c)
 		for i, broker := range s.Brokers {
-			router.AddConsumerHandler(c.Name+" on "+brokerSettings[i], c.Topic, broker.Subscriber(s.Group(c)), pipeline.Handle)
+			engine.Attach(pipeline, router, c.Name+" on "+brokerSettings[i], broker.Subscriber(s.Group(c)))
 		}
 	}
 	return router, nil
@@ -122,18 +141,5 @@ func (s *Service) await(ctx context.Context, step func(context.Context) error, f
 			return err
 		}
 		pause.Backoff(ctx, failures)
-	}
-}
-
-func (s *Service) prune(ctx context.Context) {
-	retention := s.settings.Retention
-	for interval := min(max(retention/4, 100*time.Millisecond), time.Minute); ; {
-		_, err := idempotency.Prune(ctx, s.pools.chores, retention)
-		if err = errors.Join(err, sqlbroker.Prune(ctx, s.pools.chores, retention)); err != nil && ctx.Err() == nil {
-			s.log.Warn("pruning failed, will try again", "error", err)
-		}
-		if !pause.For(ctx, interval) {
-			return
-		}
 	}
 }

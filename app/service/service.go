@@ -14,6 +14,7 @@ import (
 
 	"example.com/millrace/app/admin"
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/engine"
 	"example.com/millrace/internal/health"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub"
@@ -45,6 +46,9 @@ var (
 // New checks the settings and the modules. The URLs may be empty, for commands that need only one.
 func New(settings Settings, modules []handlers.Module, log *slog.Logger) (_ *Service, err error) {
 	if err := settings.check(); err != nil {
+		return nil, err
+	}
+	if modules, err = engine.Configure(modules); err != nil {
 		return nil, err
 	}
 	s := &Service{settings: settings, modules: modules, log: log}

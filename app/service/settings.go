@@ -19,7 +19,7 @@ type Settings struct {
 	BrokerURL         string `name:"broker-url" env:"BROKER_URL" placeholder:"URL" help:"kafka://, kafkas://, amqp://, amqps:// or sql://."`
 	PreviousBrokerURL string `name:"previous-broker-url" env:"PREVIOUS_BROKER_URL" placeholder:"URL" help:"Also consume from this broker, while moving off it."`
 
-	ServiceName string   `env:"SERVICE_NAME" default:"millrace" help:"Begins every group's and queue's name."`
+	ServiceName string   `env:"SERVICE_NAME" default:"${serviceName=millrace}" help:"Begins every group's and queue's name."`
 	TopicPrefix string   `env:"TOPIC_PREFIX" placeholder:"TEXT" help:"Begins every topic's name."`
 	Consumers   []string `env:"CONSUMERS" placeholder:"NAME" help:"The consumers that this replica runs; all if empty."`
 

@@ -1,18 +1,15 @@
-// Package handlertest runs handlers in tests: through the real middleware, in a
-// migrated schema of the test's own, and with no broker.
+// Package handlertest runs handlers and routes in tests: through the real chain,
+// in a migrated schema of the test's own, and with no broker.
 package handlertest
 
 import (
 	"context"
-	"crypto/rand"
 	"database/sql"
-	"encoding/json"
 	"errors"
 	"log/slog"
-	"reflect"
 	"slices"
-	"strconv"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -21,6 +18,7 @@ import (
 
 	"example.com/millrace/app/embedded/testenv"
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/engine"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/event"
 )
@@ -29,25 +27,28 @@ import (
 type Kit struct {
 	DB *sql.DB
 
-	t         testing.TB
-	consumers []handlers.Consumer
+	t          testing.TB
+	modules    []handlers.Module
+	consumers  []handlers.Consumer
+	middleware []message.HandlerMiddleware
+	headers    sync.Map // of message.Metadata, by Emitted
 }
 
-// Emitted is an event that a handler's transaction left in the outbox.
-type Emitted struct {
-	Topic, Key, Type string
-	// JSON holds the event's own fields, without eventId, type and occurredAt.
-	JSON string
-}
-
-// New migrates a schema for the modules, and drops it when the test ends. It
-// uses TEST_DATABASE_URL, or else starts PostgreSQL.
+// New migrates a schema for the modules, and drops it when the test ends. It uses TEST_DATABASE_URL,
+// or else starts PostgreSQL. A module with settings gets them from the environment and their defaults.
 func New(t testing.TB, modules ...handlers.Module) *Kit {
 	t.Helper()
-	consumers, err := handlers.Consumers(modules...)
+	modules, err := engine.Configure(modules)
 	require.NoError(t, err)
-	_, db := testenv.Database(t, handlers.Schemas(modules...)...)
-	return &Kit{db, t, consumers}
+	consumers, err := engine.Consumers(modules...)
+	require.NoError(t, err)
+	_, db := testenv.Database(t, engine.Schemas(modules...)...)
+	return &Kit{DB: db, t: t, modules: modules, consumers: consumers}
+}
+
+// Use adds middleware to every consumer, as app.Config does.
+func (k *Kit) Use(middleware ...message.HandlerMiddleware) {
+	k.middleware = append(k.middleware, middleware...)
 }
 
 // Int returns a query's one number.
@@ -62,48 +63,96 @@ func (k *Kit) Text(query string, args ...any) string {
 	return testenv.Value[string](k.t, k.DB, query, args...)
 }
 
-// Deliver gives the events to a consumer all at once, each under a new event
-// id, and returns what they emitted. It fails the test if one is parked.
+// Deliver gives the events to a consumer all at once, each under a new event id, and
+// returns what they emitted. It fails the test if one is parked or ignored.
 func (k *Kit) Deliver(consumer string, events ...handlers.Event) []Emitted {
 	k.t.Helper()
 	msgs := make([]*message.Message, len(events))
 	for i, e := range events {
 		msgs[i] = k.message(e)
 	}
-	require.Empty(k.t, k.run(consumer, nil, msgs...), "parked")
+	k.handled(consumer, nil, msgs...)
 	return k.takeEmitted()
 }
 
 // Parks fails the test unless the consumer parks e, and returns the cause.
 func (k *Kit) Parks(consumer string, e handlers.Event) string {
 	k.t.Helper()
-	causes := k.run(consumer, nil, k.message(e))
+	causes := k.run(consumer, nil, k.message(e)).parked
 	require.Len(k.t, causes, 1, "the event was not parked")
 	return causes[0]
 }
 
-// message does not validate e, so that a test can send a bad one.
-func (k *Kit) message(e handlers.Event) *message.Message {
+// Ignores fails the test unless the consumer acks e without running a handler for its type.
+func (k *Kit) Ignores(consumer string, e handlers.Event) {
 	k.t.Helper()
-	fields := map[string]json.RawMessage{"type": []byte(strconv.Quote(reflect.Indirect(reflect.ValueOf(e)).Type().Name()))}
-	body, err := json.Marshal(e)
-	require.NoError(k.t, err)
-	require.NoError(k.t, json.Unmarshal(body, &fields))
-	body, err = json.Marshal(fields)
-	require.NoError(k.t, err)
-	return message.NewMessage(rand.Text(), body)
+	require.EqualValues(k.t, 1, k.run(consumer, nil, k.message(e)).ignored.Load(), "the event was not ignored")
 }
 
-// run handles msgs concurrently, and takes the causes of those that were parked.
-func (k *Kit) run(consumer string, fault fault, msgs ...*message.Message) (causes []string) {
+// maxFlow ends a flow in which consumers feed each other for ever.
+const maxFlow = 1000
+
+// Publish gives e to every consumer of a topic, then what they emit to every consumer of
+// those topics, and so on. It returns all that was emitted, in order. It fails the test
+// if an event is parked, or if no consumer handles e.
+func (k *Kit) Publish(topic string, e handlers.Event) []Emitted {
+	k.t.Helper()
+	first := k.message(e)
+	first.Metadata[event.Topic] = topic
+	var all []Emitted
+	queue := []*message.Message{first}
+	for i := 0; i < len(queue); i++ {
+		require.Less(k.t, i, maxFlow, "the consumers keep emitting to each other")
+		handled := false
+		for _, c := range k.consumers {
+			if c.Topic == queue[i].Metadata[event.Topic] {
+				r := k.run(c.Name, nil, queue[i])
+				require.Empty(k.t, r.parked, "%s parked an event", c.Name)
+				handled = handled || r.ignored.Load() == 0
+			}
+		}
+		require.True(k.t, handled || i > 0, "no consumer of %s handles this event's type", topic)
+		emitted := k.takeOutbox()
+		queue = append(queue, emitted...)
+		all = append(all, k.describe(emitted)...)
+	}
+	return all
+}
+
+// result is what became of the messages of one run.
+type result struct {
+	applied, ignored atomic.Int64
+	parked           []string // the causes
+}
+
+// handled is run for messages that must each be applied, or be a duplicate.
+func (k *Kit) handled(consumer string, fault fault, msgs ...*message.Message) *result {
+	k.t.Helper()
+	r := k.run(consumer, fault, msgs...)
+	require.Empty(k.t, r.parked, "parked")
+	require.Zero(k.t, r.ignored.Load(), "the handler never ran: %s does not take this event's type, "+
+		"or a middleware stopped it. If that is meant, use Ignores.", consumer)
+	return r
+}
+
+// run takes msgs through the consumer's chain concurrently.
+func (k *Kit) run(consumer string, fault fault, msgs ...*message.Message) *result {
 	k.t.Helper()
 	i := slices.IndexFunc(k.consumers, func(c handlers.Consumer) bool { return c.Name == consumer })
 	require.GreaterOrEqual(k.t, i, 0, "the modules have no consumer %q", consumer)
-	rt := &handlers.Runtime{
-		DB: k.DB, Service: "test", MaxAttempts: 1, Timeout: 30 * time.Second, Concurrency: 8, Guard: fault,
-		Log: slog.New(slog.NewTextHandler(k.t.Output(), nil)),
+	r := &result{}
+	rt := k.runtime()
+	rt.Guard = fault
+	rt.Observe = func(_ string, outcome engine.Outcome, _ time.Duration) {
+		switch outcome {
+		case engine.Applied:
+			r.applied.Add(1)
+		case engine.Ignored:
+			r.ignored.Add(1)
+		}
 	}
 	pipeline := rt.Pipeline(k.consumers[i])
+
 	ctx, cancel := context.WithTimeout(k.t.Context(), testenv.Patience)
 	defer cancel()
 	errs := make([]error, len(msgs))
@@ -116,28 +165,20 @@ func (k *Kit) run(consumer string, fault fault, msgs ...*message.Message) (cause
 	all.Wait()
 	require.NoError(k.t, errors.Join(errs...), "the handler kept reporting an outage")
 
-	causes, err := postgres.Select(k.t.Context(), k.DB, func(cause *string) []any { return []any{cause} }, `DELETE FROM dead_letters RETURNING reason`)
+	var err error
+	r.parked, err = postgres.Select(k.t.Context(), k.DB, func(cause *string) []any { return []any{cause} },
+		`DELETE FROM dead_letters RETURNING reason`)
 	require.NoError(k.t, err)
-	return causes
+	return r
 }
 
-func (k *Kit) takeEmitted() (emitted []Emitted) {
-	k.t.Helper()
-	rows, err := postgres.Select(k.t.Context(), k.DB, func(row *[2]string) []any { return []any{&row[0], &row[1]} },
-		`WITH taken AS (DELETE FROM outbox RETURNING *) SELECT headers, payload FROM taken ORDER BY id`)
-	require.NoError(k.t, err)
-	for _, row := range rows {
-		msg := event.Unpack(row[0], []byte(row[1]))
-		envelope, err := event.Read(msg)
-		require.NoError(k.t, err)
-		var fields map[string]json.RawMessage
-		require.NoError(k.t, json.Unmarshal(msg.Payload, &fields))
-		delete(fields, "eventId")
-		delete(fields, "type")
-		delete(fields, "occurredAt")
-		own, err := json.Marshal(fields)
-		require.NoError(k.t, err)
-		emitted = append(emitted, Emitted{msg.Metadata[event.Topic], msg.Metadata[event.Key], envelope.Type, string(own)})
+// runtime gives a handler one attempt, unless its consumer asks for more.
+func (k *Kit) runtime() *engine.Runtime {
+	return &engine.Runtime{
+		DB:          k.DB,
+		Service:     "test",
+		MaxAttempts: 1,
+		Middleware:  k.middleware,
+		Log:         slog.New(slog.NewTextHandler(k.t.Output(), nil)),
 	}
-	return emitted
 }

@@ -24,18 +24,20 @@ import (
 // test's schema are not seen.
 func (k *Kit) CheckOnce(consumer string, e handlers.Event) []Emitted {
 	k.t.Helper()
-	msg, restore := k.message(e), k.snapshot()
+	msg := k.message(e)
+	restore := k.snapshot()
 	var emitted []Emitted
 	play := func(fault fault, rounds, copies int) state {
 		k.t.Helper()
 		restore()
 		for range rounds {
-			require.Empty(k.t, k.run(consumer, fault, slices.Repeat([]*message.Message{msg}, copies)...), "parked")
+			k.handled(consumer, fault, slices.Repeat([]*message.Message{msg}, copies)...)
 		}
 		emitted = k.takeEmitted()
 		return k.state(emitted)
 	}
 
+	require.Positive(k.t, k.handled(consumer, nil, msg).applied.Load(), "the handler never ran: the event is a duplicate")
 	single := play(nil, 1, 1)
 	generated := single.columnsDifferingFrom(play(nil, 1, 1))
 	for _, scenario := range []struct {
@@ -67,7 +69,7 @@ func (k *Kit) CheckRepeatable(consumer string, e handlers.Event, mayDiffer ...st
 	restore := k.snapshot()
 	var runs [2][]string
 	for i := range runs {
-		require.Empty(k.t, k.run(consumer, nil, msg), "parked")
+		k.handled(consumer, nil, msg)
 		for n, emitted := range k.takeEmitted() {
 			values := map[string]string{"(key)": emitted.Key}
 			flatten(values, "", []byte(emitted.JSON), mayDiffer)

@@ -95,3 +95,19 @@ func TestCheckRepeatableCatchesARandomValueUnlessItIsNamed(t *testing.T) {
 	judge(func() { kit.CheckRepeatable("count", Visited{"home"}, "id") })
 	assert.Regexp(t, `(?s)visits.page.*Mint ids with tx.NewID`, verdict.report)
 }
+
+func TestTheKitFailsATestWhoseHandlerNeverRan(t *testing.T) {
+	t.Parallel()
+	verdict := &failing{TB: t}
+	kit := newKit(verdict, func(context.Context, *handlers.Tx, Visited) error { return nil })
+	for _, check := range []func(){
+		func() { kit.Deliver("count", Tracked{}) },
+		func() { kit.CheckOnce("count", Tracked{}) },
+		func() { kit.Publish("visits", Tracked{}) },
+		func() { kit.Ignores("count", Visited{}) },
+	} {
+		verdict.report = ""
+		judge(check)
+		assert.Regexp(t, "never ran|no consumer of visits|was not ignored", verdict.report)
+	}
+}

@@ -1,4 +1,4 @@
-package handlers_test
+package engine_test
 
 import (
 	"bytes"
@@ -269,7 +269,7 @@ func TestAPanicOutsideTheHandlerIsLoggedAndParked(t *testing.T) {
 	require.NotPanics(t, func() { b.deliver(b.plain(note), noted("1", "a")) })
 	letter, _ := b.onlyLetter()
 	assert.Equal(t, "panic: oops", letter.Reason)
-	assert.Contains(t, b.log.String(), "pipeline_test.go")
+	assert.Contains(t, b.log.String(), "chain_test.go")
 }
 
 func TestSlowBatchesKeepToTheConsumersShare(t *testing.T) {

@@ -1,4 +1,4 @@
-package handlers_test
+package engine_test
 
 import (
 	"context"
@@ -37,7 +37,10 @@ func TestAnEventThatCannotBeSentIsRefusedAtEmit(t *testing.T) {
 		"too large": func(tx *handlers.Tx) error { return tx.Emit("t", "", Pasted{strings.Repeat("x", event.MaxSize)}) },
 		"too long":  func(tx *handlers.Tx) error { return tx.Emit("t", strings.Repeat("k", event.MaxKey+1), Pasted{}) },
 		"name":      func(tx *handlers.Tx) error { return tx.Emit("no spaces", "", Pasted{}) },
-		"missing":   func(tx *handlers.Tx) error { return tx.Emit("t", "", Noted{}) },
+		"header": func(tx *handlers.Tx) error {
+			return tx.EmitWith("t", "", Pasted{}, handlers.EmitOptions{Headers: map[string]string{event.Topic: "other"}})
+		},
+		"missing": func(tx *handlers.Tx) error { return tx.Emit("t", "", Noted{}) },
 	} {
 		t.Run(cause, func(t *testing.T) {
 			b := newBench(t)

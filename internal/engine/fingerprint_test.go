@@ -1,4 +1,4 @@
-package handlers
+package engine
 
 import (
 	"encoding/json"

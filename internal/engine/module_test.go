@@ -1,4 +1,4 @@
-package handlers_test
+package engine_test
 
 import (
 	"context"
@@ -23,6 +23,8 @@ func TestRegistrationMistakesAreNamed(t *testing.T) {
 		`its topic "a/b" is not a valid name`:                    {module("a", handlers.Plain("add", "a/b", note))},
 		`use up to 100 letters`:                                  {module("a", handlers.Plain(strings.Repeat("x", 101), "notes", note))},
 		`make it with Plain, Batch or External`:                  {module("a", handlers.Consumer{Name: "add", Topic: "notes"})},
+		`two of its handlers take the type "Noted"`:              {module("a", handlers.Group("add", "notes", handlers.On(note), handlers.On(note)))},
+		`must not be negative`:                                   {module("a", good.With(handlers.Options{Concurrency: -1}))},
 		`must be a struct`:                                       {module("a", handlers.Plain("add", "notes", func(context.Context, *handlers.Tx, *Noted) error { return nil }))},
 	} {
 		_, err := handlers.Consumers(modules...)

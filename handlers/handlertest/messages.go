@@ -1,0 +1,102 @@
+package handlertest
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"maps"
+	"reflect"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/stretchr/testify/require"
+
+	"example.com/millrace/handlers"
+	"example.com/millrace/internal/engine"
+	"example.com/millrace/postgres"
+	"example.com/millrace/pubsub/event"
+)
+
+// Raw is a message as a producer sends it. Pass it wherever the kit takes an event.
+type Raw struct {
+	Body    string
+	Key     string // the ordering key
+	Headers map[string]string
+}
+
+// Validate implements handlers.Event.
+func (Raw) Validate() error { return nil }
+
+// message does not validate e, so that a test can send a bad one.
+func (k *Kit) message(e handlers.Event) *message.Message {
+	k.t.Helper()
+	if raw, ok := e.(Raw); ok {
+		headers := &message.Message{Metadata: raw.Headers}
+		msg := event.Unpack(event.PackHeaders(headers), []byte(raw.Body)) // This reads Watermill's UUID header.
+		event.Received(msg, raw.Key, "", time.Time{})
+		return msg
+	}
+	wireName, err := json.Marshal(engine.WireName(reflect.TypeOf(e)))
+	require.NoError(k.t, err)
+	fields := map[string]json.RawMessage{"type": wireName}
+	body, err := json.Marshal(e)
+	require.NoError(k.t, err)
+	require.NoError(k.t, json.Unmarshal(body, &fields))
+	body, err = json.Marshal(fields)
+	require.NoError(k.t, err)
+	return message.NewMessage(rand.Text(), body)
+}
+
+// Emitted is an event that a handler's transaction left in the outbox.
+type Emitted struct {
+	Topic, Key, Type string
+	// JSON holds the event's own fields, without eventId, type and occurredAt.
+	JSON string
+}
+
+// HeadersOf returns the headers of an event that the kit has returned. Of equal events, it knows the last.
+func (k *Kit) HeadersOf(e Emitted) map[string]string {
+	k.t.Helper()
+	headers, ok := k.headers.Load(e)
+	require.True(k.t, ok, "no such event was emitted")
+	return maps.Clone(headers.(message.Metadata))
+}
+
+func (k *Kit) takeEmitted() []Emitted {
+	k.t.Helper()
+	return k.describe(k.takeOutbox())
+}
+
+func (k *Kit) takeOutbox() (msgs []*message.Message) {
+	k.t.Helper()
+	type row struct {
+		headers string
+		payload []byte
+	}
+	rows, err := postgres.Select(k.t.Context(), k.DB, func(r *row) []any { return []any{&r.headers, &r.payload} },
+		`WITH taken AS (DELETE FROM outbox RETURNING *) SELECT headers, payload FROM taken ORDER BY id`)
+	require.NoError(k.t, err)
+	for _, r := range rows {
+		msgs = append(msgs, event.Unpack(r.headers, r.payload))
+	}
+	return msgs
+}
+
+func (k *Kit) describe(msgs []*message.Message) (emitted []Emitted) {
+	k.t.Helper()
+	for _, msg := range msgs {
+		envelope, err := event.Read(msg)
+		require.NoError(k.t, err)
+		var fields map[string]json.RawMessage
+		require.NoError(k.t, json.Unmarshal(msg.Payload, &fields))
+		delete(fields, "eventId")
+		delete(fields, "type")
+		delete(fields, "occurredAt")
+		own, err := json.Marshal(fields)
+		require.NoError(k.t, err)
+
+		e := Emitted{msg.Metadata[event.Topic], msg.Metadata[event.Key], envelope.Type, string(own)}
+		k.headers.Store(e, event.ForWire(msg).Metadata)
+		emitted = append(emitted, e)
+	}
+	return emitted
+}

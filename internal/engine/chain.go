@@ -1,0 +1,53 @@
+// Package engine runs handlers. Start reading at [Pipeline.middlewares], which
+// lists what happens to a message, in order. Each step has a file of its own.
+package engine
+
+import (
+	"slices"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// middlewares lists the steps between the broker and the handler, outermost first.
+func (p *Pipeline) middlewares() []message.HandlerMiddleware {
+	return slices.Concat(
+		[]message.HandlerMiddleware{
+			p.track,   // gives the message its delivery, and counts how it ends
+			p.trace,   // continues the producer's trace
+			p.park,    // stores a message that failed for good, so that it can be acked
+			p.retry,   // tries again after a failure, and waits out an outage
+			p.recover, // makes a panic a failure
+			p.decode,  // reads the event, and ignores a type that the consumer does not handle
+		},
+		p.rt.Middleware,               // the owner's, for every consumer
+		p.consumer.options.Middleware, // the owner's, for this one
+		[]message.HandlerMiddleware{
+			p.guard(), // commits the marker, the handler's writes and its events together
+		},
+	)
+}
+
+// Attach makes the router feed the pipeline from a subscriber. The router acks a
+// message when the chain returns nil, which is once it is applied, skipped or parked.
+func Attach(p *Pipeline, router *message.Router, name string, subscriber message.Subscriber) {
+	// There is no publisher, because emitted events go to the outbox.
+	handler := router.AddHandler(name, p.consumer.Topic, subscriber, "", nil, p.handle)
+	handler.AddMiddleware(p.chain...)
+}
+
+// Handle takes one message through the chain without a router. It returns nil once the
+// message is applied, skipped or parked, and an error only if the message's context ended first.
+func (p *Pipeline) Handle(msg *message.Message) error {
+	_, err := p.direct()(msg)
+	return err
+}
+
+// Replay takes a parked message through the chain, with one attempt. Success deletes its
+// dead letter in the handler's transaction, and a failure is recorded on it. force accepts
+// a message that is too old to be proved new.
+func (p *Pipeline) Replay(msg *message.Message, force bool) (Outcome, error) {
+	r := &replay{force: force, outcome: Parked}
+	msg.SetContext(withReplay(msg.Context(), r))
+	err := p.Handle(msg)
+	return r.outcome, err
+}

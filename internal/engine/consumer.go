@@ -1,0 +1,125 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/pubsub/event"
+)
+
+// Consumer is one or more handlers, with a name and a topic.
+//
+// The name scopes its markers, and names its group or queue. Under a new name
+// it would apply again everything that the broker still holds.
+type Consumer struct {
+	Name, Topic string
+
+	handlers []Handler
+	options  Options
+}
+
+// Options adjust one consumer. A zero value means the default.
+type Options struct {
+	// Timeout limits one call of the handler. Default: HANDLER_TIMEOUT.
+	Timeout time.Duration
+
+	// MaxAttempts is how often a failing handler runs before its message is parked. Default: MAX_ATTEMPTS.
+	MaxAttempts int
+
+	// Concurrency is how many handlers run at once. Default: a third of DATABASE_POOL.
+	// Whatever it says, the consumer's transactions take at most two thirds of the pool.
+	Concurrency int
+
+	// Middleware wraps each try, outermost first. It runs after the event has been
+	// decoded, and outside the transaction, so it sees duplicates too.
+	Middleware []message.HandlerMiddleware
+}
+
+// With returns the consumer with the options that o sets. Middleware is added to what it has.
+func (c Consumer) With(o Options) Consumer {
+	c.options = Options{
+		Timeout:     cmp.Or(o.Timeout, c.options.Timeout),
+		MaxAttempts: cmp.Or(o.MaxAttempts, c.options.MaxAttempts),
+		Concurrency: cmp.Or(o.Concurrency, c.options.Concurrency),
+		Middleware:  slices.Concat(c.options.Middleware, o.Middleware),
+	}
+	return c
+}
+
+// Kind is how a handler relates to its transaction.
+type Kind int
+
+// Package handlers has a constructor of the same name for each kind.
+const (
+	Plain Kind = iota
+	Batch
+	External
+	Call
+)
+
+// Handler is an owner's function, with its event type erased.
+type Handler struct {
+	Kind   Kind
+	GoType reflect.Type
+	Types  []string // the names on the wire
+	Decode func(body []byte) (Event, error)
+
+	BusinessKey func(Event) string // nil to go by the event id
+	KeyPrefix   string             // keeps the business keys of a group's handlers apart
+
+	// Ask calls the provider, for the kind Call. Its answer goes in [Delivery.Answer].
+	Ask func(context.Context, *Delivery) (any, error)
+
+	// Apply does the work, and returns what it emitted. Only the kind Batch gets more than one delivery.
+	Apply func(context.Context, []Delivery) ([]*message.Message, error)
+}
+
+// NewConsumer returns a consumer of the handlers' event types.
+func NewConsumer(name, topic string, handlers ...Handler) Consumer {
+	return Consumer{Name: name, Topic: topic, handlers: handlers}
+}
+
+// OnlyHandler returns the handler of a consumer that is not a group, for an option to change.
+func OnlyHandler(c *Consumer) *Handler { return &c.handlers[0] }
+
+func (c Consumer) handlerOf(eventType string) *Handler {
+	for i := range c.handlers {
+		if slices.Contains(c.handlers[i].Types, eventType) {
+			return &c.handlers[i]
+		}
+	}
+	return nil
+}
+
+func (c Consumer) check() error {
+	if len(c.handlers) == 0 {
+		return errors.New("make it with Plain, Batch or External, with Call, or with Group and at least one On")
+	}
+	for i, h := range c.handlers {
+		if h.Apply == nil {
+			return errors.New("make each member of a group with On or OnCall")
+		}
+		if h.GoType.Kind() != reflect.Struct {
+			return fmt.Errorf("its event must be a struct, not %s", h.GoType)
+		}
+		for _, name := range h.Types {
+			if c.handlerOf(name) != &c.handlers[i] {
+				return fmt.Errorf("two of its handlers take the type %q", name)
+			}
+		}
+	}
+	if o := c.options; o.Timeout < 0 || o.Timeout > 24*time.Hour || o.MaxAttempts < 0 || o.Concurrency < 0 {
+		return errors.New("its Timeout, MaxAttempts and Concurrency must not be negative, nor its Timeout over 24 hours")
+	}
+	if err := event.CheckName(c.Topic); err != nil {
+		return fmt.Errorf("its topic %w", err)
+	}
+	return event.CheckName(c.Name)
+}

@@ -1,0 +1,77 @@
+package engine
+
+import (
+	"context"
+	"database/sql"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/idempotency"
+	"example.com/millrace/postgres"
+	"example.com/millrace/pubsub/outbox"
+)
+
+// guard returns the idempotency middleware, or what [Runtime.Guard] puts in its place.
+func (p *Pipeline) guard() message.HandlerMiddleware {
+	guard := p.idempotency()
+	if p.rt.Guard != nil {
+		guard = p.rt.Guard(p.consumer, guard)
+	}
+	return func(handler message.HandlerFunc) message.HandlerFunc {
+		next := guard(handler)
+		return func(msg *message.Message) ([]*message.Message, error) {
+			deliveryOf(msg).outcome = Applied // unless beforeCommit finds it a duplicate
+			if timeout := p.consumer.options.Timeout; timeout != 0 {
+				msg.SetContext(postgres.WithTimeout(msg.Context(), timeout))
+			}
+			_, err := next(msg)
+			if err == nil {
+				p.rt.committed()
+			}
+			return nil, err
+		}
+	}
+}
+
+// idempotency sends each message through the form of the transaction that suits its handler.
+func (p *Pipeline) idempotency() message.HandlerMiddleware {
+	cfg := idempotency.Config{
+		DB:           p.rt.DB,
+		Consumer:     p.consumer.Name,
+		Marker:       MarkerOf,
+		Emit:         outbox.Add,
+		BeforeCommit: p.beforeCommit,
+		Admit:        p.connections.admit,
+	}
+	batchCfg := cfg
+	batchCfg.Admit = p.admitBatch
+	inBatches := idempotency.Batch(batchCfg, p.handleBatch)
+
+	return func(handler message.HandlerFunc) message.HandlerFunc {
+		alone := p.limit(idempotency.Middleware(cfg)(handler))
+		byKind := map[Kind]message.HandlerFunc{
+			Plain:    alone,
+			Batch:    inBatches(alone),
+			External: p.limit(idempotency.External(cfg)(handler)),
+			Call:     p.limit(idempotency.Call(cfg, p.callProvider)(handler)),
+		}
+		return func(msg *message.Message) ([]*message.Message, error) {
+			d := deliveryOf(msg)
+			if d.handler.Kind == Batch && d.tries > 1 {
+				return alone(msg) // A message that keeps failing would spoil one batch after another.
+			}
+			return byKind[d.handler.Kind](msg)
+		}
+	}
+}
+
+func (p *Pipeline) beforeCommit(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool) error {
+	for i, msg := range msgs {
+		d := deliveryOf(msg)
+		d.outcome = Duplicate
+		if fresh[i] {
+			d.outcome = Applied
+		}
+	}
+	return p.unpark(ctx, tx, msgs)
+}

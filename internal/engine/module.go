@@ -1,0 +1,81 @@
+package engine
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"io/fs"
+	"regexp"
+
+	"example.com/millrace/idempotency"
+	"example.com/millrace/postgres"
+	"example.com/millrace/pubsub/deadletter"
+	"example.com/millrace/pubsub/outbox"
+	"example.com/millrace/pubsub/sqlbroker"
+)
+
+// Module is one area of the service. Only its name is required.
+type Module struct {
+	// Name keeps its migrations apart from other modules'.
+	Name string
+
+	// Migrations holds goose files in a folder named migrations.
+	Migrations fs.FS
+
+	Consumers []Consumer
+	Routes    []Route
+
+	// Background runs on every replica, from when the tables are up to date until ctx ends.
+	// If it fails or panics, that is logged and it is started again. db has two connections.
+	Background func(ctx context.Context, db *sql.DB) error
+
+	// Ready is asked by /readyz, which answers 503 while it fails. ctx ends after at most two seconds.
+	Ready func(context.Context) error
+
+	settings *settings // set while the module waits for its settings
+}
+
+// Schemas lists the tables that the runtime and the modules need, in order.
+func Schemas(modules ...Module) []postgres.Schema {
+	schemas := []postgres.Schema{
+		{Name: "idempotency", Files: idempotency.Migrations},
+		outbox.Schema,
+		deadletter.Schema,
+		sqlbroker.Schema,
+	}
+	for _, m := range modules {
+		if m.Migrations != nil {
+			schemas = append(schemas, postgres.Schema{Name: "module_" + m.Name, Files: m.Migrations})
+		}
+	}
+	return schemas
+}
+
+var moduleName = regexp.MustCompile(`^[a-z][a-z0-9_]{0,39}$`)
+
+// Consumers lists the modules' consumers, or says what is wrong with them.
+func Consumers(modules ...Module) (consumers []Consumer, err error) {
+	seen := map[string]bool{}
+	moduleOf := map[string]string{}
+	for _, m := range modules {
+		if !moduleName.MatchString(m.Name) {
+			return nil, fmt.Errorf("module %q: name it with up to 40 lower-case letters, digits and underscores", m.Name)
+		}
+		if seen[m.Name] {
+			return nil, fmt.Errorf("module %q is registered twice", m.Name)
+		}
+		seen[m.Name] = true
+		for _, c := range m.Consumers {
+			if other, taken := moduleOf[c.Name]; taken {
+				return nil, fmt.Errorf("consumer %q is registered twice, in modules %s and %s: each needs a name "+
+					"of its own, or they would skip each other's messages", c.Name, other, m.Name)
+			}
+			if err := c.check(); err != nil {
+				return nil, fmt.Errorf("consumer %q in module %s: %w", c.Name, m.Name, err)
+			}
+			moduleOf[c.Name] = m.Name
+			consumers = append(consumers, c)
+		}
+	}
+	return consumers, nil
+}

@@ -1,0 +1,90 @@
+package engine
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/internal/pause"
+	"example.com/millrace/pubsub/deadletter"
+)
+
+// park stores a message that failed for good as a dead letter. It returns nil,
+// and so lets the message be acked, only once that is committed.
+func (p *Pipeline) park(next message.HandlerFunc) message.HandlerFunc {
+	return func(msg *message.Message) ([]*message.Message, error) {
+		ctx := msg.Context()
+		d := deliveryOf(msg)
+
+		// No recover stops runtime.Goexit, and the router would then neither ack nor nack.
+		returned := false
+		defer func() {
+			if !returned && p.store(ctx, d, errGoexit) == nil {
+				msg.Ack()
+			}
+		}()
+		_, err := next(msg)
+		returned = true
+
+		switch {
+		case err == nil:
+			return nil, nil
+		case ctx.Err() != nil: // The broker will deliver it again.
+			return nil, ctx.Err()
+		case d.replay == nil:
+			return nil, p.store(ctx, d, err)
+		case classify(err) == outage: // The dead letter keeps its first cause.
+			return nil, err
+		default:
+			return nil, errors.Join(err, p.store(ctx, d, err))
+		}
+	}
+}
+
+// store tries until the dead letter is written, or ctx ends.
+func (p *Pipeline) store(ctx context.Context, d *Delivery, cause error) error {
+	asItArrived := &message.Message{UUID: d.msg.UUID, Metadata: d.msg.Metadata, Payload: d.body}
+	for failures := 1; ; failures++ {
+		if err := p.connections.take(ctx); err != nil {
+			return err
+		}
+		id, err := deadletter.Park(ctx, p.rt.DB, p.consumer.Name, d.envelope.ID, asItArrived, cause, max(d.attempts, 1))
+		p.connections.free()
+		if err == nil {
+			d.outcome = Parked
+			// The cause is left out of the log, because it may quote the payload.
+			p.rt.log().Error("message parked; see dead-letters show", "consumer", p.consumer.Name, "deadLetter", id)
+			return nil
+		}
+		p.wait(d, fmt.Errorf("park a message: %w", err))
+		if !pause.Backoff(ctx, failures) {
+			return ctx.Err()
+		}
+	}
+}
+
+// unpark deletes, in the handler's transaction, the dead letters of messages that
+// have now got through, by a replay or by a redelivery.
+//
+// Most consumers have no dead letters. Once a query has shown that, the messages
+// that had arrived by then cannot have one, and they skip the query.
+func (p *Pipeline) unpark(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error {
+	var digests [][]byte
+	for _, msg := range msgs {
+		if d := deliveryOf(msg); d.number > p.neverParked.Load() {
+			digests = append(digests, deadletter.Digest(d.envelope.ID, d.body))
+		}
+	}
+	if len(digests) == 0 {
+		return nil
+	}
+	arrived := p.arrivals.Load()
+	hasLetters, err := deadletter.Release(ctx, tx, p.consumer.Name, digests)
+	if err == nil && !hasLetters {
+		p.neverParked.Store(arrived)
+	}
+	return err
+}

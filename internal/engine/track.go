@@ -1,0 +1,85 @@
+package engine
+
+import (
+	"context"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"go.opentelemetry.io/otel/trace"
+
+	"example.com/millrace/idempotency"
+	"example.com/millrace/pubsub/event"
+)
+
+// track starts a message's delivery, and reports its outcome when it has one.
+func (p *Pipeline) track(next message.HandlerFunc) message.HandlerFunc {
+	return func(msg *message.Message) ([]*message.Message, error) {
+		ctx := msg.Context()
+		d := &Delivery{number: p.arrivals.Add(1), msg: msg, body: msg.Payload}
+		d.replay, _ = ctx.Value(replayKey{}).(*replay)
+		msg.SetContext(context.WithValue(ctx, deliveryKey{}, d))
+		defer p.endWait(d)
+
+		if _, err := next(msg); err != nil {
+			return nil, err
+		}
+		p.observe(d.outcome, d)
+		if d.replay != nil {
+			d.replay.outcome = d.outcome
+		}
+		return nil, nil
+	}
+}
+
+func (p *Pipeline) observe(outcome Outcome, d *Delivery) {
+	if p.rt.Observe != nil {
+		p.rt.Observe(p.consumer.Name, outcome, d.took)
+	}
+}
+
+// Delivery is what the chain has learned about a message. It travels in the message's context.
+type Delivery struct {
+	// These are set by track and trace.
+	number int64
+	msg    *message.Message
+	body   []byte  // as it arrived, whatever a middleware makes of it
+	replay *replay // nil unless an operator asked for this
+	span   trace.SpanContext
+
+	// These are set by decode.
+	Event    Event
+	envelope event.Envelope
+	handler  *Handler
+	marker   idempotency.Marker
+	seed     string // the same whenever this work is repeated
+
+	// These change with each try.
+	tries    int // all of them
+	attempts int // those that failed by the message's own fault
+	took     time.Duration
+	waiting  bool // it has met an outage
+	outcome  Outcome
+	// Answer is what the provider said, for the handler that records it.
+	Answer any
+}
+
+type deliveryKey struct{}
+
+func deliveryOf(msg *message.Message) *Delivery {
+	return msg.Context().Value(deliveryKey{}).(*Delivery)
+}
+
+// MarkerOf returns the marker of a message that has been decoded.
+func MarkerOf(msg *message.Message) idempotency.Marker { return deliveryOf(msg).marker }
+
+// replay is an operator's request to run a parked message again.
+type replay struct {
+	force   bool
+	outcome Outcome
+}
+
+type replayKey struct{}
+
+func withReplay(ctx context.Context, r *replay) context.Context {
+	return context.WithValue(ctx, replayKey{}, r)
+}
