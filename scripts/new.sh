@@ -49,7 +49,7 @@ mkdir "$work/service"
     rm -r app/demo app/sample*_test.go handlers/orders handlers/payments docs/{duplicates,performance,sample,tutorial}.md docs/*.png
     cp -R scripts/_new/bare/. .
   fi
-  rm -r scripts/_new scripts/new.sh scripts/new_test.sh
+  rm -r examples scripts/_new scripts/{new,update}.sh scripts/{new,update,released}_test.sh
 
   find . -type f ! -name '*.png' ! -name go.sum | while read -r file; do
     sed -E -e "\\,(#|//|<!--) ($drop)( -->)?\$,d" -e 's, (#|//|<!--) sample( -->)?$,,' \
@@ -59,6 +59,8 @@ mkdir "$work/service"
   done
   go fmt ./... >/dev/null
   go mod tidy
+  printf '# This says where the service came from, for scripts/update.sh in the template.\ncommit=%s\nbare=%s\n' \
+    "$(git -C "$template" rev-parse HEAD 2>/dev/null || echo unknown)" "${bare:-no}" >.template
 
   git init -q
   git symbolic-ref HEAD refs/heads/main

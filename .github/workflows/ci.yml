@@ -19,6 +19,7 @@ jobs:
       TEST_BROWSER: google-chrome
     steps:
       - uses: actions/checkout@v5
+        with: { fetch-depth: 0 } # template
       - uses: actions/setup-go@v6
         with:
           go-version-file: go.mod

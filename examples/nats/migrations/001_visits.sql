@@ -1,0 +1,6 @@
+-- +goose Up
+CREATE TABLE visits (
+    id   bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    page text NOT NULL,
+    n    integer NOT NULL
+);
