@@ -6,7 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
+	"example.com/millrace/internal/pause"
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -48,7 +50,7 @@ func takeSurvey(ctx context.Context, client *kgo.Client, topic, group string) (s
 		return survey{}, err
 	}
 	admin := kadm.NewClient(client)
-	committed, err := admin.FetchOffsets(ctx, group)
+	committed, err := fetchOffsets(ctx, admin, group)
 	if err != nil && !errors.Is(err, kerr.GroupIDNotFound) { // A group that has yet to start is not found.
 		return survey{}, fmt.Errorf("the group %s: %w", group, err)
 	}
@@ -78,6 +80,18 @@ func takeSurvey(ctx context.Context, client *kgo.Client, topic, group string) (s
 		s.partitions[partition.Partition] = p
 	}
 	return s, nil
+}
+
+// fetchOffsets waits a little for a coordinator. A new cluster has none until it has made its topic of offsets.
+func fetchOffsets(ctx context.Context, admin *kadm.Client, group string) (kadm.OffsetResponses, error) {
+	for deadline := time.Now().Add(patience); ; {
+		offsets, err := admin.FetchOffsets(ctx, group)
+		starting := errors.Is(err, kerr.CoordinatorNotAvailable) || errors.Is(err, kerr.CoordinatorLoadInProgress) ||
+			errors.Is(err, kerr.NotCoordinator)
+		if !starting || time.Now().After(deadline) || !pause.For(ctx, 100*time.Millisecond) {
+			return offsets, err
+		}
+	}
 }
 
 func (c *cluster) Backlog(ctx context.Context, topic, group string) (int64, error) {
