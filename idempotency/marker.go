@@ -34,6 +34,9 @@ type Marker struct {
 	Forever bool
 	// Force accepts a message that would be ErrTooOld.
 	Force bool
+	// Former, if set, is the marker that an earlier version of the consumer made of
+	// this message, under another id. It needs the second migration.
+	Former *Marker
 }
 
 // Claim inserts markers and reports which were not there yet. Of two copies in
@@ -55,11 +58,18 @@ func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) 
 	for i, m := range markers {
 		id := StoredID(m.ID)
 		_, fresh[i] = inserted[id]
-		if fresh[i] {
-			delete(inserted, id)
-			news = append(news, m)
-		} else {
+		if !fresh[i] {
 			copies = append(copies, m)
+			continue
+		}
+		delete(inserted, id)
+		if m.Former != nil {
+			if fresh[i], err = claimFormer(ctx, tx, consumer, *m.Former); err != nil {
+				return nil, fmt.Errorf("insert the former marker: %w", err)
+			}
+		}
+		if fresh[i] {
+			news = append(news, m)
 		}
 	}
 	if err := checkCopies(ctx, tx, consumer, copies); err != nil {
