@@ -49,7 +49,7 @@ type cli struct {
 	Serve       serveCmd       `cmd:"" help:"Migrate, then run the service."`
 	Migrate     migrateCmd     `cmd:"" help:"Bring the tables up to date."`
 	Check       checkCmd       `cmd:"" help:"Try the database and broker settings, and say what is wrong."`
-	Publish     publishCmd     `cmd:"" help:"Send events from JSON Lines."`
+	Publish     publishCmd     `cmd:"" help:"Send events from JSON."`
 	Status      statusCmd      `cmd:"" help:"Show each consumer's rate and backlog, and the outbox."`
 	Lookup      lookupCmd      `cmd:"" help:"Show who processed or parked an id, and when."`
 	DeadLetters deadLettersCmd `cmd:"" help:"Work with parked messages."`

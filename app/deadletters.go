@@ -60,16 +60,21 @@ func (cmd showCmd) Run(ctx context.Context, c *cli) error {
 		if err != nil {
 			return err
 		}
+		decoded := o.Decode(ctx, l, msg)
 		return show(cmd.Format, struct {
 			deadletter.Letter
-			Headers message.Metadata `json:"headers"`
-			Body    string           `json:"body"`
-			Exact   []byte           `json:"bodyBase64"` // body cannot hold what is not UTF-8
-		}{l, msg.Metadata, string(msg.Payload), msg.Payload}, func(w io.Writer) {
+			Headers message.Metadata    `json:"headers"`
+			Body    string              `json:"body"`
+			Exact   []byte              `json:"bodyBase64"` // body cannot hold what is not UTF-8
+			Decoded *admin.DecodedEvent `json:"decoded,omitempty"`
+		}{l, msg.Metadata, string(msg.Payload), msg.Payload, decoded}, func(w io.Writer) {
 			fmt.Fprintf(w, "consumer\t%s\nevent id\t%s\ncause\t%s\nparked\t%s\nattempts\t%d\ntimes parked\t%d\n", admin.Printable(l.Consumer),
 				admin.Printable(l.MessageID), admin.Printable(l.Reason), l.ParkedAt.UTC().Format(time.RFC3339), l.Attempts, l.Times)
 			for _, name := range slices.Sorted(maps.Keys(msg.Metadata)) {
 				fmt.Fprintf(w, "%s\t%s\n", admin.Printable(name), admin.Printable(msg.Metadata[name]))
+			}
+			if decoded != nil {
+				fmt.Fprintf(w, "decoded\t%s %s\n", admin.Printable(decoded.Type), admin.Printable(string(decoded.Data)))
 			}
 			fmt.Fprintf(w, "\n%s\n", admin.Printable(string(msg.Payload)))
 		})

@@ -1,136 +1,182 @@
 package app
 
 import (
-	"bufio"
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
+	"maps"
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"example.com/millrace/app/service"
+	"example.com/millrace/handlers"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 )
 
-// maxInput bounds what publish holds in memory: it checks every line before it sends one.
-const maxInput = 256 << 20
-
 type publishCmd struct {
-	Topic    string `arg:"" help:"The topic, without TOPIC_PREFIX."`
-	File     string `arg:"" optional:"" help:"One JSON event per line; standard input if absent or -."`
-	KeyField string `placeholder:"NAME" help:"The field that holds the ordering key; without it the events have no order."`
+	Topic    string            `arg:"" help:"The topic, without TOPIC_PREFIX."`
+	File     string            `arg:"" optional:"" help:"JSON objects, or an array of them; standard input if absent or -."`
+	KeyField string            `placeholder:"NAME" help:"The field that holds the ordering key; without it the events have no order."`
+	Header   map[string]string `short:"H" mapsep:"none" placeholder:"NAME=VALUE" help:"A header for every message. Repeat it for more."`
+	Format   string            `placeholder:"NAME" help:"Write flat events in this format; default: the topic's."`
 }
 
 func (p publishCmd) Run(ctx context.Context, c *cli) error {
-	if err := event.CheckName(p.Topic); err != nil {
-		return fmt.Errorf("the topic %w", err)
+	if err := cmp.Or(event.CheckTopic(p.Topic), event.CheckHeaders(p.Header)); err != nil {
+		return err
 	}
 	if c.Settings.BrokerURL == "" {
 		return service.ErrNoBroker
 	}
-	input := os.Stdin
-	if p.File != "" && p.File != "-" {
-		var err error
-		if input, err = os.Open(p.File); err != nil {
-			return err
-		}
-		defer input.Close()
-	}
-	defer context.AfterFunc(ctx, func() { input.Close() })()
-	msgs, err := readEvents(input, p.KeyField)
-	if err != nil {
-		return fmt.Errorf("%w; nothing was sent", err)
+	if p.Format != "" {
+		c.Settings.TopicFormats = append(c.Settings.TopicFormats, p.Topic+"="+p.Format)
 	}
 	return c.with(func(s *service.Service) error {
-		broker := s.Brokers[0]
-		if broker.String() == "sql://" {
-			if err := s.Migrate(ctx); err != nil {
-				return err
+		consumed := slices.ContainsFunc(s.Operator.Consumers, func(c handlers.Consumer) bool { return c.Topic == p.Topic })
+		if _, named := s.Runtime.Formats[p.Topic]; !named && !consumed {
+			if err := event.CheckName(p.Topic); err != nil {
+				return fmt.Errorf("the topic %w, or give --format", err)
 			}
 		}
-		for _, consumer := range s.Operator.Consumers { // so that it works before the first serve
-			if consumer.Topic == p.Topic {
-				if err := broker.Declare(ctx, p.Topic, s.Group(consumer)); err != nil {
-					return fmt.Errorf("BROKER_URL: %w", err)
-				}
-			}
+		msgs, err := p.messages(ctx, s)
+		if err != nil {
+			return fmt.Errorf("%w; nothing was sent", err)
 		}
-		sent := 0
-		for chunk := range slices.Chunk(msgs, backend.MaxSend/10) {
-			if err := cmp.Or(broker.Send(ctx, p.Topic, chunk)...); err != nil {
-				return fmt.Errorf("stopped after %d of %d events: %w; it is safe to send them all again, though some may then be out of order", sent, len(msgs), err)
-			}
-			sent += len(chunk)
+		if err := p.send(ctx, s, msgs); err != nil {
+			return err
 		}
-		fmt.Printf("Sent %d to %s.\n", sent, c.Settings.TopicPrefix+p.Topic)
+		fmt.Printf("Sent %d to %s.\n", len(msgs), c.Settings.TopicPrefix+p.Topic)
 		return nil
 	})
 }
 
-func readEvents(input io.Reader, keyField string) (msgs []*message.Message, err error) {
-	lines := bufio.NewScanner(transform.NewReader(input, unicode.BOMOverride(transform.Nop)))
-	lines.Buffer(nil, 2*event.MaxSize)
-	number, size := 1, 0
-	for ; lines.Scan(); number++ {
-		if size += len(lines.Bytes()); size > maxInput {
-			return nil, fmt.Errorf("line %d: the input is larger than %d MiB: split it", number, maxInput>>20)
-		}
-		line := bytes.TrimSpace(lines.Bytes())
-		if len(line) == 0 {
-			continue
-		}
-		msg, err := readEvent(bytes.Clone(line), keyField)
-		if err != nil {
-			return nil, fmt.Errorf("line %d: %w", number, err)
-		}
-		msgs = append(msgs, msg)
-	}
-	if errors.Is(lines.Err(), bufio.ErrTooLong) {
-		return nil, fmt.Errorf("line %d: the event is larger than %d bytes", number, event.MaxSize)
-	}
-	return msgs, lines.Err()
-}
-
-func readEvent(line []byte, keyField string) (*message.Message, error) {
-	msg := message.NewMessage("", line)
-	envelope, err := event.Read(msg)
-	if err != nil && !json.Valid(line) || line[0] == '[' {
-		return nil, fmt.Errorf("%w (write one whole JSON object per line, in UTF-8)", err)
-	} else if err != nil {
-		return nil, err
-	}
-	if msg.UUID = envelope.ID; msg.UUID == "" {
-		return nil, errors.New(`the event has no "eventId"`)
-	}
-	if keyField != "" {
-		var fields map[string]json.RawMessage
-		if err := event.Decode(line, &fields); err != nil {
+// messages checks every event before one is sent.
+func (p publishCmd) messages(ctx context.Context, s *service.Service) (msgs []*message.Message, err error) {
+	input := os.Stdin
+	if p.File != "" && p.File != "-" {
+		if input, err = os.Open(p.File); err != nil {
 			return nil, err
 		}
-		value, exact := fields[keyField]
-		for name := range fields {
-			if !exact && strings.EqualFold(name, keyField) {
-				value = fields[name]
-			}
+		defer input.Close()
+	}
+	defer context.AfterFunc(ctx, func() { input.Close() })()
+	err = eachObject(input, func(object []byte) error {
+		msg, err := p.message(ctx, s, object)
+		msgs = append(msgs, msg)
+		return err
+	})
+	return msgs, err
+}
+
+// message sends an object that is in the topic's format as it is, and writes a flat event in that format.
+func (p publishCmd) message(ctx context.Context, s *service.Service, object []byte) (*message.Message, error) {
+	msg := message.NewMessage("", object)
+	maps.Copy(msg.Metadata, p.Header)
+	topicFormat := s.Runtime.Formats[p.Topic]
+	e, err := topicFormat.Decode(ctx, msg, event.Everything)
+	convert := false
+	if err != nil || e.ID == "" {
+		if flat, flatErr := event.Flat.Decode(ctx, msg, nil); flatErr == nil && topicFormat.Write != nil {
+			e, err, convert = flat, nil, true
 		}
-		var key string
-		if json.Unmarshal(value, &key) != nil && json.Unmarshal(value, new(json.Number)) == nil {
-			key = string(value)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if e.ID == "" {
+		return nil, errors.New(`the event has no "eventId"`)
+	}
+	if e.Flat {
+		msg.UUID = e.ID
+	}
+	if p.KeyField != "" {
+		if msg.Metadata[event.Key], err = keyIn(e.Data, p.KeyField); err != nil {
+			return nil, err
 		}
-		if key == "" {
-			return nil, fmt.Errorf("the key field %q is missing, or not a string or number", keyField)
+	}
+	if convert {
+		if err := p.convert(ctx, s, e, msg); err != nil {
+			return nil, err
 		}
-		msg.Metadata[event.Key] = key
 	}
 	return msg, event.CheckLimits(msg)
+}
+
+func (p publishCmd) convert(ctx context.Context, s *service.Service, flat event.Decoded, msg *message.Message) error {
+	var fields map[string]json.RawMessage
+	if err := event.Decode(flat.Data, &fields); err != nil {
+		return err
+	}
+	maps.DeleteFunc(fields, func(name string, _ json.RawMessage) bool {
+		return slices.Contains([]string{"eventid", "type", "occurredat"}, strings.ToLower(name))
+	})
+	data, err := json.Marshal(fields)
+	if err != nil {
+		return err
+	}
+	e := event.Outgoing{Envelope: flat.Envelope, Data: data, Service: s.Runtime.Service, Topic: p.Topic}
+	if e.OccurredAt.IsZero() {
+		e.OccurredAt = time.Now()
+	}
+	topicFormat := s.Runtime.Formats[p.Topic]
+	if err = topicFormat.Encode(e, msg); !errors.Is(err, event.ErrUnprepared) {
+		return err
+	}
+	if err := topicFormat.Prepare(ctx, p.Topic); err != nil {
+		return err
+	}
+	return topicFormat.Encode(e, msg)
+}
+
+func keyIn(data []byte, field string) (key string, err error) {
+	var fields map[string]json.RawMessage
+	if err := event.Decode(data, &fields); err != nil {
+		return "", err
+	}
+	value, exact := fields[field]
+	for name := range fields {
+		if !exact && strings.EqualFold(name, field) {
+			value = fields[name]
+		}
+	}
+	if json.Unmarshal(value, &key) != nil && json.Unmarshal(value, new(json.Number)) == nil {
+		key = string(value)
+	}
+	if key == "" {
+		return "", fmt.Errorf("the key field %q is missing, or not a string or number", field)
+	}
+	return key, nil
+}
+
+// send makes the tables and queues first, so that it works before the first serve.
+func (p publishCmd) send(ctx context.Context, s *service.Service, msgs []*message.Message) error {
+	broker := s.Brokers[0]
+	if broker.String() == "sql://" {
+		if err := s.Migrate(ctx); err != nil {
+			return err
+		}
+	}
+	for _, consumer := range s.Operator.Consumers {
+		if consumer.Topic == p.Topic {
+			if err := broker.Declare(ctx, p.Topic, s.Group(consumer)); err != nil {
+				return fmt.Errorf("BROKER_URL: %w", err)
+			}
+		}
+	}
+	sent := 0
+	for chunk := range slices.Chunk(msgs, backend.MaxSend/10) {
+		if err := cmp.Or(broker.Send(ctx, p.Topic, chunk)...); err != nil {
+			return fmt.Errorf("stopped after %d of %d events: %w; "+
+				"it is safe to send them all again, though some may then be out of order", sent, len(msgs), err)
+		}
+		sent += len(chunk)
+	}
+	return nil
 }

@@ -39,6 +39,13 @@ func TestBesideAReleasedReplica(t *testing.T) {
 		_, firstAnswer := call(t, "POST", old.url+"/orders", "key", order)
 		released.run(`{"eventId":"more","type":"WalletCredited","walletId":"full","amount":5}`, "publish", "wallets")
 		checkOut(released, 100)
+		// It takes the id from this CloudEvent's data, where the current program takes it from the headers.
+		cloudEvent := func(id string) {
+			current.run(`{"eventId":"about `+id+`","walletId":"w1","amount":7}`, "publish", "wallets", "--key-field", "walletId",
+				"-H", "ce_id="+id, "-H", "ce_source=/a", "-H", "ce_type=WalletCredited")
+		}
+		cloudEvent("first")
+		testenv.AwaitValue(t, db, true, `SELECT EXISTS (SELECT FROM processed_messages WHERE message_id = 'about first')`)
 		testenv.AwaitValue(t, db, 1, `SELECT count(*) FROM dead_letters`)
 
 		// Each round sends every earlier checkout again. The released program restarts on the migrated tables.
@@ -47,7 +54,11 @@ func TestBesideAReleasedReplica(t *testing.T) {
 		_, err := old.stop(syscall.SIGTERM)
 		require.NoError(t, err)
 		checkOut(released, 300)
+		cloudEvent("first")
+		cloudEvent("second")
+		testenv.AwaitValue(t, db, 2, `SELECT count(*) FROM processed_messages WHERE message_id LIKE '/a#%'`)
 		released.serve()
+		cloudEvent("second")
 		checkOut(current, 400)
 
 		status, answer := call(t, "POST", running.url+"/orders", "key", order)
@@ -56,7 +67,7 @@ func TestBesideAReleasedReplica(t *testing.T) {
 		testenv.Exec(t, db, `UPDATE wallets SET balance = 0 WHERE id = 'full'`)
 		assert.Contains(t, current.run("", "dead-letters", "replay", "--consumer", "payments.credit"), "applied")
 		current.awaitDrained("orders|payments")
-		assert.Equal(t, "401 orders, 401 charges, 9604 left, 0 parked", testenv.Value[string](t, db, `
+		assert.Equal(t, "401 orders, 401 charges, 9618 left, 0 parked", testenv.Value[string](t, db, `
 			SELECT format('%s orders, %s charges, %s left, %s parked', count(*), (SELECT count(*) FROM payments),
 				(SELECT sum(balance) FROM wallets), (SELECT count(*) FROM dead_letters)) FROM orders`))
 	})

@@ -50,18 +50,21 @@ func (cmd statusCmd) Run(ctx context.Context, c *cli) error {
 			for _, broker := range status.Brokers {
 				fmt.Fprint(w, "\tBACKLOG ", broker)
 			}
-			fmt.Fprintln(w, "\tDEAD LETTERS\tPER SECOND\tAPPLIED\tDUPLICATES\tRETRIES")
+			fmt.Fprintln(w, "\tDEAD LETTERS\tPER SECOND\tAPPLIED\tDUPLICATES\tRETRIES\tIGNORED")
 			for _, c := range status.Consumers {
 				fmt.Fprint(w, admin.Printable(c.Name))
 				for _, backlog := range c.Backlogs {
 					fmt.Fprint(w, "\t", backlog)
 				}
-				fmt.Fprintf(w, "\t%d\t%.1f\t%d\t%d\t%d\n", c.DeadLetters, c.PerSecond, c.Applied, c.Duplicates, c.Retries)
+				fmt.Fprintf(w, "\t%d\t%.1f\t%d\t%d\t%d\t%d\n", c.DeadLetters, c.PerSecond, c.Applied, c.Duplicates, c.Retries, c.Ignored)
 			}
 			fmt.Fprint(w, "\nThe rate is over the last minute, and the counts after it over the last hour.\n")
 			for _, c := range status.Consumers {
 				if c.Problem != "" {
 					fmt.Fprintf(w, "Problem, %s: %s\n", c.Name, admin.Printable(c.Problem))
+				}
+				if len(c.IgnoredTypes) > 0 {
+					fmt.Fprintf(w, "Ignored by %s: %s\n", c.Name, c.IgnoredTypes)
 				}
 				if c.Lost > 0 {
 					fmt.Fprintf(w, "Lost on the broker, %s: at least %d in the last hour. The log says which.\n", c.Name, c.Lost)
@@ -101,6 +104,9 @@ func (cmd lookupCmd) Run(ctx context.Context, c *cli) error {
 			}
 			for _, l := range found.Parked {
 				fmt.Fprintf(w, "parked\t%s\t%s\tdead letter %d: %s\n", admin.Printable(l.Consumer), l.ParkedAt.UTC().Format(time.RFC3339), l.ID, admin.Printable(l.Reason))
+				if e := found.Decoded[l.ID]; e != nil {
+					fmt.Fprintf(w, "\t\t\t%s %.500s\n", admin.Printable(e.Type), admin.Printable(string(e.Data)))
+				}
 			}
 			if len(found.Processed) == 0 {
 				fmt.Fprintln(w, "No consumer has a marker for it. It has not been applied, its marker was pruned, or its consumer goes by a business key.")

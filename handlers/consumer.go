@@ -8,6 +8,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/internal/engine"
+	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -17,9 +18,12 @@ import (
 // it would apply again everything that the broker still holds.
 type Consumer = engine.Consumer
 
-// Options adjust one consumer: its Timeout, MaxAttempts, Concurrency and Middleware.
+// Options adjust one consumer: such as its Timeout, MaxAttempts, Concurrency and Middleware.
 // A zero value means the service's default.
 type Options = engine.Options
+
+// Binding is an option for RabbitMQ: the Keys or Headers to bind with on someone else's exchange, or their Queue.
+type Binding = backend.Binding
 
 // Plain handles one event in one transaction. Start with this kind.
 func Plain[E Event](name, topic string, handle func(context.Context, *Tx, E) error, options ...Option[E]) Consumer {
@@ -99,6 +103,15 @@ type Option[E Event] func(*Consumer)
 func KeyedBy[E Event](key func(E) string) Option[E] {
 	return func(c *Consumer) {
 		engine.OnlyHandler(c).BusinessKey = func(e Event) string { return key(e.(E)) }
+	}
+}
+
+// OrderedBy takes the ordering key from the event, for a producer that sends no key, or the same one
+// for all. Events of one key are then handled one at a time, as the broker delivers them. That is
+// their order within a queue or a partition. Between Kafka's partitions there is none to keep.
+func OrderedBy[E Event](key func(E) string) Option[E] {
+	return func(c *Consumer) {
+		engine.OnlyHandler(c).OrderingKey = func(e Event) string { return key(e.(E)) }
 	}
 }
 

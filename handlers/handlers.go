@@ -23,7 +23,7 @@ import (
 type Event = engine.Event
 
 // Module is one area of the service: a Name, and optionally Migrations, Consumers,
-// Routes, Background work and a Ready check.
+// Routes, TopicFormats, Formats of its own, Background work and a Ready check.
 type Module = engine.Module
 
 // WithSettings returns a module that has settings of its own. Each field of S becomes a flag,

@@ -32,15 +32,12 @@ func (tx *Tx) Emit(topic, key string, e Event) error {
 	return tx.EmitWith(topic, key, e, EmitOptions{})
 }
 
-// EmitOptions adjust one emitted event.
-type EmitOptions struct {
-	// Headers are sent with the event. They may replace the correlation_id that it would inherit.
-	Headers map[string]string
-}
+// EmitOptions give one emitted event Headers, or a RoutingKey on RabbitMQ.
+type EmitOptions = engine.EmitOptions
 
 // EmitWith is [Tx.Emit] with options.
 func (tx *Tx) EmitWith(topic, key string, e Event, o EmitOptions) error {
-	return tx.emitter.Emit(topic, key, e, o.Headers)
+	return tx.emitter.Emit(topic, key, e, o)
 }
 
 // NewID returns prefix and 26 letters and digits. Each call gives another id, but
@@ -75,7 +72,7 @@ func (tx *BatchTx) Emit(i int, topic, key string, e Event) error {
 
 // EmitWith is [Tx.EmitWith] for the batch's event i.
 func (tx *BatchTx) EmitWith(i int, topic, key string, e Event, o EmitOptions) error {
-	return tx.emitters[i].Emit(topic, key, e, o.Headers)
+	return tx.emitters[i].Emit(topic, key, e, o)
 }
 
 // NewID is [Tx.NewID] for the batch's event i.

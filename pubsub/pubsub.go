@@ -94,6 +94,13 @@ func (l logged) Lost(group string, messages int64, cause string) {
 // String returns the scheme and hosts, without credentials.
 func (b *Broker) String() string { return b.name }
 
+// Bind sets how a group is fed, on a broker that has bindings. Call it before the group is used.
+func (b *Broker) Bind(group string, binding backend.Binding) {
+	if bindable, ok := b.backend.(backend.Bindable); ok {
+		bindable.Bind(group, binding)
+	}
+}
+
 // Declare creates the topic and, unless group is empty, the group's queue, if they are missing.
 func (b *Broker) Declare(ctx context.Context, topic, group string) error {
 	return b.backend.Declare(ctx, b.prefix+topic, group)

@@ -74,6 +74,7 @@ func number(text string) int64 {
 var notices = map[string]string{
 	"applied":   "Replayed: the event was applied.",
 	"duplicate": "Replayed: the event had been applied already, so nothing changed.",
+	"ignored":   "Replayed: the message holds no event, so nothing changed.",
 	"discarded": "Discarded.",
 }
 
@@ -123,7 +124,9 @@ func (o *Operator) showLetter(w http.ResponseWriter, r *http.Request, status int
 		Headers       message.Metadata
 		Body, Failure string
 		Size          int
-	}{letter, msg.Metadata, string(msg.Payload[:min(len(msg.Payload), maxShown)]), failure, len(msg.Payload)})
+		Decoded       *DecodedEvent
+	}{letter, msg.Metadata, string(msg.Payload[:min(len(msg.Payload), maxShown)]), failure, len(msg.Payload),
+		o.Decode(r.Context(), letter, msg)})
 	return nil
 }
 

@@ -21,6 +21,7 @@ type Metrics struct {
 
 	mu      sync.Mutex
 	unsaved map[tally]int64
+	ignored map[string][]string // unsaved types, by consumer
 }
 
 type tally struct {
@@ -33,6 +34,7 @@ func NewMetrics(o *Operator) *Metrics {
 	m := &Metrics{
 		registry: prometheus.NewRegistry(),
 		unsaved:  map[tally]int64{},
+		ignored:  map[string][]string{},
 		messages: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "millrace_messages_total", Help: "Messages and tries by outcome.",
 		}, []string{"consumer", "outcome"}),
@@ -77,7 +79,10 @@ func (m *Metrics) Lose(consumer string, messages int64) {
 func (m *Metrics) Run(ctx context.Context, db *sql.DB) {
 	for more := true; more; {
 		more = pause.For(ctx, time.Second)
-		m.save(context.WithoutCancel(ctx), db)
+		saving, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
+		m.saveIgnored(saving, db)
+		m.save(saving, db)
+		cancel()
 	}
 }
 
@@ -93,8 +98,6 @@ func (m *Metrics) save(ctx context.Context, db *sql.DB) {
 	if len(counts) == 0 {
 		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
-	defer cancel()
 	// An outage leaves a gap here. Prometheus has the full counts.
 	_, _ = db.ExecContext(ctx, `
 		WITH old AS (DELETE FROM consumer_activity WHERE at < now() - interval '1 hour')

@@ -3,20 +3,24 @@
 package admin
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"database/sql"
 	"embed"
+	"encoding/json"
 	"fmt"
 	"slices"
 	"time"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/engine"
 	"example.com/millrace/internal/health"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/deadletter"
+	"github.com/ThreeDotsLabs/watermill/message"
 )
 
 //go:embed migrations
@@ -48,6 +52,9 @@ type Lookup struct {
 	ID        string              `json:"id"`
 	Processed []Processed         `json:"processed"`
 	Parked    []deadletter.Letter `json:"parked"`
+
+	// Decoded holds the parked messages that are not flat events, by their letter's id.
+	Decoded map[int64]*DecodedEvent `json:"decoded,omitempty"`
 }
 
 // Processed is a marker.
@@ -65,7 +72,43 @@ func (o *Operator) Lookup(ctx context.Context, id string) (found Lookup, err err
 	if err == nil && id != "" {
 		found.Parked, err = deadletter.List(ctx, o.db(), deadletter.Filter{MessageID: id, Limit: 100})
 	}
+	found.Decoded = map[int64]*DecodedEvent{}
+	for _, l := range found.Parked {
+		if _, msg, err := deadletter.Get(ctx, o.db(), l.ID); err == nil { // It may have been replayed meanwhile.
+			if e := o.Decode(ctx, l, msg); e != nil {
+				found.Decoded[l.ID] = e
+			}
+		}
+	}
 	return found, err
+}
+
+// DecodedEvent is a parked message as its topic's format reads it.
+type DecodedEvent struct {
+	ID   string          `json:"id"`
+	Type string          `json:"type"`
+	Data json.RawMessage `json:"data"`
+}
+
+// Decode returns nil for a message that cannot be read, or whose body is the event as it is.
+func (o *Operator) Decode(ctx context.Context, l deadletter.Letter, msg *message.Message) *DecodedEvent {
+	c, _ := o.consumer(l.Consumer)
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	d, err := o.Runtime.Formats[c.Topic].Decode(ctx, msg, engine.HandledBy(c))
+	var data bytes.Buffer
+	if err != nil || json.Compact(&data, d.Data) != nil || d.Flat && bytes.Equal(d.Data, msg.Payload) {
+		return nil
+	}
+	return &DecodedEvent{d.ID, d.Type, data.Bytes()}
+}
+
+func (o *Operator) consumer(name string) (c handlers.Consumer, registered bool) {
+	i := slices.IndexFunc(o.Consumers, func(c handlers.Consumer) bool { return c.Name == name })
+	if i < 0 {
+		return c, false
+	}
+	return o.Consumers[i], true
 }
 
 // Replay runs a dead letter through the consumer that parked it, in this process.
@@ -74,10 +117,10 @@ func (o *Operator) Replay(ctx context.Context, id int64, force bool) (handlers.O
 	if err != nil {
 		return "", err
 	}
-	i := slices.IndexFunc(o.Consumers, func(c handlers.Consumer) bool { return c.Name == letter.Consumer })
-	if i < 0 {
+	c, registered := o.consumer(letter.Consumer)
+	if !registered {
 		return handlers.Parked, fmt.Errorf("the consumer %s is not registered; run this with the service's settings", letter.Consumer)
 	}
 	msg.SetContext(ctx)
-	return o.Runtime.Pipeline(o.Consumers[i]).Replay(msg, force)
+	return engine.ReplayLetter(o.Runtime.Pipeline(c), msg, []byte(letter.Digest), force)
 }

@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"time"
 
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/outbox"
+	"github.com/lib/pq"
 )
 
 // Status is the state of the whole service.
@@ -30,10 +32,19 @@ type ConsumerStatus struct {
 	DeadLetters int64     `json:"deadLetters"` // now
 	Backlogs    []Backlog `json:"backlogs"`    // now, in the order of Status.Brokers
 
+	// Ignored counts the events of types that the consumer does not handle. IgnoredTypes has up to 20 of those types.
+	Ignored      int64    `json:"ignored"`
+	IgnoredTypes TypeList `json:"ignoredTypes"`
+
 	// Problem is why the consumer is not making progress now, or empty.
 	Problem      string     `json:"problem"`
 	ProblemSince *time.Time `json:"problemSince,omitempty"`
 }
+
+// TypeList holds event types as their producers wrote them.
+type TypeList []string
+
+func (l TypeList) String() string { return Printable(strings.Join(l, ", ")) }
 
 // Backlog is what waits on one broker. Messages is null if the broker could not say.
 type Backlog struct {
@@ -57,10 +68,13 @@ func (o *Operator) Status(ctx context.Context) (s Status, err error) {
 	}
 	// Dead letters of a consumer that is no longer registered get a row too.
 	s.Consumers, err = postgres.Select(ctx, o.db(), func(c *ConsumerStatus) []any {
-		return []any{&c.Name, &c.Topic, &c.PerSecond, &c.Applied, &c.Duplicates, &c.Retries, &c.Lost, &c.DeadLetters}
+		return []any{&c.Name, &c.Topic, &c.PerSecond, &c.Applied, &c.Duplicates, &c.Retries, &c.Lost, &c.DeadLetters,
+			&c.Ignored, (*pq.StringArray)(&c.IgnoredTypes)}
 	}, `
 		SELECT consumer, coalesce(topic, ''), coalesce(recent, 0) / 60.0, coalesce(applied, 0), coalesce(duplicates, 0),
-		       coalesce(retries, 0), coalesce(lost, 0), coalesce(parked, 0)
+		       coalesce(retries, 0), coalesce(lost, 0), coalesce(parked, 0), coalesce(ignored, 0),
+		       ARRAY(SELECT type FROM consumer_ignored
+		             WHERE consumer = c.consumer AND seen_at > now() - interval '1 hour' ORDER BY type)
 		FROM unnest($1::text[], $2::text[]) WITH ORDINALITY AS c (consumer, topic, n)
 		FULL JOIN (SELECT consumer, count(*) AS parked FROM dead_letters GROUP BY consumer) d USING (consumer)
 		LEFT JOIN (
@@ -69,6 +83,7 @@ func (o *Operator) Status(ctx context.Context) (s Status, err error) {
 				sum(count) FILTER (WHERE outcome = 'applied') AS applied,
 				sum(count) FILTER (WHERE outcome = 'duplicate') AS duplicates,
 				sum(count) FILTER (WHERE outcome IN ('retried', 'waited')) AS retries,
+				sum(count) FILTER (WHERE outcome = 'ignored') AS ignored,
 				sum(count) FILTER (WHERE outcome = 'lost') AS lost
 			FROM consumer_activity WHERE at > now() - interval '1 hour' GROUP BY consumer) a USING (consumer)
 		ORDER BY n, consumer`, names, topics)

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -27,6 +29,15 @@ func (s *Service) Check(ctx context.Context, out io.Writer) (err error) {
 		}
 	}
 	try("DATABASE_URL", s.checkDatabase)
+	for _, topic := range slices.Sorted(maps.Keys(s.Runtime.Formats)) {
+		f := s.Runtime.Formats[topic]
+		try("the format "+f.Name+" of "+admin.Printable(topic), func(ctx context.Context) []error {
+			if f.Check == nil {
+				return nil
+			}
+			return slices.DeleteFunc([]error{f.Check(ctx)}, func(err error) bool { return err == nil })
+		})
+	}
 	if len(s.Brokers) == 0 {
 		try("", func(context.Context) []error { return []error{ErrNoBroker} })
 	}

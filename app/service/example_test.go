@@ -47,7 +47,10 @@ func ExampleService_Run_backgroundAndReady() {
 	s := must(service.New(settings, []handlers.Module{prices}, slog.New(slog.DiscardHandler)))
 	defer s.Close()
 	printReadiness := func() {
-		response := must(http.Get("http://" + settings.HTTPAddr + "/readyz"))
+		response, err := http.Get("http://" + settings.HTTPAddr + "/readyz")
+		if err != nil {
+			panic(err)
+		}
 		defer response.Body.Close()
 		fmt.Println(response.Status)
 	}

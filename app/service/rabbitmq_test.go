@@ -98,7 +98,7 @@ func TestANewQueueIsRefusedOnADirectExchange(t *testing.T) {
 	assert.Contains(t, output, "is a direct exchange")
 	s := f.build(f.settings)
 	defer s.Close()
-	assert.ErrorContains(t, s.Declare(t.Context()), "bind it with them")
+	assert.ErrorContains(t, s.Declare(t.Context()), "give the consumer a Binding")
 }
 
 // Each handler outlasts a limit of the broker's, which is lowered here as far as it goes.

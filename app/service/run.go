@@ -41,6 +41,7 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	metrics := s.metrics()
 	s.Runtime.Committed = relay.Wake
 	s.Runtime.Observe = metrics.Observe
+	s.Runtime.Ignoring = metrics.Ignore
 	web, err := s.serveHTTP(metrics)
 	if err != nil {
 		return err
@@ -54,6 +55,7 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	for _, fault := range s.checkDatabase(ctx) {
 		s.log.Warn("see the check command", "error", fault)
 	}
+	s.prepareFormats(ctx)
 	web.migrated.Store(true) // with the outbox, the API works while the broker is away
 	brokerRefuses := func(err error) bool { return errors.Is(err, backend.ErrRefused) }
 	if err := s.await(ctx, s.Declare, brokerRefuses); err != nil || ctx.Err() != nil {

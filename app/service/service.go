@@ -59,6 +59,9 @@ func New(settings Settings, modules []handlers.Module, log *slog.Logger) (_ *Ser
 		Service: settings.ServiceName, MaxAttempts: settings.MaxAttempts, Timeout: settings.HandlerTimeout,
 		Concurrency: settings.DatabasePool / 3, Retention: settings.Retention, Log: log,
 	}
+	if s.Runtime.Formats, err = s.formats(); err != nil {
+		return nil, err
+	}
 	if settings.DatabaseURL != "" {
 		if s.pools, err = openPools(settings, len(s.consumers)); err != nil {
 			return nil, fmt.Errorf("DATABASE_URL: %w", err)
@@ -82,6 +85,11 @@ func New(settings Settings, modules []handlers.Module, log *slog.Logger) (_ *Ser
 		})
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", brokerSettings[i], err)
+		}
+		for _, c := range s.consumers {
+			if binding := engine.BindingOf(c); binding != nil {
+				broker.Bind(s.Group(c), *binding)
+			}
 		}
 		s.Brokers = append(s.Brokers, broker)
 	}

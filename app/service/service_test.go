@@ -52,6 +52,10 @@ type fleet struct {
 	// before, if set, runs first in that handler. extra is a further module. Set both before a replica starts.
 	before func(context.Context, *handlers.Tx, Counted) error
 	extra  handlers.Module
+
+	// options and reading adjust the first consumer.
+	options handlers.Options
+	reading []handlers.Option[Counted]
 }
 
 func newFleet(t *testing.T, brokerURL string) *fleet {
@@ -99,7 +103,7 @@ func (f *fleet) build(settings service.Settings) *service.Service {
 					return *failure
 				}
 				return err
-			}),
+			}, f.reading...).With(f.options),
 			handlers.Plain("second", "out", func(ctx context.Context, tx *handlers.Tx, e Counted) error { return log(ctx, tx, "second", e) }),
 		},
 	}, f.extra}, slog.New(slog.NewTextHandler(f.t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})))
@@ -174,9 +178,11 @@ func (f *fleet) awaitOnceInOrder() {
 
 // consumerStatus is a consumer as status --json shows it.
 type consumerStatus struct {
-	Problem  string
-	Lost     int
-	Backlogs []struct{ Messages *int }
+	Problem      string
+	Lost         int
+	Ignored      int
+	IgnoredTypes []string
+	Backlogs     []struct{ Messages *int }
 }
 
 // awaitStatus waits until the first consumer's status is as wanted.

@@ -23,6 +23,9 @@ type Settings struct {
 	TopicPrefix string   `env:"TOPIC_PREFIX" placeholder:"TEXT" help:"Begins every topic's name."`
 	Consumers   []string `env:"CONSUMERS" placeholder:"NAME" help:"The consumers that this replica runs; all if empty."`
 
+	TopicFormats      []string `env:"TOPIC_FORMATS" placeholder:"PAIR" help:"Topics' formats, like orders=cloudevents,users=debezium."`
+	SchemaRegistryURL string   `name:"schema-registry-url" env:"SCHEMA_REGISTRY_URL" placeholder:"URL" help:"For the format confluent, like https://user:password@registry:8081."`
+
 	HTTPAddr   string `name:"http-addr" env:"HTTP_ADDR" default:"127.0.0.1:8080" help:"Where the API and the health routes listen."`
 	APIToken   string `name:"api-token" env:"API_TOKEN" placeholder:"TOKEN" help:"The API's bearer token; required beyond loopback."`
 	AdminAddr  string `env:"ADMIN_ADDR" default:"127.0.0.1:8081" help:"Where the console, metrics and pprof listen."`
@@ -78,6 +81,7 @@ func (s Settings) LogValue() slog.Value {
 	return slog.GroupValue(
 		slog.String("service", s.ServiceName), slog.String("topicPrefix", s.TopicPrefix),
 		slog.String("consumers", cmp.Or(strings.Join(s.Consumers, ","), "all")),
+		slog.String("topicFormats", strings.Join(s.TopicFormats, ",")),
 		slog.String("retention", s.Retention.String()), slog.Int("maxAttempts", s.MaxAttempts),
 		slog.String("handlerTimeout", s.HandlerTimeout.String()),
 		slog.Int("databasePool", s.DatabasePool), slog.Bool("databasePooler", s.DatabasePooler))

@@ -7,6 +7,7 @@ import (
 	"database/sql"
 	"errors"
 	"log/slog"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -21,6 +22,7 @@ import (
 	"example.com/millrace/internal/engine"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/format"
 )
 
 // Kit is one test's service.
@@ -30,6 +32,7 @@ type Kit struct {
 	t          testing.TB
 	modules    []handlers.Module
 	consumers  []handlers.Consumer
+	formats    map[string]event.Format
 	middleware []message.HandlerMiddleware
 	headers    sync.Map // of message.Metadata, by Emitted
 }
@@ -42,8 +45,15 @@ func New(t testing.TB, modules ...handlers.Module) *Kit {
 	require.NoError(t, err)
 	consumers, err := engine.Consumers(modules...)
 	require.NoError(t, err)
+	names, own, err := engine.FormatsOf(modules...)
+	require.NoError(t, err)
+	formats, err := format.ForTopics(names, own, format.Settings{SchemaRegistryURL: os.Getenv("SCHEMA_REGISTRY_URL")})
+	require.NoError(t, err)
+	for topic, f := range formats {
+		formats[topic] = orTyped(f)
+	}
 	_, db := testenv.Database(t, engine.Schemas(modules...)...)
-	return &Kit{DB: db, t: t, modules: modules, consumers: consumers}
+	return &Kit{DB: db, t: t, modules: modules, consumers: consumers, formats: formats}
 }
 
 // Use adds middleware to every consumer, as app.Config does.
@@ -178,6 +188,7 @@ func (k *Kit) runtime() *engine.Runtime {
 		DB:          k.DB,
 		Service:     "test",
 		MaxAttempts: 1,
+		Formats:     k.formats,
 		Middleware:  k.middleware,
 		Log:         slog.New(slog.NewTextHandler(k.t.Output(), nil)),
 	}

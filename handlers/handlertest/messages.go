@@ -1,10 +1,13 @@
 package handlertest
 
 import (
+	"context"
 	"crypto/rand"
 	"encoding/json"
 	"maps"
 	"reflect"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -43,7 +46,22 @@ func (k *Kit) message(e handlers.Event) *message.Message {
 	require.NoError(k.t, json.Unmarshal(body, &fields))
 	body, err = json.Marshal(fields)
 	require.NoError(k.t, err)
-	return message.NewMessage(rand.Text(), body)
+	return message.NewMessage(typedPrefix+rand.Text(), body)
+}
+
+// typedPrefix begins the id of a message that the kit has made from a struct.
+const typedPrefix = "kit_"
+
+// orTyped lets a test give a struct to a consumer whose topic has a format. Only a [Raw] goes through that format.
+func orTyped(f event.Format) event.Format {
+	read := f.Read
+	f.Read = func(ctx context.Context, msg *message.Message, handled event.Handled) (event.Decoded, error) {
+		if strings.HasPrefix(msg.UUID, typedPrefix) {
+			return event.Flat.Read(ctx, msg, handled)
+		}
+		return read(ctx, msg, handled)
+	}
+	return f
 }
 
 // Emitted is an event that a handler's transaction left in the outbox.
@@ -84,17 +102,20 @@ func (k *Kit) takeOutbox() (msgs []*message.Message) {
 func (k *Kit) describe(msgs []*message.Message) (emitted []Emitted) {
 	k.t.Helper()
 	for _, msg := range msgs {
-		envelope, err := event.Read(msg)
+		topic := msg.Metadata[event.Topic]
+		decoded, err := k.formats[topic].Decode(k.t.Context(), msg, event.Everything)
 		require.NoError(k.t, err)
 		var fields map[string]json.RawMessage
-		require.NoError(k.t, json.Unmarshal(msg.Payload, &fields))
-		delete(fields, "eventId")
-		delete(fields, "type")
-		delete(fields, "occurredAt")
+		require.NoError(k.t, json.Unmarshal(decoded.Data, &fields))
+		if decoded.Flat || string(fields["eventId"]) == strconv.Quote(decoded.ID) {
+			delete(fields, "eventId")
+			delete(fields, "type")
+			delete(fields, "occurredAt")
+		}
 		own, err := json.Marshal(fields)
 		require.NoError(k.t, err)
 
-		e := Emitted{msg.Metadata[event.Topic], msg.Metadata[event.Key], envelope.Type, string(own)}
+		e := Emitted{topic, msg.Metadata[event.Key], decoded.Type, string(own)}
 		k.headers.Store(e, event.ForWire(msg).Metadata)
 		emitted = append(emitted, e)
 	}

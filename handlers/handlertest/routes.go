@@ -29,6 +29,11 @@ func (k *Kit) Request(target, body string, headers ...string) Response {
 		name, value, _ := strings.Cut(header, ":")
 		r.Header.Set(name, strings.TrimSpace(value))
 	}
+	for topic, f := range k.formats {
+		if f.Prepare != nil {
+			_ = f.Prepare(k.t.Context(), topic) // As in the service, a failure is left for an emit to report.
+		}
+	}
 	api, err := k.runtime().API(k.modules...)
 	require.NoError(k.t, err)
 	w := httptest.NewRecorder()

@@ -144,6 +144,13 @@ func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
 	default:
 		p = problem{http.StatusInternalServerError, "Nothing was changed. The cause is in the service's log."}
 	}
+	if missing, ok := errors.AsType[unprepared](err); ok { // The client's next try will find it.
+		go func() {
+			if err := a.prepare(context.WithoutCancel(r.Context()), missing.topic); err != nil {
+				a.log().Error("a route cannot emit", "route", r.Pattern, "error", err)
+			}
+		}()
+	}
 	if p.status >= 500 {
 		a.log().Error("request failed", "route", r.Pattern, "error", err)
 	}

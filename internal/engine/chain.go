@@ -22,6 +22,7 @@ func (p *Pipeline) middlewares() []message.HandlerMiddleware {
 		p.rt.Middleware,               // the owner's, for every consumer
 		p.consumer.options.Middleware, // the owner's, for this one
 		[]message.HandlerMiddleware{
+			p.prepare, // fetches a schema that an emit needs, between two transactions
 			p.guard(), // commits the marker, the handler's writes and its events together
 		},
 	)
@@ -30,6 +31,9 @@ func (p *Pipeline) middlewares() []message.HandlerMiddleware {
 // Attach makes the router feed the pipeline from a subscriber. The router acks a
 // message when the chain returns nil, which is once it is applied, skipped or parked.
 func Attach(p *Pipeline, router *message.Router, name string, subscriber message.Subscriber) {
+	if p.consumer.orderedByEvent() {
+		subscriber = orderedByEvent{subscriber, p}
+	}
 	// There is no publisher, because emitted events go to the outbox.
 	handler := router.AddHandler(name, p.consumer.Topic, subscriber, "", nil, p.handle)
 	handler.AddMiddleware(p.chain...)
@@ -46,7 +50,13 @@ func (p *Pipeline) Handle(msg *message.Message) error {
 // dead letter in the handler's transaction, and a failure is recorded on it. force accepts
 // a message that is too old to be proved new.
 func (p *Pipeline) Replay(msg *message.Message, force bool) (Outcome, error) {
-	r := &replay{force: force, outcome: Parked}
+	return ReplayLetter(p, msg, nil, force)
+}
+
+// ReplayLetter is [Pipeline.Replay] for the dead letter with this digest. It finds
+// that letter even if the message now reads differently, as after a change of format.
+func ReplayLetter(p *Pipeline, msg *message.Message, digest []byte, force bool) (Outcome, error) {
+	r := &replay{digest: digest, force: force, outcome: Parked}
 	msg.SetContext(withReplay(msg.Context(), r))
 	err := p.Handle(msg)
 	return r.outcome, err

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -21,8 +22,9 @@ import (
 type Consumer struct {
 	Name, Topic string
 
-	handlers []Handler
-	options  Options
+	handlers   []Handler
+	options    Options
+	neighbours []string // the types that the service's other consumers of this topic take
 }
 
 // Options adjust one consumer. A zero value means the default.
@@ -40,6 +42,13 @@ type Options struct {
 	// Middleware wraps each try, outermost first. It runs after the event has been
 	// decoded, and outside the transaction, so it sees duplicates too.
 	Middleware []message.HandlerMiddleware
+
+	// ParkUnhandled parks an event whose type no handler takes. Default: it is counted and acked.
+	ParkUnhandled bool
+
+	// Binding says how the consumer is fed on RabbitMQ, from someone else's exchange or queue.
+	// Other brokers ignore it. Default: a queue of its own, which gets all of the topic.
+	Binding *backend.Binding
 }
 
 // With returns the consumer with the options that o sets. Middleware is added to what it has.
@@ -49,6 +58,9 @@ func (c Consumer) With(o Options) Consumer {
 		MaxAttempts: cmp.Or(o.MaxAttempts, c.options.MaxAttempts),
 		Concurrency: cmp.Or(o.Concurrency, c.options.Concurrency),
 		Middleware:  slices.Concat(c.options.Middleware, o.Middleware),
+
+		ParkUnhandled: o.ParkUnhandled || c.options.ParkUnhandled,
+		Binding:       cmp.Or(o.Binding, c.options.Binding),
 	}
 	return c
 }
@@ -71,6 +83,7 @@ type Handler struct {
 	Types  []string // the names on the wire
 	Decode func(body []byte) (Event, error)
 
+	OrderingKey func(Event) string // nil to go by the broker's key
 	BusinessKey func(Event) string // nil to go by the event id
 	KeyPrefix   string             // keeps the business keys of a group's handlers apart
 
@@ -89,13 +102,11 @@ func NewConsumer(name, topic string, handlers ...Handler) Consumer {
 // OnlyHandler returns the handler of a consumer that is not a group, for an option to change.
 func OnlyHandler(c *Consumer) *Handler { return &c.handlers[0] }
 
-func (c Consumer) handlerOf(eventType string) *Handler {
-	for i := range c.handlers {
-		if slices.Contains(c.handlers[i].Types, eventType) {
-			return &c.handlers[i]
-		}
-	}
-	return nil
+// BindingOf returns the consumer's [Options.Binding].
+func BindingOf(c Consumer) *backend.Binding { return c.options.Binding }
+
+func (c Consumer) orderedByEvent() bool {
+	return slices.ContainsFunc(c.handlers, func(h Handler) bool { return h.OrderingKey != nil })
 }
 
 func (c Consumer) check() error {
@@ -118,7 +129,7 @@ func (c Consumer) check() error {
 	if o := c.options; o.Timeout < 0 || o.Timeout > 24*time.Hour || o.MaxAttempts < 0 || o.Concurrency < 0 {
 		return errors.New("its Timeout, MaxAttempts and Concurrency must not be negative, nor its Timeout over 24 hours")
 	}
-	if err := event.CheckName(c.Topic); err != nil {
+	if err := event.CheckTopic(c.Topic); err != nil {
 		return fmt.Errorf("its topic %w", err)
 	}
 	return event.CheckName(c.Name)

@@ -1,18 +1,15 @@
 package engine
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
-	"strings"
-	"unicode/utf8"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"example.com/millrace/idempotency"
 	"example.com/millrace/pubsub/event"
 )
-
-var errIgnored = errors.New("the consumer does not handle this event type")
 
 // decode reads the event and works out its marker. Trying again would not mend
 // a message that it cannot read, so that is a permanent failure.
@@ -22,46 +19,59 @@ func (p *Pipeline) decode(next message.HandlerFunc) message.HandlerFunc {
 		if d.seed != "" { // An earlier try has read it.
 			return next(msg)
 		}
-		err := p.read(msg, d)
-		if errors.Is(err, errIgnored) && d.replay == nil {
+		var err error
+		d.reading, err = p.read(msg.Context(), msg)
+		if err == nil {
+			err = p.identify(d)
+		}
+		switch {
+		case err == nil:
+			return next(msg)
+		case errors.Is(err, event.ErrTombstone) && d.replay != nil:
+			return nil, p.forget(msg.Context(), d)
+		case errors.Is(err, event.ErrTombstone):
+			p.ignore("(tombstone)")
+			return nil, nil
+		case errors.Is(err, errUnhandled) && d.replay == nil && !p.options.ParkUnhandled:
+			p.ignore(d.decoded.Type)
 			return nil, nil
 		}
-		if err != nil {
-			return nil, Permanent(err)
-		}
-		return next(msg)
+		return nil, asFormatError(err)
 	}
 }
 
-func (p *Pipeline) read(msg *message.Message, d *Delivery) (err error) {
-	d.envelope, err = event.Read(msg)
-	d.handler = p.consumer.handlerOf(d.envelope.Type)
-	switch {
-	case d.envelope.Type != "" && d.handler == nil:
-		return errIgnored
-	case err != nil:
-		return err
-	case d.envelope.ID == "":
-		return errors.New(`the event has no id: give it an "eventId"`)
-	}
-	if d.Event, err = d.handler.Decode(msg.Payload); err != nil {
-		return fmt.Errorf("invalid %s: %w", d.envelope.Type, err)
-	}
+var errUnhandled = errors.New("the consumer does not handle this event type")
 
-	d.marker = idempotency.Marker{
-		ID:          d.envelope.ID,
-		OccurredAt:  d.envelope.OccurredAt,
-		Fingerprint: fingerprint(d.envelope.Type, d.Event),
-		Force:       d.replay != nil && d.replay.force,
+// reading is a message as one consumer understands it.
+type reading struct {
+	Event   Event
+	decoded event.Decoded
+	handler *Handler
+}
+
+// read takes a message from its topic's format to the handler's struct. With an error it returns what it has found.
+func (p *Pipeline) read(ctx context.Context, msg *message.Message) (r reading, err error) {
+	r.decoded, err = p.format.Decode(ctx, msg, p.handled)
+	if r.decoded.Type == "" {
+		return r, err
 	}
-	if d.handler.BusinessKey != nil {
-		key := d.handler.BusinessKey(d.Event)
-		if key == "" || strings.ContainsRune(key, utf8.RuneError) {
-			return errors.New("the event's business key is empty or not valid Unicode")
-		}
-		d.marker.ID = d.handler.KeyPrefix + key
-		d.marker.Forever = true
+	handler, name, matchErr := p.consumer.match(r.decoded.Type)
+	if matchErr != nil || err != nil {
+		return r, cmp.Or(matchErr, err)
 	}
-	d.seed = p.rt.Service + " " + p.consumer.Name + " " + d.marker.ID
-	return nil
+	r.handler = handler
+	r.decoded.Type = name
+	if r.Event, err = handler.Decode(r.decoded.Data); err != nil {
+		return r, fmt.Errorf("invalid %s: %w", name, err)
+	}
+	return r, nil
+}
+
+// asFormatError makes an error permanent, unless it says that a format's server is away.
+func asFormatError(err error) error {
+	decided, _ := errors.AsType[classified](err)
+	if errors.Is(err, event.ErrUnavailable) || decided.class == outage {
+		return Outage(err)
+	}
+	return Permanent(err)
 }

@@ -3,10 +3,9 @@ package engine
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"reflect"
+	"slices"
 	"sync"
-	"time"
 )
 
 // Event is a struct that travels as flat JSON.
@@ -48,36 +47,27 @@ func chosenName(t reflect.Type) (name string) {
 		t = t.Elem()
 	}
 	defer func() { _ = recover() }() // The method of an embedded pointer cannot be called on a zero value.
-	if e, ok := reflect.New(t).Interface().(named); ok {
+	if e, ok := reflect.TypeAssert[named](reflect.New(t)); ok {
 		return e.EventType()
 	}
 	return ""
 }
 
-// encode puts the envelope in front of e's own fields.
-func encode(id string, e Event) ([]byte, error) {
+// marshal returns a valid event's own fields, and its struct. flat says that the envelope will stand among them.
+func marshal(e Event, flat bool) ([]byte, reflect.Type, error) {
 	if err := e.Validate(); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	t := reflect.Indirect(reflect.ValueOf(e)).Type()
-	body, err := json.Marshal(e)
+	data, err := json.Marshal(e)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	if t.Kind() != reflect.Struct || body[0] != '{' {
-		return nil, errors.New("an event must be a struct that encodes as a JSON object")
+	if t.Kind() != reflect.Struct || data[0] != '{' {
+		return nil, nil, errors.New("an event must be a struct that encodes as a JSON object")
 	}
-	for _, f := range fieldsOf(t) {
-		if f.envelope {
-			return nil, errors.New("eventId, type and occurredAt are filled in for you: leave them out of an emitted struct")
-		}
+	if flat && slices.ContainsFunc(fieldsOf(t), func(f field) bool { return f.envelope }) {
+		return nil, nil, errors.New("eventId, type and occurredAt are filled in for you: leave them out of an emitted struct")
 	}
-
-	now := time.Now().UTC().Format("2006-01-02T15:04:05.000000Z")
-	payload := make([]byte, 0, len(body)+128)
-	payload = fmt.Appendf(payload, `{"eventId":"%s","type":%s,"occurredAt":"%s"`, id, appendJSON(nil, WireName(t)), now)
-	if len(body) > len("{}") {
-		payload = append(payload, ',')
-	}
-	return append(payload, body[1:]...), nil
+	return data, t, nil
 }

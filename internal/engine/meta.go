@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -12,7 +13,7 @@ import (
 // Meta describes the message that a handler is working on.
 type Meta struct {
 	ID         string
-	Type       string    // as it was on the wire
+	Type       string    // the one of the handler's names that it matched
 	OccurredAt time.Time // zero if the message is undated
 	Key        string    // the ordering key, or empty
 	Headers    map[string]string
@@ -35,12 +36,16 @@ func MetaOf(ctx context.Context) Meta {
 // Meta describes the message.
 func (d *Delivery) Meta() Meta {
 	return Meta{
-		ID:            d.envelope.ID,
-		Type:          d.envelope.Type,
-		OccurredAt:    d.envelope.OccurredAt,
-		Key:           d.msg.Metadata[event.Key],
+		ID:            d.decoded.ID,
+		Type:          d.decoded.Type,
+		OccurredAt:    d.decoded.OccurredAt,
+		Key:           d.key(d.msg),
 		Headers:       event.ForWire(d.msg).Metadata,
-		CorrelationID: middleware.MessageCorrelationID(d.msg),
+		CorrelationID: d.correlationID(),
 		Attempt:       d.attempts + 1,
 	}
+}
+
+func (d *Delivery) correlationID() string {
+	return cmp.Or(middleware.MessageCorrelationID(d.msg), d.decoded.CorrelationID)
 }

@@ -10,6 +10,7 @@ import (
 	"example.com/millrace/idempotency"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/deadletter"
+	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/outbox"
 	"example.com/millrace/pubsub/sqlbroker"
 )
@@ -24,6 +25,13 @@ type Module struct {
 
 	Consumers []Consumer
 	Routes    []Route
+
+	// TopicFormats names the format of each topic that this module reads or writes, and that
+	// does not have the default one, such as {"users": "debezium"}. TOPIC_FORMATS goes over it.
+	TopicFormats map[string]string
+
+	// Formats are formats of your own, which TopicFormats and TOPIC_FORMATS can then name.
+	Formats []event.Format
 
 	// Background runs on every replica, from when the tables are up to date until ctx ends.
 	// If it fails or panics, that is logged and it is started again. db has two connections.
@@ -77,5 +85,22 @@ func Consumers(modules ...Module) (consumers []Consumer, err error) {
 			consumers = append(consumers, c)
 		}
 	}
+	introduce(consumers)
 	return consumers, nil
+}
+
+// FormatsOf returns the name of the format that the modules give each topic, and the formats that they bring.
+func FormatsOf(modules ...Module) (names map[string]string, own []event.Format, err error) {
+	names = map[string]string{}
+	for _, m := range modules {
+		own = append(own, m.Formats...)
+		for topic, name := range m.TopicFormats {
+			if other, taken := names[topic]; taken && other != name {
+				return nil, nil, fmt.Errorf("module %s gives the topic %s the format %s, and another gives it %s",
+					m.Name, topic, name, other)
+			}
+			names[topic] = name
+		}
+	}
+	return names, own, nil
 }

@@ -46,12 +46,17 @@ func (p *Pipeline) park(next message.HandlerFunc) message.HandlerFunc {
 
 // store tries until the dead letter is written, or ctx ends.
 func (p *Pipeline) store(ctx context.Context, d *Delivery, cause error) error {
-	asItArrived := &message.Message{UUID: d.msg.UUID, Metadata: d.msg.Metadata, Payload: d.body}
+	letter := deadletter.Letter{
+		Consumer:  p.consumer.Name,
+		MessageID: d.decoded.ID,
+		Reason:    cause.Error(),
+		Attempts:  max(d.attempts, 1),
+	}
 	for failures := 1; ; failures++ {
 		if err := p.connections.take(ctx); err != nil {
 			return err
 		}
-		id, err := deadletter.Park(ctx, p.rt.DB, p.consumer.Name, d.envelope.ID, asItArrived, cause, max(d.attempts, 1))
+		id, err := deadletter.Store(ctx, p.rt.DB, letter, d.digest(), d.asItArrived())
 		p.connections.free()
 		if err == nil {
 			d.outcome = Parked
@@ -66,6 +71,31 @@ func (p *Pipeline) store(ctx context.Context, d *Delivery, cause error) error {
 	}
 }
 
+func (d *Delivery) asItArrived() *message.Message {
+	return &message.Message{UUID: d.msg.UUID, Metadata: d.msg.Metadata, Payload: d.body}
+}
+
+// digest names the message's dead letter.
+func (d *Delivery) digest() []byte {
+	if d.replay != nil && d.replay.digest != nil {
+		return d.replay.digest
+	}
+	return deadletter.DigestOf(d.decoded.ID, d.asItArrived())
+}
+
+// forget deletes the dead letter of a replayed message that turns out to hold no event.
+func (p *Pipeline) forget(ctx context.Context, d *Delivery) error {
+	tx, err := p.rt.DB.BeginTx(ctx, nil)
+	if err != nil {
+		return err
+	}
+	defer tx.Rollback()
+	if _, err := deadletter.Release(ctx, tx, p.consumer.Name, [][]byte{d.digest()}); err != nil {
+		return err
+	}
+	return tx.Commit()
+}
+
 // unpark deletes, in the handler's transaction, the dead letters of messages that
 // have now got through, by a replay or by a redelivery.
 //
@@ -75,7 +105,7 @@ func (p *Pipeline) unpark(ctx context.Context, tx *sql.Tx, msgs []*message.Messa
 	var digests [][]byte
 	for _, msg := range msgs {
 		if d := deliveryOf(msg); d.number > p.neverParked.Load() {
-			digests = append(digests, deadletter.Digest(d.envelope.ID, d.body))
+			digests = append(digests, d.digest())
 		}
 	}
 	if len(digests) == 0 {

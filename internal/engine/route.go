@@ -75,7 +75,7 @@ func TxRoute(method, path string, serve Serve) Route {
 		}
 		once := idempotency.Requests{DB: a.DB, Admit: a.admit, Caller: CallerOf}
 		return once.Middleware(a.answering(func(r *http.Request) (Answer, error) {
-			return write(r, a.requestSeed(r.Context()), serve)
+			return a.write(r, a.requestSeed(r.Context()), serve)
 		}))
 	}}
 }
@@ -92,7 +92,7 @@ func (a *api) read(r *http.Request, serve Serve) (Answer, error) {
 	}
 	defer tx.Rollback()
 
-	var emitter Emitter
+	emitter := Emitter{rt: a.Runtime}
 	answer, err := serve(r.WithContext(idempotency.WithTx(ctx, tx)), &emitter)
 	emitted, err := emitter.Result(err)
 	if err == nil && len(emitted) > 0 {
@@ -102,9 +102,10 @@ func (a *api) read(r *http.Request, serve Serve) (Answer, error) {
 }
 
 // write runs serve in the request's transaction, and adds what it emitted to the outbox.
-func write(r *http.Request, seed string, serve Serve) (Answer, error) {
+func (a *api) write(r *http.Request, seed string, serve Serve) (Answer, error) {
 	ctx := r.Context()
 	emitter := Emitter{
+		rt:            a.Runtime,
 		seed:          seed,
 		span:          trace.SpanContextFromContext(ctx),
 		correlationID: cmp.Or(r.Header.Get("X-Correlation-ID"), r.Header.Get("Correlation-ID")),

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/pubsub/event"
 )
 
 // Outcome is what became of a message, or of one try at it.
@@ -46,6 +48,9 @@ type Runtime struct {
 	// repeated after a restore mints other ids.
 	Retention time.Duration
 
+	// Formats holds the format of each topic that does not have the default one.
+	Formats map[string]event.Format
+
 	// Middleware wraps every consumer, outside the consumer's own [Options.Middleware].
 	Middleware []message.HandlerMiddleware
 
@@ -60,6 +65,9 @@ type Runtime struct {
 
 	// Observe, if set, gets every outcome, with the time that the last try took.
 	Observe func(consumer string, outcome Outcome, took time.Duration)
+
+	// Ignoring, if set, hears the type of each message that is acked because no handler takes it.
+	Ignoring func(consumer, eventType string)
 
 	// Stalled, if set, hears why a consumer's messages are waiting, and nil once none is.
 	Stalled func(consumer string, cause error)

@@ -2,8 +2,6 @@ package engine
 
 import (
 	"cmp"
-	"fmt"
-	"strings"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"go.opentelemetry.io/otel"
@@ -49,6 +47,4 @@ func (p *Pipeline) describe(span trace.Span, d *Delivery) {
 }
 
 // shortID returns the event's id in a form that suits a log or a span.
-func (d *Delivery) shortID() string {
-	return strings.ToValidUTF8(fmt.Sprintf("%.100s", d.envelope.ID), "?")
-}
+func (d *Delivery) shortID() string { return shorten(d.decoded.ID) }

@@ -8,14 +8,13 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"example.com/millrace/idempotency"
-	"example.com/millrace/pubsub/event"
 )
 
 // track starts a message's delivery, and reports its outcome when it has one.
 func (p *Pipeline) track(next message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) ([]*message.Message, error) {
 		ctx := msg.Context()
-		d := &Delivery{number: p.arrivals.Add(1), msg: msg, body: msg.Payload}
+		d := &Delivery{rt: p.rt, number: p.arrivals.Add(1), msg: msg, body: msg.Payload}
 		d.replay, _ = ctx.Value(replayKey{}).(*replay)
 		msg.SetContext(context.WithValue(ctx, deliveryKey{}, d))
 		defer p.endWait(d)
@@ -40,6 +39,7 @@ func (p *Pipeline) observe(outcome Outcome, d *Delivery) {
 // Delivery is what the chain has learned about a message. It travels in the message's context.
 type Delivery struct {
 	// These are set by track and trace.
+	rt     *Runtime
 	number int64
 	msg    *message.Message
 	body   []byte  // as it arrived, whatever a middleware makes of it
@@ -47,11 +47,9 @@ type Delivery struct {
 	span   trace.SpanContext
 
 	// These are set by decode.
-	Event    Event
-	envelope event.Envelope
-	handler  *Handler
-	marker   idempotency.Marker
-	seed     string // the same whenever this work is repeated
+	reading
+	marker idempotency.Marker
+	seed   string // the same whenever this work is repeated
 
 	// These change with each try.
 	tries    int // all of them
@@ -69,11 +67,9 @@ func deliveryOf(msg *message.Message) *Delivery {
 	return msg.Context().Value(deliveryKey{}).(*Delivery)
 }
 
-// MarkerOf returns the marker of a message that has been decoded.
-func MarkerOf(msg *message.Message) idempotency.Marker { return deliveryOf(msg).marker }
-
 // replay is an operator's request to run a parked message again.
 type replay struct {
+	digest  []byte // of its dead letter, if known
 	force   bool
 	outcome Outcome
 }

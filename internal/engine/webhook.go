@@ -29,7 +29,7 @@ func WebhookRoute(path string, verify Verify, serve Serve) Route {
 				return Answer{}, err
 			}
 			apply := func(msg *message.Message) ([]*message.Message, error) {
-				_, err := write(r.WithContext(msg.Context()), a.Service+" "+name+" "+id, serve)
+				_, err := a.write(r.WithContext(msg.Context()), a.Service+" "+name+" "+id, serve)
 				return nil, err
 			}
 			_, err = once(apply)(message.NewMessageWithContext(r.Context(), id, nil))

@@ -43,6 +43,25 @@ type Supervised interface {
 	Check(ctx context.Context, topic, group string) (note string, err error)
 }
 
+// Binding says how a group is fed on RabbitMQ, where its topic is the name of an exchange that someone else has made.
+type Binding struct {
+	// Queue names the queue. Without Keys or Headers it must exist, and its bindings are left alone.
+	// Default: the group's name.
+	Queue string
+
+	// Keys are bound on a direct or topic exchange, such as "order.*". Removing one here does not unbind it.
+	Keys []string
+
+	// Headers are bound on a headers exchange. A message must have them all, unless "x-match" is "any".
+	Headers map[string]string
+}
+
+// Bindable is a backend that has bindings.
+type Bindable interface {
+	// Bind is called before the group is used.
+	Bind(group string, b Binding)
+}
+
 // Reporter hears what an operator should know about a group.
 type Reporter interface {
 	// Problem says why the group makes no progress. A nil error says that it does again.

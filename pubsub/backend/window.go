@@ -25,6 +25,9 @@ type Window struct {
 	out     chan<- *message.Message
 	running sync.WaitGroup
 
+	keyOf    KeyFunc       // nil to go by the broker's key
+	enqueued chan struct{} // is closed once every message that has been added has its place
+
 	mu              sync.Mutex
 	room            *sync.Cond
 	behind          map[string][]entry // for each key in flight, those that wait for it
@@ -37,10 +40,21 @@ type entry struct {
 	acked func()
 }
 
+// KeyFunc returns a message's ordering key. It may take its time, until ctx ends.
+type KeyFunc func(context.Context, *message.Message) string
+
+type keyFuncKey struct{}
+
+// WithOrderingKey returns a context in which a subscription orders messages by keyOf, and not by the broker's key.
+func WithOrderingKey(ctx context.Context, keyOf KeyFunc) context.Context {
+	return context.WithValue(ctx, keyFuncKey{}, keyOf)
+}
+
 // NewWindow returns a window that delivers until ctx ends. That also ends the
 // contexts of the messages in flight, which the broker will deliver again.
 func NewWindow(ctx context.Context, out chan<- *message.Message) *Window {
 	w := &Window{ctx: ctx, out: out, behind: map[string][]entry{}}
+	w.keyOf, _ = ctx.Value(keyFuncKey{}).(KeyFunc)
 	w.room = sync.NewCond(&w.mu)
 	context.AfterFunc(ctx, func() {
 		w.mu.Lock()
@@ -71,21 +85,40 @@ func (w *Window) full() bool { return w.messages >= WindowMessages || w.bytes >=
 
 // Add delivers msg after the earlier ones of its key, and calls acked when it is acked.
 func (w *Window) Add(msg *message.Message, acked func()) {
-	e := entry{msg, len(msg.Payload), acked}
-	for name, value := range msg.Metadata {
-		e.size += len(name) + len(value)
-	}
-	key := msg.Metadata[event.Key]
-	if key == "" {
-		// Only copies wait for each other, so that of two in conflict the first wins.
-		envelope, _ := event.Read(msg)
-		key = envelope.ID
-	}
-
+	e := entry{msg, event.Weight(msg), acked}
 	w.mu.Lock()
-	defer w.mu.Unlock()
 	w.messages++
 	w.bytes += e.size
+	w.mu.Unlock()
+	if w.keyOf == nil {
+		w.enqueue(msg.Metadata[event.Key], e)
+		return
+	}
+
+	// The keys are worked out side by side, but the messages take their places in turn.
+	enqueued := make(chan struct{})
+	w.mu.Lock()
+	previous := w.enqueued
+	w.enqueued = enqueued
+	w.mu.Unlock()
+	w.running.Go(func() {
+		defer close(enqueued)
+		key := w.keyOf(w.ctx, msg)
+		if previous != nil {
+			<-previous
+		}
+		w.enqueue(key, e)
+	})
+}
+
+func (w *Window) enqueue(key string, e entry) {
+	if key == "" {
+		// Only copies wait for each other, so that of two in conflict the first wins.
+		envelope, _ := event.Read(e.msg)
+		key = envelope.ID
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	if queue, busy := w.behind[key]; busy && key != "" {
 		w.behind[key] = append(queue, e)
 		return

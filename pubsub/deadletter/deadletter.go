@@ -9,6 +9,8 @@ import (
 	"embed"
 	"errors"
 	"fmt"
+	"maps"
+	"regexp"
 	"strings"
 	"time"
 
@@ -37,12 +39,13 @@ type Letter struct {
 	Attempts  int       `json:"attempts"`
 	Times     int       `json:"times"`
 	ParkedAt  time.Time `json:"parkedAt"`
+	Digest    string    `json:"-"` // as bytes
 }
 
-const columns = `id, consumer, message_id, reason, attempts, times, parked_at`
+const columns = `id, consumer, message_id, reason, attempts, times, parked_at, digest`
 
 func (l *Letter) columns() []any {
-	return []any{&l.ID, &l.Consumer, &l.MessageID, &l.Reason, &l.Attempts, &l.Times, &l.ParkedAt}
+	return []any{&l.ID, &l.Consumer, &l.MessageID, &l.Reason, &l.Attempts, &l.Times, &l.ParkedAt, &l.Digest}
 }
 
 // Digest tells one of a consumer's parked messages from another.
@@ -53,13 +56,39 @@ func Digest(eventID string, body []byte) []byte {
 	return hash.Sum(nil)
 }
 
+// DigestOf is [Digest] for a message that may have no id. The id may then be in a header that only
+// another format reads, so the key and the headers count, but for those that change from copy to copy.
+func DigestOf(eventID string, msg *message.Message) []byte {
+	if eventID != "" {
+		return Digest(eventID, msg.Payload)
+	}
+	stable := &message.Message{UUID: msg.UUID, Metadata: maps.Clone(msg.Metadata)}
+	maps.DeleteFunc(stable.Metadata, func(name, _ string) bool { return changingHeader.MatchString(name) })
+	return Digest(event.PackHeaders(stable), msg.Payload)
+}
+
+var changingHeader = regexp.MustCompile(
+	`^(` + event.Timestamp + `|traceparent|tracestate|x-(delivery|acquired)-count|x-(first-|last-)?death.*)$`)
+
 // Park stores msg and returns its row's id. Parking it again updates that row.
-func Park(ctx context.Context, db *sql.DB, consumer, eventID string, msg *message.Message, cause error, attempts int) (id int64, err error) {
+func Park(
+	ctx context.Context, db *sql.DB, consumer, eventID string, msg *message.Message, cause error, attempts int,
+) (id int64, err error) {
+	l := Letter{Consumer: consumer, MessageID: eventID, Reason: cause.Error(), Attempts: attempts}
+	return Store(ctx, db, l, Digest(eventID, msg.Payload), msg)
+}
+
+// Store is [Park] under a given digest. It reads the letter's Consumer, MessageID, Reason and Attempts.
+func Store(ctx context.Context, db *sql.DB, l Letter, digest []byte, msg *message.Message) (id int64, err error) {
 	err = db.QueryRowContext(ctx, `
-		INSERT INTO dead_letters AS d (consumer, message_id, digest, headers, body, reason, attempts) VALUES ($1, $2, $3, $4, $5, $6, $7)
-		ON CONFLICT (consumer, digest) DO UPDATE SET reason = excluded.reason, attempts = greatest(d.attempts, excluded.attempts), times = d.times + 1
+		INSERT INTO dead_letters AS d (consumer, message_id, digest, headers, body, reason, attempts)
+		VALUES ($1, $2, $3, $4, $5, $6, $7)
+		ON CONFLICT (consumer, digest) DO UPDATE
+		SET message_id = excluded.message_id, reason = excluded.reason,
+		    attempts = greatest(d.attempts, excluded.attempts), times = d.times + 1
 		RETURNING id`,
-		consumer, text(eventID), Digest(eventID, msg.Payload), event.PackHeaders(msg), append([]byte{}, msg.Payload...), text(cause.Error()), attempts).Scan(&id)
+		l.Consumer, text(l.MessageID), digest, event.PackHeaders(msg), append([]byte{}, msg.Payload...),
+		text(l.Reason), l.Attempts).Scan(&id)
 	return id, err
 }
 

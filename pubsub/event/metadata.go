@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"strings"
 	"time"
+	"unicode"
 	"unicode/utf8"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -17,6 +18,12 @@ const (
 	Key       = "_key"        // the ordering key: Kafka's record key, AMQP's routing key
 	Timestamp = "_timestamp"  // the broker's date for a received message
 	MessageID = "_message_id" // AMQP's message_id
+
+	// These are AMQP's too.
+	TypeProperty    = "_amqp_type"
+	ContentType     = "_amqp_content_type"
+	ContentEncoding = "_amqp_content_encoding"
+	RoutingKey      = "_amqp_routing_key" // for an emitted message whose routing key is not its ordering key
 
 	uuidHeader = "_watermill_message_uuid"
 )
@@ -37,6 +44,15 @@ func CheckName(name string) error {
 	return nil
 }
 
+// CheckTopic refuses a name that no broker could hold. It is for topics that others have named.
+// One that passes only this and not [CheckName], such as Namespace:Type, may not suit every broker.
+func CheckTopic(name string) error {
+	if name == "" || len(name) > 255 || !utf8.ValidString(name) || strings.ContainsFunc(name, unicode.IsControl) {
+		return fmt.Errorf("%.120q is not a valid name: use up to 255 bytes of UTF-8, without control characters", name)
+	}
+	return nil
+}
+
 // CheckLimits refuses a message that is too large to send.
 func CheckLimits(msg *message.Message) error {
 	if len(msg.Payload) > MaxSize {
@@ -44,6 +60,9 @@ func CheckLimits(msg *message.Message) error {
 	}
 	if key := msg.Metadata[Key]; len(key) > MaxKey {
 		return fmt.Errorf("the ordering key is too long: %d bytes, and the limit is %d", len(key), MaxKey)
+	}
+	if key := msg.Metadata[RoutingKey]; len(key) > MaxKey {
+		return fmt.Errorf("the routing key is too long: %d bytes, and the limit is %d", len(key), MaxKey)
 	}
 	return nil
 }
@@ -68,7 +87,11 @@ func CheckHeaders(headers map[string]string) error {
 
 // isHeader is false for the names under which metadata holds what is not a header.
 func isHeader(name string) bool {
-	return name != Topic && name != Key && name != Timestamp && name != MessageID && name != uuidHeader
+	switch name {
+	case Topic, Key, Timestamp, MessageID, TypeProperty, ContentType, ContentEncoding, RoutingKey, uuidHeader:
+		return false
+	}
+	return true
 }
 
 // ForWire returns a copy of msg with only the metadata that is sent as headers.

@@ -171,6 +171,9 @@ func (c *cluster) explain(err error) error {
 	case kerr.TopicAuthorizationFailed, kerr.ClusterAuthorizationFailed, kerr.GroupAuthorizationFailed, kerr.PolicyViolation:
 		return fmt.Errorf("%w: %w; have the topic created, and grant this user Describe, Read and Write on it "+
 			"and Read on the group", backend.ErrRefused, err)
+	case kerr.InvalidTopicException:
+		return fmt.Errorf("%w: %w; Kafka's names have up to 249 letters, digits, dots, dashes and underscores",
+			backend.ErrRefused, err)
 	case kerr.FencedInstanceID:
 		return fmt.Errorf("%w; give each replica an instance_id of its own", err)
 	case kerr.MessageTooLarge, kerr.RecordListTooLarge:

@@ -31,7 +31,7 @@ func Add(ctx context.Context, tx *sql.Tx, msgs ...*message.Message) error {
 	for i, msg := range msgs {
 		topics[i], headers[i], payloads[i] = msg.Metadata[event.Topic], event.PackHeaders(msg), append([]byte{}, msg.Payload...)
 		if i == 0 || topics[i] != topics[i-1] {
-			if err := event.CheckName(topics[i]); err != nil {
+			if err := event.CheckTopic(topics[i]); err != nil {
 				return fmt.Errorf("topic: %w", err)
 			}
 		}

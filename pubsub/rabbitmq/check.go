@@ -10,6 +10,9 @@ import (
 // Check tries each permission with a request that has an invalid argument. RabbitMQ
 // checks the permission first, and then turns the request down, so nothing changes.
 func (s *server) Check(ctx context.Context, topic, group string) (note string, err error) {
+	if b, bound := s.bindings[group]; bound {
+		return "", s.findTheirs(ctx, topic, group, b)
+	}
 	hasExchange, err := s.exchangeExists(ctx, topic)
 	if err != nil {
 		return "", err

@@ -36,7 +36,7 @@ func (s *server) Consume(ctx context.Context, topic, group string, out chan<- *m
 		return err
 	}
 	closed := channel.NotifyClose(make(chan *amqp.Error, 1))
-	deliveries, err := channel.Consume(group, "", false, false, false, false, nil)
+	deliveries, err := channel.Consume(s.queueOf(group), "", false, false, false, false, nil)
 	if err != nil {
 		return explain(err)
 	}
@@ -135,6 +135,21 @@ func unmarshal(d amqp.Delivery) *message.Message {
 	if d.CorrelationId != "" {
 		middleware.SetCorrelationID(d.CorrelationId, msg) // A header of that name comes first.
 	}
-	event.Received(msg, d.RoutingKey, d.MessageId, d.Timestamp)
+	if d.ContentType == defaultContentType {
+		d.ContentType = ""
+	}
+	for _, property := range [][2]string{
+		{event.TypeProperty, d.Type}, {event.ContentType, d.ContentType}, {event.ContentEncoding, d.ContentEncoding},
+	} {
+		if name, value := property[0], property[1]; value != "" {
+			msg.Metadata[name] = value
+		}
+	}
+	key, apart := msg.Metadata[orderingKeyHeader]
+	if !apart {
+		key = d.RoutingKey
+	}
+	delete(msg.Metadata, orderingKeyHeader)
+	event.Received(msg, key, d.MessageId, d.Timestamp)
 	return msg
 }

@@ -58,16 +58,7 @@ func (p *producer) Send(ctx context.Context, msgs []*message.Message) []error {
 	errs := make([]error, len(msgs))
 	confirmations := make([]*amqp.DeferredConfirmation, len(msgs))
 	for i, msg := range msgs {
-		var publishing amqp.Publishing
-		if publishing, errs[i] = (wamqp.DefaultMarshaler{}).Marshal(event.ForWire(msg)); errs[i] != nil {
-			continue
-		}
-		publishing.ContentType, publishing.Timestamp = "application/json", time.Now()
-		if len(msg.UUID) <= event.MaxKey {
-			publishing.MessageId = msg.UUID
-		}
-		const mandatory = true
-		confirmations[i], errs[i] = p.channel.PublishWithDeferredConfirm(p.exchange, msg.Metadata[event.Key], mandatory, false, publishing)
+		confirmations[i], errs[i] = p.publish(msg)
 	}
 	for i, confirmation := range confirmations {
 		if errs[i] != nil {
@@ -96,6 +87,36 @@ func (p *producer) Send(ctx context.Context, msgs []*message.Message) []error {
 		}
 	}
 	return errs
+}
+
+const (
+	defaultContentType = "application/json"
+
+	// orderingKeyHeader carries the ordering key of a message whose routing key is something else.
+	orderingKeyHeader = "_ordering_key"
+)
+
+func (p *producer) publish(msg *message.Message) (*amqp.DeferredConfirmation, error) {
+	publishing, err := wamqp.DefaultMarshaler{}.Marshal(event.ForWire(msg))
+	if err != nil {
+		return nil, err
+	}
+	publishing.Timestamp = time.Now()
+	publishing.ContentType = defaultContentType
+	if contentType := msg.Metadata["content-type"]; contentType != "" && len(contentType) <= event.MaxKey {
+		publishing.ContentType = contentType
+	}
+	if len(msg.UUID) <= event.MaxKey {
+		publishing.MessageId = msg.UUID
+	}
+	routingKey, apart := msg.Metadata[event.RoutingKey]
+	if apart {
+		publishing.Headers[orderingKeyHeader] = msg.Metadata[event.Key]
+	} else {
+		routingKey = msg.Metadata[event.Key]
+	}
+	const mandatory = true
+	return p.channel.PublishWithDeferredConfirm(p.exchange, routingKey, mandatory, false, publishing)
 }
 
 // restoreBindings binds this service's own queues again. If one had lost its binding while

@@ -38,13 +38,15 @@ type server struct {
 
 	shared chan *amqp.Connection // holds the connection for topology, or nil; empty while in use
 	known  knownTopology
+
+	bindings map[string]backend.Binding // by group
 }
 
 // New checks the URL. It does not connect.
 func New(u backend.URL) (backend.Backend, error) {
 	s := &server{
 		url: u, competing: u.Options.Has("consumers"), report: backend.Unreported{},
-		shared: make(chan *amqp.Connection, 1),
+		shared: make(chan *amqp.Connection, 1), bindings: map[string]backend.Binding{},
 	}
 	s.shared <- nil
 	if s.competing && u.Options.Get("consumers") != "competing" {

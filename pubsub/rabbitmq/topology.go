@@ -22,6 +22,9 @@ const kindUnknown = "unknown"
 // It looks before it creates, which needs no right to configure and accepts
 // whatever arguments an existing exchange or queue has.
 func (s *server) Declare(ctx context.Context, topic, group string) error {
+	if b, bound := s.bindings[group]; bound {
+		return s.declareBound(ctx, topic, group, b)
+	}
 	kind, err := s.declareExchange(ctx, topic)
 	if err != nil || group == "" {
 		return err
@@ -32,14 +35,15 @@ func (s *server) Declare(ctx context.Context, topic, group string) error {
 	}
 	created, known := s.known.queue(topic, group)
 	if !exists {
-		if known && s.known.markDeleted("queue "+group) {
-			s.report.Lost(group, 1, "the queue was deleted, with whatever waited in it")
-		}
+		s.loseQueue(topic, group)
 		if known && !created && kind != amqp.ExchangeFanout {
 			// A new queue would get everything, and not what the old one's bindings chose.
 			return fmt.Errorf("someone else's queue %s was deleted; have it made and bound again", group)
 		}
-		if err := s.createQueue(ctx, topic, kind, group); err != nil {
+		if err := checkBindable(topic, kind, group); err != nil {
+			return err
+		}
+		if err := s.createQueue(ctx, group); err != nil {
 			return err
 		}
 		created = true
@@ -85,6 +89,13 @@ func (s *server) declareExchange(ctx context.Context, topic string) (kind string
 	return kind, err
 }
 
+// loseQueue reports a missing queue, once, if this process has seen it before.
+func (s *server) loseQueue(topic, group string) {
+	if _, known := s.known.queue(topic, group); known && s.known.markDeleted("queue "+group) {
+		s.report.Lost(group, 1, "the queue was deleted, with whatever waited in it")
+	}
+}
+
 // loseBindings reports a deleted exchange, once.
 func (s *server) loseBindings(topic string) {
 	if !s.known.markDeleted("exchange " + topic) {
@@ -110,10 +121,7 @@ func (s *server) declareFanout(ctx context.Context, topic string) (kind string, 
 	return amqp.ExchangeFanout, nil // The kind is compared first, so something else differs.
 }
 
-func (s *server) createQueue(ctx context.Context, topic, kind, group string) error {
-	if err := checkBindable(topic, kind, group); err != nil {
-		return err
-	}
+func (s *server) createQueue(ctx context.Context, group string) error {
 	cfg := wamqp.NewDurablePubSubConfig("", nil)
 	cfg.Queue.Arguments = amqp.Table{
 		"x-queue-type":             "quorum",
@@ -126,7 +134,7 @@ func (s *server) createQueue(ctx context.Context, topic, kind, group string) err
 		"x-consumer-timeout": (21 * 24 * time.Hour).Milliseconds(),
 	}
 	return s.onChannel(ctx, func(ch *amqp.Channel) error {
-		return cfg.TopologyBuilder.BuildTopology(ch, wamqp.BuildTopologyParams{QueueName: group}, cfg, watermill.NopLogger{})
+		return cfg.TopologyBuilder.BuildTopology(ch, wamqp.BuildTopologyParams{QueueName: s.queueOf(group)}, cfg, watermill.NopLogger{})
 	})
 }
 
@@ -137,7 +145,7 @@ func checkBindable(topic, kind, group string) error {
 		return nil
 	}
 	return fmt.Errorf("%w: %s is a %s exchange, so only its owner knows the routing keys; "+
-		"create the queue %s and bind it with them", backend.ErrRefused, topic, kind, group)
+		"give the consumer a Binding with them, or create the queue %s and bind it", backend.ErrRefused, topic, kind, group)
 }
 
 func (s *server) exchangeExists(ctx context.Context, name string) (bool, error) {
@@ -165,7 +173,7 @@ func found(err error) (bool, error) {
 
 func (s *server) Backlog(ctx context.Context, _, group string) (backlog int64, err error) {
 	err = s.onChannel(ctx, func(ch *amqp.Channel) error {
-		queue, err := ch.QueueDeclarePassive(group, true, false, false, false, nil)
+		queue, err := ch.QueueDeclarePassive(s.queueOf(group), true, false, false, false, nil)
 		backlog = int64(queue.Messages)
 		return err
 	})

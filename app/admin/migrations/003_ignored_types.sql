@@ -1,0 +1,8 @@
+-- +goose Up
+-- The event types that each consumer has lately acked without a handler.
+CREATE UNLOGGED TABLE consumer_ignored (
+    consumer text NOT NULL,
+    type     text NOT NULL,
+    seen_at  timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (consumer, type)
+);

@@ -1,0 +1,67 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"example.com/millrace/internal/engine"
+	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/format"
+)
+
+// formats returns each topic's format: the one in TOPIC_FORMATS, or else the one that a module names.
+func (s *Service) formats() (map[string]event.Format, error) {
+	names, own, err := engine.FormatsOf(s.modules...)
+	if err != nil {
+		return nil, err
+	}
+	for _, pair := range s.settings.TopicFormats {
+		if strings.TrimSpace(pair) == "" {
+			continue
+		}
+		i := strings.LastIndex(pair, "=")
+		topic := strings.TrimSpace(pair[:max(i, 0)])
+		if topic == "" {
+			return nil, errors.New("TOPIC_FORMATS must be topic=format pairs, like orders=cloudevents,users=debezium")
+		}
+		names[s.withoutPrefix(topic)] = strings.TrimSpace(pair[i+1:])
+	}
+	formats, err := format.ForTopics(names, own, format.Settings{
+		SchemaRegistryURL: s.settings.SchemaRegistryURL,
+		TopicPrefix:       s.settings.TopicPrefix,
+	})
+	if err != nil {
+		return nil, fmt.Errorf("TOPIC_FORMATS: %w", err)
+	}
+	return formats, nil
+}
+
+// withoutPrefix also accepts a consumed topic under its name on the broker.
+func (s *Service) withoutPrefix(topic string) string {
+	for _, c := range s.consumers {
+		if c.Topic == topic {
+			return topic
+		}
+	}
+	for _, c := range s.consumers {
+		if s.settings.TopicPrefix+c.Topic == topic {
+			return c.Topic
+		}
+	}
+	return topic
+}
+
+// prepareFormats fetches what the formats need for writing, so that a route's first emit does not have to.
+// A failure is left for an emit to report, since the topic may only be read.
+func (s *Service) prepareFormats(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	for topic, f := range s.Runtime.Formats {
+		if f.Prepare != nil {
+			_ = f.Prepare(ctx, topic)
+		}
+	}
+}

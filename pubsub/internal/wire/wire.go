@@ -1,0 +1,100 @@
+// Package wire reads the parts that every format has: headers, ids and dates.
+package wire
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// Header returns the first of the named headers that has a value. Letter case does not count.
+func Header(msg *message.Message, names ...string) string {
+	for _, name := range names {
+		if value := msg.Metadata[name]; value != "" {
+			return value
+		}
+		spelling := "" // The lowest one wins, so that every copy reads the same.
+		for other, value := range msg.Metadata {
+			if value != "" && strings.EqualFold(other, name) && (spelling == "" || other < spelling) {
+				spelling = other
+			}
+		}
+		if spelling != "" {
+			return msg.Metadata[spelling]
+		}
+	}
+	return ""
+}
+
+// Trim removes a byte order mark, and the white space around a JSON text.
+func Trim(body []byte) []byte { return bytes.TrimSpace(bytes.TrimPrefix(body, []byte("\ufeff"))) }
+
+// String returns a JSON string's text, or "" for any other value.
+func String(raw json.RawMessage) (text string) {
+	if json.Unmarshal(raw, &text) != nil {
+		return ""
+	}
+	return text
+}
+
+var wholeNumber = regexp.MustCompile(`^-?[0-9]+$`)
+
+// ID reads the JSON value of the named field as an id. It returns "" for one that is missing or blank.
+func ID(name string, raw json.RawMessage) (string, error) {
+	var id string
+	switch {
+	case len(raw) == 0:
+		return "", nil
+	case raw[0] != '"' && wholeNumber.Match(raw): // It stays text, because a float would merge long ones.
+		return string(raw), nil
+	case json.Unmarshal(raw, &id) != nil:
+		return "", fmt.Errorf("%q must be a string or a whole number", name)
+	case strings.ContainsRune(id, utf8.RuneError): // Every lone surrogate decodes to this.
+		return "", fmt.Errorf("%q is not valid Unicode", name)
+	case strings.TrimSpace(id) == "":
+		return "", nil
+	}
+	return id, nil
+}
+
+// Timestamp is how an emitted event's date is written.
+func Timestamp(t time.Time) string { return t.UTC().Format("2006-01-02T15:04:05.000000Z") }
+
+var layouts = []string{
+	time.RFC3339, "2006-01-02T15:04:05Z0700", "2006-01-02T15:04:05Z07", "2006-01-02T15:04:05", time.DateOnly,
+}
+
+// Date reads ISO 8601, or Unix seconds or milliseconds, quoted or not. It returns zero for what is no date,
+// or is some language's unset one. A date without a zone counts as UTC: it only has to read the same in each copy.
+func Date[Text ~string | ~[]byte](value Text) time.Time {
+	text := strings.Trim(string(value), `"`)
+	if text == "" {
+		return time.Time{}
+	}
+	var date time.Time
+	for _, layout := range layouts {
+		if parsed, err := time.Parse(layout, strings.Replace(text, " ", "T", 1)); err == nil {
+			date = parsed
+			break
+		}
+	}
+	if date.IsZero() {
+		if n, err := strconv.ParseFloat(text, 64); err == nil && n > 0 && n < 1e14 {
+			if n < 1e11 { // seconds, until the year 5138
+				n *= 1000
+			}
+			date = time.UnixMilli(int64(n))
+		}
+	}
+	if date.Unix() <= 0 || date.UTC().Year() > 9999 {
+		return time.Time{}
+	}
+	return date
+}
