@@ -11,6 +11,7 @@ import (
 	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/engine"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/outbox"
 )
@@ -41,6 +42,9 @@ var modeSummaries = map[mode]string{
 // assemble builds a mode around handler. committed is a checkpoint, to be
 // placed right after the transaction.
 func assemble(m mode, s *service.Service, c handlers.Consumer, standard, committed message.HandlerMiddleware, handler message.HandlerFunc) message.HandlerFunc {
+	if m != idempotent {
+		handler = withRandomIDs(handler)
+	}
 	db := s.Runtime.DB
 	unguarded := committed(inTransaction(db, toOutbox(handler)))
 	switch m {
@@ -83,6 +87,14 @@ func assemble(m mode, s *service.Service, c handlers.Consumer, standard, committ
 		}
 	default:
 		return committed(standard(handler))
+	}
+}
+
+// withRandomIDs takes away the last protection. With repeatable ids, a second order would collide with the first.
+func withRandomIDs(next message.HandlerFunc) message.HandlerFunc {
+	return func(msg *message.Message) ([]*message.Message, error) {
+		engine.MintAtRandom(msg)
+		return next(msg)
 	}
 }
 
