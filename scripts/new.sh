@@ -49,7 +49,7 @@ mkdir "$work/service"
     rm -r app/demo app/sample*_test.go handlers/orders handlers/payments docs/{duplicates,performance,sample,tutorial}.md docs/*.png
     cp -R scripts/_new/bare/. .
   fi
-  rm -r examples scripts/_new scripts/{new,update}.sh scripts/{new,update,released}_test.sh
+  rm -r examples interop scripts/_new scripts/{new,update}.sh scripts/{new,update,released}_test.sh
 
   find . -type f ! -name '*.png' ! -name go.sum | while read -r file; do
     sed -E -e "\\,(#|//|<!--) ($drop)( -->)?\$,d" -e 's, (#|//|<!--) sample( -->)?$,,' \
