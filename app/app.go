@@ -53,6 +53,9 @@ type cli struct {
 	Status      statusCmd      `cmd:"" help:"Show each consumer's rate and backlog, and the outbox."`
 	Lookup      lookupCmd      `cmd:"" help:"Show who processed or parked an id, and when."`
 	DeadLetters deadLettersCmd `cmd:"" help:"Work with parked messages."`
+	Waiting     waitingCmd     `cmd:"" help:"Work with the keys whose messages wait."`
+	Pause       pauseCmd       `cmd:"" help:"Stop a consumer on every replica."`
+	Resume      resumeCmd      `cmd:"" help:"Let a paused consumer go on."`
 
 	config  Config
 	own     moduleSettings    // those of modules.go

@@ -35,12 +35,17 @@ func TestMain(m *testing.M) {
 	switch {
 	case os.Getenv("TEST_AS_IMPORTER") != "":
 		app.Run(app.Config{Modules: []handlers.Module{handlers.WithSettings("greetings", greetings)}})
+	case programs[os.Getenv("TEST_MODULE")] != nil:
+		app.Run(app.Config{Modules: []handlers.Module{programs[os.Getenv("TEST_MODULE")]()}})
 	case os.Getenv("TEST_AS_MAIN") != "":
 		app.Main()
 	default:
 		m.Run()
 	}
 }
+
+// programs are modules that a test can run alone, by naming one in TEST_MODULE.
+var programs = map[string]func() handlers.Module{"ledger": ledgerModule}
 
 const asImporter = "TEST_AS_IMPORTER=1"
 
@@ -113,6 +118,8 @@ type server struct {
 	url  string
 	stop func(os.Signal) (output string, err error)
 }
+
+func (s shell) serve() server { return s.start("/readyz", "serve") }
 
 // start runs a command that serves, on an address that it takes from HTTP_ADDR
 // or in place of ADDR, and waits until path answers.

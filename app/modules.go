@@ -7,6 +7,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/handlers/orders"
 	"example.com/millrace/handlers/payments"
+	"example.com/millrace/handlers/shipping"
 )
 
 // moduleSettings are the settings that only handlers need.
@@ -22,6 +23,7 @@ func (s moduleSettings) modules() ([]handlers.Module, error) {
 	return []handlers.Module{
 		orders.Module(),
 		payments.Module(s.ReceiptURL),
+		shipping.Module(),
 	}, nil
 }
 

@@ -21,8 +21,6 @@ import (
 	"example.com/millrace/app/embedded/testenv"
 )
 
-func (s shell) serve() server { return s.start("/readyz", "serve") }
-
 func call(t *testing.T, method, url, key, body string) (status int, answer string) {
 	request, err := http.NewRequestWithContext(t.Context(), method, url, strings.NewReader(body))
 	if !assert.NoError(t, err) {

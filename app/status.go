@@ -50,13 +50,14 @@ func (cmd statusCmd) Run(ctx context.Context, c *cli) error {
 			for _, broker := range status.Brokers {
 				fmt.Fprint(w, "\tBACKLOG ", broker)
 			}
-			fmt.Fprintln(w, "\tDEAD LETTERS\tPER SECOND\tAPPLIED\tDUPLICATES\tRETRIES\tIGNORED")
+			fmt.Fprintln(w, "\tDEAD LETTERS\tPER SECOND\tAPPLIED\tDUPLICATES\tRETRIES\tIGNORED\tWAITING")
 			for _, c := range status.Consumers {
 				fmt.Fprint(w, admin.Printable(c.Name))
 				for _, backlog := range c.Backlogs {
 					fmt.Fprint(w, "\t", backlog)
 				}
-				fmt.Fprintf(w, "\t%d\t%.1f\t%d\t%d\t%d\t%d\n", c.DeadLetters, c.PerSecond, c.Applied, c.Duplicates, c.Retries, c.Ignored)
+				fmt.Fprintf(w, "\t%d\t%.1f\t%d\t%d\t%d\t%d\t%d\n",
+					c.DeadLetters, c.PerSecond, c.Applied, c.Duplicates, c.Retries, c.Ignored, c.Waiting)
 			}
 			fmt.Fprint(w, "\nThe rate is over the last minute, and the counts after it over the last hour.\n")
 			for _, c := range status.Consumers {
@@ -73,6 +74,9 @@ func (cmd statusCmd) Run(ctx context.Context, c *cli) error {
 			for _, cause := range status.BrokerErrors() {
 				fmt.Fprintln(w, admin.Printable(cause))
 			}
+			if t := status.Timers; t.Pending > 0 {
+				fmt.Fprintf(w, "Timers: %d pending, and at most %.0f s overdue.\n", t.Pending, t.OverdueSeconds)
+			}
 			if len(status.Outbox) == 0 {
 				fmt.Fprintln(w, "The outbox is empty.")
 			}
@@ -88,7 +92,7 @@ func (cmd statusCmd) Run(ctx context.Context, c *cli) error {
 }
 
 type lookupCmd struct {
-	ID     string `arg:"" help:"An event id, or a business key."`
+	ID     string `arg:"" help:"An event id, a business key, a waiting ordering key or a timer's name."`
 	Format format `embed:""`
 }
 
@@ -108,7 +112,14 @@ func (cmd lookupCmd) Run(ctx context.Context, c *cli) error {
 					fmt.Fprintf(w, "\t\t\t%s %.500s\n", admin.Printable(e.Type), admin.Printable(string(e.Data)))
 				}
 			}
-			if len(found.Processed) == 0 {
+			for _, k := range found.Waiting {
+				fmt.Fprintf(w, "waiting\t%s\t%s\tunder the key %s, %s: %s\n", admin.Printable(k.Consumer),
+					k.Since.UTC().Format(time.RFC3339), admin.Printable(k.Key), k.State(), admin.Printable(k.Cause))
+			}
+			for _, t := range found.Timers {
+				fmt.Fprintf(w, "timer\t%s\t%s\n", admin.Printable(t.Topic), t.DueAt.UTC().Format(time.RFC3339))
+			}
+			if len(found.Processed)+len(found.Waiting)+len(found.Timers) == 0 {
 				fmt.Fprintln(w, "No consumer has a marker for it. It has not been applied, its marker was pruned, or its consumer goes by a business key.")
 			}
 		})

@@ -26,6 +26,7 @@ const (
 	Parked    = engine.Parked
 	Retried   = engine.Retried
 	Waited    = engine.Waited
+	Stored    = engine.Stored
 )
 
 // MarkerOf returns the marker of a message that a Runtime's Guard was given.

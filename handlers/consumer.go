@@ -22,6 +22,9 @@ type Consumer = engine.Consumer
 // A zero value means the service's default.
 type Options = engine.Options
 
+// Retry is an option: pauses that double from First up to Longest, and the MaxAge at which a failing message is parked.
+type Retry = engine.Retry
+
 // Binding is an option for RabbitMQ: the Keys or Headers to bind with on someone else's exchange, or their Queue.
 type Binding = backend.Binding
 

@@ -1,6 +1,10 @@
 package handlers
 
-import "example.com/millrace/internal/engine"
+import (
+	"time"
+
+	"example.com/millrace/internal/engine"
+)
 
 // Permanent marks an error that trying again cannot mend. The message is parked
 // at once. Any other error is tried up to MAX_ATTEMPTS times first.
@@ -13,3 +17,7 @@ func Outage(err error) error { return engine.Outage(err) }
 
 // Problem is an error that a route answers with the given status and text.
 func Problem(status int, detail string) error { return engine.Problem(status, detail) }
+
+// RetryAfter makes the message run again in d, and not before. It spends no attempt. The later
+// messages of its key wait behind it, in the database, while other keys go on. [Retry] can limit its age.
+func RetryAfter(d time.Duration, err error) error { return engine.RetryAfter(d, err) }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"time"
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/engine"
@@ -40,6 +41,16 @@ func (tx *Tx) EmitWith(topic, key string, e Event, o EmitOptions) error {
 	return tx.emitter.Emit(topic, key, e, o)
 }
 
+// Schedule publishes e at a time, if the transaction commits. Timers' names are shared by the whole
+// service, and scheduling a name again replaces its time and its event. An error fails the transaction for good.
+func (tx *Tx) Schedule(name string, at time.Time, topic, key string, e Event) error {
+	return tx.emitter.Schedule(name, at, topic, key, e)
+}
+
+// Cancel withdraws a timer, if the transaction commits. It does nothing to one that has fired, whose
+// event is on its way. So the handler of that event must check that there is still something to do.
+func (tx *Tx) Cancel(name string) error { return tx.emitter.Cancel(name) }
+
 // NewID returns prefix and 26 letters and digits. Each call gives another id, but
 // work that is repeated, such as after a restore, gets the same ones in the same
 // order. Whoever knows the incoming event can work them out, so they are no secrets.
@@ -74,6 +85,14 @@ func (tx *BatchTx) Emit(i int, topic, key string, e Event) error {
 func (tx *BatchTx) EmitWith(i int, topic, key string, e Event, o EmitOptions) error {
 	return tx.emitters[i].Emit(topic, key, e, o)
 }
+
+// Schedule is [Tx.Schedule] for the batch's event i.
+func (tx *BatchTx) Schedule(i int, name string, at time.Time, topic, key string, e Event) error {
+	return tx.emitters[i].Schedule(name, at, topic, key, e)
+}
+
+// Cancel is [Tx.Cancel] for the batch's event i.
+func (tx *BatchTx) Cancel(i int, name string) error { return tx.emitters[i].Cancel(name) }
 
 // NewID is [Tx.NewID] for the batch's event i.
 func (tx *BatchTx) NewID(i int, prefix string) string { return tx.emitters[i].NewID(prefix) }

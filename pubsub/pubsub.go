@@ -121,6 +121,14 @@ func (b *Broker) Backlog(ctx context.Context, topic, group string) (int64, error
 	return b.backend.Backlog(ctx, b.prefix+topic, group)
 }
 
+// Held counts the messages that this process has taken for the group and not finished, and that Backlog leaves out.
+func (b *Broker) Held(group string) int64 {
+	if holder, ok := b.backend.(backend.Holder); ok {
+		return holder.Held(group)
+	}
+	return 0
+}
+
 // Delete removes a topic, its messages and its groups.
 func (b *Broker) Delete(ctx context.Context, topic string, groups ...string) error {
 	return b.backend.Delete(ctx, b.prefix+topic, groups)

@@ -46,7 +46,7 @@ mkdir "$work/service"
   drop=template
   if [ -n "$bare" ]; then
     drop='template|sample'
-    rm -r app/demo app/sample*_test.go handlers/orders handlers/payments docs/{duplicates,performance,sample,tutorial}.md docs/*.png
+    rm -r app/demo app/sample*_test.go handlers/{orders,payments,shipping} docs/{duplicates,performance,sample,tutorial}.md docs/*.png
     cp -R scripts/_new/bare/. .
   fi
   rm -r examples interop scripts/_new scripts/{new,update}.sh scripts/{new,update,released}_test.sh

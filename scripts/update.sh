@@ -61,8 +61,9 @@ keep() {
   rm -rf "${work:?}/theirs/$1"
   [ ! -e "$work/base/$1" ] || cp -R "$work/base/$1" "$work/theirs/$1"
 }
-# The starter module is the owner's from the first day, and what the owner deleted stays deleted.
+# The starter module and the list of modules are the owner's from the first day, and what the owner deleted stays deleted.
 keep handlers/notes
+keep app/modules.go
 (cd "$work/base" && find . -mindepth 1) | while read -r path; do
   if [ ! -e "$work/ours/$path" ] && [ -e "$work/ours/$(dirname "$path")" ] && [ -e "$work/theirs/$path" ]; then
     keep "$path"

@@ -44,7 +44,7 @@ func NewMetrics(o *Operator) *Metrics {
 		}, []string{"consumer"}),
 	}
 	for _, c := range o.Consumers { // from zero, or increase() would miss the first
-		for _, outcome := range []handlers.Outcome{handlers.Applied, handlers.Duplicate, handlers.Ignored, handlers.Parked, handlers.Retried, handlers.Waited, lost} {
+		for _, outcome := range []handlers.Outcome{handlers.Applied, handlers.Duplicate, handlers.Ignored, handlers.Parked, handlers.Retried, handlers.Waited, handlers.Stored, lost} {
 			m.messages.WithLabelValues(c.Name, string(outcome))
 		}
 	}
@@ -111,6 +111,10 @@ var (
 	deadLettersGauge = prometheus.NewDesc("millrace_dead_letters", "Parked messages.", []string{"consumer"}, nil)
 	problemGauge     = prometheus.NewDesc("millrace_consumer_problem", "1 while a consumer is stalled; status says why.", []string{"consumer"}, nil)
 	lostGauge        = prometheus.NewDesc("millrace_lost_messages", "Messages that the broker dropped unread, in the last hour.", []string{"consumer"}, nil)
+	waitingGauge     = prometheus.NewDesc("millrace_waiting_messages", "Messages that were taken from the broker and wait.", []string{"consumer"}, nil)
+	waitingAgeGauge  = prometheus.NewDesc("millrace_waiting_oldest_seconds", "How long the oldest stored one has waited.", []string{"consumer"}, nil)
+	timersGauge      = prometheus.NewDesc("millrace_timers", "Timers that have not fired.", nil, nil)
+	timersLateGauge  = prometheus.NewDesc("millrace_timers_overdue_seconds", "How late the latest of them is.", nil, nil)
 	outboxRowsGauge  = prometheus.NewDesc("millrace_outbox_rows", "Events that are not sent yet.", nil, nil)
 	outboxAgeGauge   = prometheus.NewDesc("millrace_outbox_oldest_seconds", "The age of the oldest of them.", nil, nil)
 )
@@ -148,9 +152,13 @@ func (g gauges) Collect(out chan<- prometheus.Metric) {
 	}
 	for _, c := range status.Consumers {
 		set(deadLettersGauge, float64(c.DeadLetters), c.Name)
+		set(waitingGauge, float64(c.Waiting), c.Name)
+		set(waitingAgeGauge, c.OldestWaitingSeconds, c.Name)
 		set(lostGauge, float64(c.Lost), c.Name)
 		set(problemGauge, float64(min(len(c.Problem), 1)), c.Name)
 	}
+	set(timersGauge, float64(status.Timers.Pending))
+	set(timersLateGauge, status.Timers.OverdueSeconds)
 	var rows, oldest float64
 	for _, topic := range status.Outbox {
 		rows, oldest = rows+float64(topic.Rows), max(oldest, topic.OldestSeconds)

@@ -17,6 +17,8 @@ import (
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/engine"
 	"example.com/millrace/internal/health"
+	"example.com/millrace/internal/timers"
+	"example.com/millrace/internal/waiting"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/deadletter"
@@ -53,6 +55,10 @@ type Lookup struct {
 	Processed []Processed         `json:"processed"`
 	Parked    []deadletter.Letter `json:"parked"`
 
+	// Waiting holds the keys that are the id, or under which a message with it waits. Timers holds one with that name.
+	Waiting []waiting.Key  `json:"waiting"`
+	Timers  []timers.Timer `json:"timers"`
+
 	// Decoded holds the parked messages that are not flat events, by their letter's id.
 	Decoded map[int64]*DecodedEvent `json:"decoded,omitempty"`
 }
@@ -71,6 +77,12 @@ func (o *Operator) Lookup(ctx context.Context, id string) (found Lookup, err err
 	found.Parked = []deadletter.Letter{}
 	if err == nil && id != "" {
 		found.Parked, err = deadletter.List(ctx, o.db(), deadletter.Filter{MessageID: id, Limit: 100})
+	}
+	if err == nil {
+		found.Waiting, err = waiting.Find(ctx, o.db(), id)
+	}
+	if err == nil {
+		found.Timers, err = timers.Find(ctx, o.db(), idempotency.StoredID(id))
 	}
 	found.Decoded = map[int64]*DecodedEvent{}
 	for _, l := range found.Parked {

@@ -2,47 +2,11 @@ package admin
 
 import (
 	"context"
-	"crypto/rand"
-	"database/sql"
-	"os"
 	"strings"
 	"time"
 
-	"example.com/millrace/internal/pause"
 	"example.com/millrace/postgres"
 )
-
-// Announce tells the other replicas and the operator, each second until ctx ends,
-// that this replica runs the named consumers, and what stalls them.
-func (o *Operator) Announce(ctx context.Context, db *sql.DB, consumers []string) {
-	host, _ := os.Hostname()
-	replica := host + "/" + rand.Text()[:6]
-	// After a failed write the row goes stale, which status reports as a problem too.
-	write := func(query string, args ...any) {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
-		defer cancel()
-		_, _ = db.ExecContext(ctx, query, args...)
-	}
-	defer write(`DELETE FROM consumer_replicas WHERE replica = $1 OR seen_at < now() - interval '1 hour'`, replica)
-
-	for running := true; running; running = pause.For(ctx, time.Second) {
-		problems := make([]string, len(consumers))
-		ages := make([]float64, len(consumers))
-		for i, name := range consumers {
-			if p := o.Health.Of(name); p.Err != nil {
-				problems[i] = oneLine(p.Err.Error())
-				ages[i] = time.Since(p.Since).Seconds()
-			}
-		}
-		write(`
-			INSERT INTO consumer_replicas (consumer, replica, problem, problem_since)
-			SELECT consumer, $1, problem, CASE WHEN problem <> '' THEN now() - make_interval(secs => age) END
-			FROM unnest($2::text[], $3::text[], $4::float8[]) AS c (consumer, problem, age)
-			ON CONFLICT (consumer, replica) DO UPDATE
-			SET seen_at = now(), problem = excluded.problem, problem_since = excluded.problem_since`,
-			replica, consumers, problems, ages)
-	}
-}
 
 func oneLine(text string) string {
 	return Printable(strings.ReplaceAll(text[:min(len(text), 1000)], "\n", "; "))
@@ -71,6 +35,13 @@ func (o *Operator) findProblems(ctx context.Context, consumers []ConsumerStatus)
 			SELECT 1 AS rank, 'commits wait for a synchronous standby that does not answer' AS problem, since
 			FROM standby WHERE since IS NOT NULL
 			UNION ALL
+			SELECT 0, 'an operator has paused this consumer', since FROM paused_consumers WHERE consumer = name
+			UNION ALL
+			(SELECT 4, cause, since FROM waiting_keys
+			 WHERE consumer = name AND outage AND NOT EXISTS (
+				SELECT FROM consumer_activity WHERE consumer = name AND outcome = 'applied' AND at > now() - interval '10 seconds')
+			 ORDER BY since LIMIT 1)
+			UNION ALL
 			SELECT 2, problem, problem_since FROM live WHERE consumer = name AND problem <> ''
 			UNION ALL
 			SELECT 3, 'no replica is running this consumer', (SELECT max(seen_at) FROM consumer_replicas WHERE consumer = name)
@@ -79,7 +50,7 @@ func (o *Operator) findProblems(ctx context.Context, consumers []ConsumerStatus)
 			ORDER BY rank, since LIMIT 1) worst ON true
 		ORDER BY n`, names)
 	for i, p := range problems {
-		consumers[i].Problem = p.text
+		consumers[i].Problem = oneLine(p.text)
 		consumers[i].ProblemSince = p.since
 	}
 	return err

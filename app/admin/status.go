@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"example.com/millrace/internal/timers"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/outbox"
 	"github.com/lib/pq"
@@ -18,6 +19,7 @@ type Status struct {
 	Brokers   []string         `json:"brokers"` // the current one first
 	Consumers []ConsumerStatus `json:"consumers"`
 	Outbox    []outbox.Waiting `json:"outbox"`
+	Timers    timers.Summary   `json:"timers"`
 }
 
 // ConsumerStatus counts over the last hour, except where a field says otherwise.
@@ -31,6 +33,13 @@ type ConsumerStatus struct {
 	Lost        int64     `json:"lost"`        // dropped by the broker before they were read, at least
 	DeadLetters int64     `json:"deadLetters"` // now
 	Backlogs    []Backlog `json:"backlogs"`    // now, in the order of Status.Brokers
+
+	// Waiting counts the messages that have been taken from the broker and not finished, and that the
+	// backlog leaves out. Stored is those of them that are in the database. These are as of now.
+	Waiting              int64   `json:"waiting"`
+	Stored               int64   `json:"stored"`
+	OldestWaitingSeconds float64 `json:"oldestWaitingSeconds"`
+	Paused               bool    `json:"paused"`
 
 	// Ignored counts the events of types that the consumer does not handle. IgnoredTypes has up to 20 of those types.
 	Ignored      int64    `json:"ignored"`
@@ -79,7 +88,7 @@ func (o *Operator) Status(ctx context.Context) (s Status, err error) {
 		FULL JOIN (SELECT consumer, count(*) AS parked FROM dead_letters GROUP BY consumer) d USING (consumer)
 		LEFT JOIN (
 			SELECT consumer,
-				sum(count) FILTER (WHERE outcome NOT IN ('retried', 'waited', 'lost') AND at > now() - interval '1 minute') AS recent,
+				sum(count) FILTER (WHERE outcome NOT IN ('retried', 'waited', 'stored', 'lost') AND at > now() - interval '1 minute') AS recent,
 				sum(count) FILTER (WHERE outcome = 'applied') AS applied,
 				sum(count) FILTER (WHERE outcome = 'duplicate') AS duplicates,
 				sum(count) FILTER (WHERE outcome IN ('retried', 'waited')) AS retries,
@@ -89,6 +98,9 @@ func (o *Operator) Status(ctx context.Context) (s Status, err error) {
 		ORDER BY n, consumer`, names, topics)
 	if err == nil {
 		err = o.findProblems(ctx, s.Consumers)
+	}
+	if err == nil {
+		err = o.findWaiting(ctx, &s)
 	}
 	if err != nil {
 		return s, postgres.Explain(err)
@@ -109,7 +121,9 @@ func (o *Operator) Status(ctx context.Context) (s Status, err error) {
 		asking.Go(func() {
 			for i, c := range o.Consumers {
 				backlog := Backlog{Broker: broker.String()}
-				if n, err := broker.Backlog(ctx, c.Topic, o.Group(c)); err == nil {
+				if c.Topic == "" { // It has a schedule.
+					backlog.Messages = new(int64)
+				} else if n, err := broker.Backlog(ctx, c.Topic, o.Group(c)); err == nil {
 					backlog.Messages = &n
 				} else if !errors.Is(err, errors.ErrUnsupported) {
 					backlog.Error = err.Error()

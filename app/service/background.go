@@ -10,6 +10,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/waiting"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/sqlbroker"
 )
@@ -62,10 +63,24 @@ func (s *Service) prune(ctx context.Context) {
 	retention := s.settings.Retention
 	interval := min(max(retention/4, 100*time.Millisecond), time.Minute)
 	for running := true; running; running = pause.For(ctx, interval) {
-		_, err := idempotency.Prune(ctx, s.pools.chores, retention)
+		// Pruning stands still at the arrival of the oldest waiting message, or that could become too old.
+		waited, err := waiting.Longest(ctx, s.pools.chores)
+		if err == nil {
+			_, err = idempotency.Prune(ctx, s.pools.chores, retention+max(waited, s.longestStall()))
+		}
 		err = errors.Join(err, sqlbroker.Prune(ctx, s.pools.chores, retention))
 		if err != nil && ctx.Err() == nil {
 			s.log.Warn("pruning failed, will try again", "error", err)
 		}
 	}
+}
+
+// longestStall returns how long this replica's messages may have waited in the process.
+func (s *Service) longestStall() (longest time.Duration) {
+	for _, c := range s.consumers {
+		if problem := s.Operator.Health.Of(c.Name); problem.Err != nil {
+			longest = max(longest, time.Since(problem.Since))
+		}
+	}
+	return longest
 }

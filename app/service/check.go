@@ -46,7 +46,7 @@ func (s *Service) Check(ctx context.Context, out io.Writer) (err error) {
 			if err := broker.Ping(ctx); err != nil {
 				return []error{fmt.Errorf("%s: %w", brokerSettings[i], err)}
 			}
-			for _, c := range s.consumers {
+			for _, c := range s.subscribers() {
 				note, err := broker.Check(ctx, c.Topic, s.Group(c))
 				if err != nil {
 					causes = append(causes, fmt.Errorf("%s: %s: %w", brokerSettings[i], c.Name, err))
@@ -84,7 +84,7 @@ const databaseFaults = `
 	SELECT 'this user lacks ' || string_agg(privilege, ', ') || ' on the table ' || relname || '; grant it'
 	FROM pg_class, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege
 	WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())
-	  AND relname ~ '^(processed_messages|prune_horizons|idempotency_keys|outbox|dead_letters|(broker|consumer)_[a-z]+)$'
+	  AND relname ~ '^(processed_messages|prune_horizons|idempotency_keys|outbox|dead_letters|timers|suspects|cron_ticks|(broker|consumer|waiting|paused)_[a-z]+)$'
 	  AND relkind = 'r' AND relname !~ '_migrations$' AND NOT has_table_privilege(oid, privilege)
 	GROUP BY relname`
 

@@ -13,6 +13,7 @@ type pools struct {
 	relay    *sql.DB
 	broker   *sql.DB // for sql://
 	operator *sql.DB // for status, the console and the metrics' gauges
+	waking   *sql.DB // for timers, schedules and the turns at waiting keys
 	chores   *sql.DB // for pruning, /readyz and the replica's own reports
 }
 
@@ -30,13 +31,14 @@ func openPools(settings Settings, consumers int) (p pools, err error) {
 		relay:    open(postgres.Options{Size: 6}),
 		broker:   open(postgres.Options{Size: consumers + 2}),
 		operator: open(postgres.Options{Size: 2}),
+		waking:   open(postgres.Options{Size: 2}),
 		chores:   open(postgres.Options{Size: 3}),
 	}
 	return p, err
 }
 
 func (p pools) close() {
-	for _, db := range []*sql.DB{p.handlers, p.relay, p.broker, p.operator, p.chores} {
+	for _, db := range []*sql.DB{p.handlers, p.relay, p.broker, p.operator, p.waking, p.chores} {
 		if db != nil {
 			db.Close()
 		}

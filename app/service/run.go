@@ -14,6 +14,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/engine"
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/timers"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/outbox"
@@ -67,16 +68,27 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	var running sync.WaitGroup
 	defer running.Wait()
 	defer stop()
-	router, err := s.router(consumers)
+	announcer := s.Operator.NewAnnouncer(s.pools.chores, consumers)
+	if crashing := announcer.Begin(ctx); crashing != nil {
+		defer engine.WatchForCrashes(ctx, s.Runtime, crashing)()
+	}
+	running.Go(func() { announcer.Run(work) })
+	engine.StoreWaits(s.Runtime, engine.AllWaits)
+	pipelines := make([]*engine.Pipeline, len(consumers))
+	for i, c := range consumers {
+		pipelines[i] = s.Runtime.Pipeline(c)
+		running.Go(func() { engine.Wake(work, pipelines[i], s.pools.waking) })
+	}
+	router, err := s.router(consumers, pipelines)
 	if err != nil {
 		return err
 	}
-	if len(consumers) > 0 {
+	if len(router.Handlers()) > 0 {
 		running.Go(func() { _ = router.Run(work) }) // Subscribe does not fail: it reconnects
 	}
 	running.Go(func() { relay.Run(work) })
 	running.Go(func() { metrics.Run(work, s.pools.chores) })
-	running.Go(func() { s.Operator.Announce(work, s.pools.chores, namesOf(consumers)) })
+	running.Go(func() { timers.Run(ctx, s.pools.waking, s.log, relay.Wake) })
 	running.Go(func() { s.prune(ctx) })
 	var background sync.WaitGroup
 	for _, m := range s.modules {
@@ -113,16 +125,18 @@ func waitFor(ctx context.Context, work *sync.WaitGroup) {
 	<-ctx.Done()
 }
 
-func (s *Service) router(consumers []handlers.Consumer) (*message.Router, error) {
+func (s *Service) router(consumers []handlers.Consumer, pipelines []*engine.Pipeline) (*message.Router, error) {
 	log := watermill.NewSlogLoggerWithLevelMapping(s.log, map[slog.Level]slog.Level{slog.LevelInfo: slog.LevelDebug})
 	router, err := message.NewRouter(message.RouterConfig{CloseTimeout: 3 * time.Second}, log)
 	if err != nil {
 		return nil, err
 	}
-	for _, c := range consumers {
-		pipeline := s.Runtime.Pipeline(c)
+	for n, c := range consumers {
+		if c.Topic == "" { // It has a schedule.
+			continue
+		}
 		for i, broker := range s.Brokers {
-			engine.Attach(pipeline, router, c.Name+" on "+brokerSettings[i], broker.Subscriber(s.Group(c)))
+			engine.Attach(pipelines[n], router, c.Name+" on "+brokerSettings[i], broker.Subscriber(s.Group(c)))
 		}
 	}
 	return router, nil

@@ -136,12 +136,17 @@ func (s *Service) Declare(ctx context.Context) error {
 	if len(s.Brokers) == 0 {
 		return ErrNoBroker
 	}
-	for _, c := range s.consumers {
+	for _, c := range s.subscribers() {
 		if err := s.Brokers[0].Declare(ctx, c.Topic, s.Group(c)); err != nil {
 			return fmt.Errorf("BROKER_URL: %w", err)
 		}
 	}
 	return nil
+}
+
+// subscribers returns the consumers that have a topic, and not a schedule.
+func (s *Service) subscribers() []handlers.Consumer {
+	return slices.DeleteFunc(slices.Clone(s.consumers), func(c handlers.Consumer) bool { return c.Topic == "" })
 }
 
 // selected returns the consumers that CONSUMERS names.

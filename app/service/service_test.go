@@ -40,7 +40,7 @@ func (e Counted) Validate() error { return handlers.CheckID("key", e.Key) }
 // fleet is a service with two consumers in a row: first logs each event and
 // passes it on to second, which logs it too. The log takes duplicates.
 type fleet struct {
-	t        *testing.T
+	t        testing.TB
 	settings service.Settings
 	db       *sql.DB
 	broker   *pubsub.Broker
@@ -58,12 +58,12 @@ type fleet struct {
 	reading []handlers.Option[Counted]
 }
 
-func newFleet(t *testing.T, brokerURL string) *fleet {
+func newFleet(t testing.TB, brokerURL string) *fleet {
 	url, _ := testenv.Database(t)
 	return newFleetOn(t, url, brokerURL, testenv.Name())
 }
 
-func newFleetOn(t *testing.T, databaseURL, brokerURL, name string) *fleet {
+func newFleetOn(t testing.TB, databaseURL, brokerURL, name string) *fleet {
 	f := &fleet{t: t, db: testenv.Open(t, databaseURL), extra: handlers.Module{Name: "extra"}, settings: service.Settings{
 		DatabaseURL: databaseURL, BrokerURL: brokerURL, ServiceName: name, TopicPrefix: name + ".",
 		Retention: time.Hour, MaxAttempts: 2, HandlerTimeout: 30 * time.Second, DatabasePool: 9,
@@ -180,6 +180,7 @@ func (f *fleet) awaitOnceInOrder() {
 type consumerStatus struct {
 	Problem      string
 	Lost         int
+	Waiting      int
 	Ignored      int
 	IgnoredTypes []string
 	Backlogs     []struct{ Messages *int }
@@ -224,7 +225,7 @@ func (f *fleet) topic() string { return f.settings.TopicPrefix + "in" }
 func (f *fleet) group() string { return f.settings.ServiceName + ".first" }
 
 // fetch returns the status and the body, or the error, as one text.
-func fetch(t *testing.T, method, url string, headers ...string) string {
+func fetch(t testing.TB, method, url string, headers ...string) string {
 	request, err := http.NewRequestWithContext(t.Context(), method, url, nil)
 	require.NoError(t, err)
 	for _, header := range headers {
@@ -241,7 +242,7 @@ func fetch(t *testing.T, method, url string, headers ...string) string {
 	return fmt.Sprintf("%d %s", response.StatusCode, body)
 }
 
-func awaitPage(t *testing.T, url, want string) {
+func awaitPage(t testing.TB, url, want string) {
 	t.Helper()
 	testenv.Await(t, func() error {
 		if got := fetch(t, "GET", url); !strings.Contains(got, want) {

@@ -34,7 +34,8 @@ type Kit struct {
 	consumers  []handlers.Consumer
 	formats    map[string]event.Format
 	middleware []message.HandlerMiddleware
-	headers    sync.Map // of message.Metadata, by Emitted
+	elapsed    time.Duration // what Advance has added to the clock
+	headers    sync.Map      // of message.Metadata, by Emitted
 }
 
 // New migrates a schema for the modules, and drops it when the test ends. It uses TEST_DATABASE_URL,
@@ -109,10 +110,15 @@ func (k *Kit) Publish(topic string, e handlers.Event) []Emitted {
 	k.t.Helper()
 	first := k.message(e)
 	first.Metadata[event.Topic] = topic
-	var all []Emitted
-	queue := []*message.Message{first}
+	return k.flow([]*message.Message{first}, true)
+}
+
+// flow returns what the messages cause to be emitted. mustHandle is for the first of them.
+func (k *Kit) flow(queue []*message.Message, mustHandle bool) (all []Emitted) {
+	k.t.Helper()
+	limit := len(queue) + maxFlow
 	for i := 0; i < len(queue); i++ {
-		require.Less(k.t, i, maxFlow, "the consumers keep emitting to each other")
+		require.Less(k.t, i, limit, "the consumers keep emitting to each other")
 		handled := false
 		for _, c := range k.consumers {
 			if c.Topic == queue[i].Metadata[event.Topic] {
@@ -121,7 +127,8 @@ func (k *Kit) Publish(topic string, e handlers.Event) []Emitted {
 				handled = handled || r.ignored.Load() == 0
 			}
 		}
-		require.True(k.t, handled || i > 0, "no consumer of %s handles this event's type", topic)
+		require.True(k.t, handled || i > 0 || !mustHandle,
+			"no consumer of %s handles this event's type", queue[i].Metadata[event.Topic])
 		emitted := k.takeOutbox()
 		queue = append(queue, emitted...)
 		all = append(all, k.describe(emitted)...)
@@ -131,8 +138,8 @@ func (k *Kit) Publish(topic string, e handlers.Event) []Emitted {
 
 // result is what became of the messages of one run.
 type result struct {
-	applied, ignored atomic.Int64
-	parked           []string // the causes
+	applied, ignored, stored atomic.Int64
+	parked                   []string // the causes
 }
 
 // handled is run for messages that must each be applied, or be a duplicate.
@@ -140,6 +147,7 @@ func (k *Kit) handled(consumer string, fault fault, msgs ...*message.Message) *r
 	k.t.Helper()
 	r := k.run(consumer, fault, msgs...)
 	require.Empty(k.t, r.parked, "parked")
+	require.Zero(k.t, r.stored.Load(), "the event was stored to wait. If that is meant, use Waits.")
 	require.Zero(k.t, r.ignored.Load(), "the handler never ran: %s does not take this event's type, "+
 		"or a middleware stopped it. If that is meant, use Ignores.", consumer)
 	return r
@@ -159,6 +167,8 @@ func (k *Kit) run(consumer string, fault fault, msgs ...*message.Message) *resul
 			r.applied.Add(1)
 		case engine.Ignored:
 			r.ignored.Add(1)
+		case engine.Stored:
+			r.stored.Add(1)
 		}
 	}
 	pipeline := rt.Pipeline(k.consumers[i])
@@ -175,16 +185,22 @@ func (k *Kit) run(consumer string, fault fault, msgs ...*message.Message) *resul
 	all.Wait()
 	require.NoError(k.t, errors.Join(errs...), "the handler kept reporting an outage")
 
-	var err error
-	r.parked, err = postgres.Select(k.t.Context(), k.DB, func(cause *string) []any { return []any{cause} },
+	r.parked = k.takeParked()
+	return r
+}
+
+// takeParked returns the causes of the dead letters, and discards them.
+func (k *Kit) takeParked() []string {
+	k.t.Helper()
+	causes, err := postgres.Select(k.t.Context(), k.DB, func(cause *string) []any { return []any{cause} },
 		`DELETE FROM dead_letters RETURNING reason`)
 	require.NoError(k.t, err)
-	return r
+	return causes
 }
 
 // runtime gives a handler one attempt, unless its consumer asks for more.
 func (k *Kit) runtime() *engine.Runtime {
-	return &engine.Runtime{
+	rt := &engine.Runtime{
 		DB:          k.DB,
 		Service:     "test",
 		MaxAttempts: 1,
@@ -192,4 +208,6 @@ func (k *Kit) runtime() *engine.Runtime {
 		Middleware:  k.middleware,
 		Log:         slog.New(slog.NewTextHandler(k.t.Output(), nil)),
 	}
+	engine.StoreWaits(rt, engine.AskedWaits)
+	return rt
 }

@@ -26,7 +26,7 @@ func Module(receiptURL string) handlers.Module {
 		},
 	}
 	if receiptURL != "" {
-		m.Consumers = append(m.Consumers, handlers.External("payments.receipt", "payments", provider(receiptURL).sendReceipt))
+		m.Consumers = append(m.Consumers, handlers.External("payments.receipt", "payments", receipts(receiptURL).send))
 	}
 	return m
 }

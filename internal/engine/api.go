@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"net/http"
 	"runtime/debug"
 	"slices"
@@ -150,6 +151,9 @@ func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
 				a.log().Error("a route cannot emit", "route", r.Pattern, "error", err)
 			}
 		}()
+	}
+	if asked, ok := errors.AsType[notBefore](err); ok {
+		w.Header().Set("Retry-After", fmt.Sprint(max(int64(math.Ceil(asked.delay.Seconds())), 1)))
 	}
 	if p.status >= 500 {
 		a.log().Error("request failed", "route", r.Pattern, "error", err)

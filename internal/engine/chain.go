@@ -14,8 +14,10 @@ func (p *Pipeline) middlewares() []message.HandlerMiddleware {
 		[]message.HandlerMiddleware{
 			p.track,   // gives the message its delivery, and counts how it ends
 			p.trace,   // continues the producer's trace
+			p.queue,   // stores a message whose key is waiting, behind the others of that key
 			p.park,    // stores a message that failed for good, so that it can be acked
-			p.retry,   // tries again after a failure, and waits out an outage
+			p.retry,   // tries again after a failure, or stores the message to wait
+			p.suspect, // after crashes, finds the message that kills the process
 			p.recover, // makes a panic a failure
 			p.decode,  // reads the event, and ignores a type that the consumer does not handle
 		},
@@ -29,7 +31,7 @@ func (p *Pipeline) middlewares() []message.HandlerMiddleware {
 }
 
 // Attach makes the router feed the pipeline from a subscriber. The router acks a
-// message when the chain returns nil, which is once it is applied, skipped or parked.
+// message when the chain returns nil, which is once it is applied, skipped, parked or stored to wait.
 func Attach(p *Pipeline, router *message.Router, name string, subscriber message.Subscriber) {
 	if p.consumer.orderedByEvent() {
 		subscriber = orderedByEvent{subscriber, p}
@@ -40,7 +42,7 @@ func Attach(p *Pipeline, router *message.Router, name string, subscriber message
 }
 
 // Handle takes one message through the chain without a router. It returns nil once the
-// message is applied, skipped or parked, and an error only if the message's context ended first.
+// message could be acked, and an error only if the message's context ended first.
 func (p *Pipeline) Handle(msg *message.Message) error {
 	_, err := p.direct()(msg)
 	return err

@@ -24,7 +24,8 @@ type Consumer struct {
 
 	handlers   []Handler
 	options    Options
-	neighbours []string // the types that the service's other consumers of this topic take
+	cron       *cronLine // set in place of a topic
+	neighbours []string  // the types that the service's other consumers of this topic take
 }
 
 // Options adjust one consumer. A zero value means the default.
@@ -32,8 +33,19 @@ type Options struct {
 	// Timeout limits one call of the handler. Default: HANDLER_TIMEOUT.
 	Timeout time.Duration
 
-	// MaxAttempts is how often a failing handler runs before its message is parked. Default: MAX_ATTEMPTS.
+	// MaxAttempts is how often a failing handler runs before its message is parked.
+	// Default: MAX_ATTEMPTS, or no limit if Retry has a MaxAge.
 	MaxAttempts int
+
+	// Retry is how long a failing message waits between its attempts, and for how long in all.
+	Retry Retry
+
+	// HoldKey makes the later messages of a parked one's key wait until it is replayed or discarded. Default: they go on.
+	HoldKey bool
+
+	// MaxWaiting is how many messages may wait in the database. Past it, or past 1 GiB of them,
+	// they wait on the broker, where they can hold up other keys. Default: 1,000,000.
+	MaxWaiting int
 
 	// Concurrency is how many handlers run at once. Default: a third of DATABASE_POOL.
 	// Whatever it says, the consumer's transactions take at most two thirds of the pool.
@@ -59,6 +71,9 @@ func (c Consumer) With(o Options) Consumer {
 		Concurrency: cmp.Or(o.Concurrency, c.options.Concurrency),
 		Middleware:  slices.Concat(c.options.Middleware, o.Middleware),
 
+		Retry:         cmp.Or(o.Retry, c.options.Retry),
+		HoldKey:       o.HoldKey || c.options.HoldKey,
+		MaxWaiting:    cmp.Or(o.MaxWaiting, c.options.MaxWaiting),
 		ParkUnhandled: o.ParkUnhandled || c.options.ParkUnhandled,
 		Binding:       cmp.Or(o.Binding, c.options.Binding),
 	}
@@ -128,6 +143,12 @@ func (c Consumer) check() error {
 	}
 	if o := c.options; o.Timeout < 0 || o.Timeout > 24*time.Hour || o.MaxAttempts < 0 || o.Concurrency < 0 {
 		return errors.New("its Timeout, MaxAttempts and Concurrency must not be negative, nor its Timeout over 24 hours")
+	}
+	if o := c.options; min(o.Retry.First, o.Retry.Longest, o.Retry.MaxAge) < 0 || o.MaxWaiting < 0 {
+		return errors.New("its Retry and MaxWaiting must not be negative")
+	}
+	if c.cron != nil {
+		return cmp.Or(c.cron.err, event.CheckName(c.Name))
 	}
 	if err := event.CheckTopic(c.Topic); err != nil {
 		return fmt.Errorf("its topic %w", err)

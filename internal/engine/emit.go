@@ -68,6 +68,10 @@ type EmitOptions struct {
 
 // Emit adds an event. An error is also kept for [Emitter.Result], in case the handler ignores it.
 func (em *Emitter) Emit(topic, orderingKey string, e Event, o EmitOptions) error {
+	return em.emit(topic, orderingKey, e, o, time.Now())
+}
+
+func (em *Emitter) emit(topic, orderingKey string, e Event, o EmitOptions, date time.Time) error {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d %s", len(em.emitted), em.seed))
 	msg := message.NewMessage(fmt.Sprintf("evt_%x", sum[:16]), nil)
 	if em.correlationID != "" && len(em.correlationID) <= event.MaxKey {
@@ -84,7 +88,7 @@ func (em *Emitter) Emit(topic, orderingKey string, e Event, o EmitOptions) error
 		msg.Metadata[event.RoutingKey] = o.RoutingKey
 	}
 
-	err := cmp.Or(event.CheckHeaders(o.Headers), em.write(topic, e, msg))
+	err := cmp.Or(event.CheckHeaders(o.Headers), em.write(topic, e, date, msg))
 	switch {
 	case errors.Is(err, event.ErrUnprepared):
 		em.err = Outage(unprepared{err, topic})
@@ -98,7 +102,7 @@ func (em *Emitter) Emit(topic, orderingKey string, e Event, o EmitOptions) error
 }
 
 // write puts e into msg, in its topic's format.
-func (em *Emitter) write(topic string, e Event, msg *message.Message) error {
+func (em *Emitter) write(topic string, e Event, date time.Time, msg *message.Message) error {
 	rt := cmp.Or(em.rt, &noRuntime)
 	format, named := rt.Formats[topic]
 	data, t, err := marshal(e, !named || format.Name == event.Flat.Name)
@@ -110,7 +114,7 @@ func (em *Emitter) write(topic string, e Event, msg *message.Message) error {
 		return fmt.Errorf("%w, or name the topic's format", err)
 	}
 	err = format.Encode(event.Outgoing{
-		Envelope: event.Envelope{ID: msg.UUID, Type: WireName(t), OccurredAt: time.Now()},
+		Envelope: event.Envelope{ID: msg.UUID, Type: WireName(t), OccurredAt: date},
 		Data:     data,
 		GoType:   t,
 		Service:  rt.Service,

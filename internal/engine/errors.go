@@ -2,6 +2,7 @@ package engine
 
 import (
 	"errors"
+	"time"
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/postgres"
@@ -29,6 +30,22 @@ func Permanent(err error) error { return withClass(err, permanent) }
 
 // Outage marks an error that is not the message's fault.
 func Outage(err error) error { return withClass(err, outage) }
+
+// RetryAfter marks an error after which the message should run again in d.
+func RetryAfter(d time.Duration, err error) error {
+	if err == nil {
+		err = errors.New("the handler asked to wait")
+	}
+	return Outage(notBefore{err, d})
+}
+
+// notBefore is an error that says how long to wait.
+type notBefore struct {
+	error
+	delay time.Duration
+}
+
+func (n notBefore) Unwrap() error { return n.error }
 
 func withClass(err error, c class) error {
 	if err == nil {

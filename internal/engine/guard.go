@@ -8,7 +8,6 @@ import (
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/postgres"
-	"example.com/millrace/pubsub/outbox"
 )
 
 // guard returns the idempotency middleware, or what [Runtime.Guard] puts in its place.
@@ -39,7 +38,7 @@ func (p *Pipeline) idempotency() message.HandlerMiddleware {
 		DB:           p.rt.DB,
 		Consumer:     p.consumer.Name,
 		Marker:       MarkerOf,
-		Emit:         outbox.Add,
+		Emit:         save,
 		BeforeCommit: p.beforeCommit,
 		Admit:        p.connections.admit,
 	}

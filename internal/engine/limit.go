@@ -52,6 +52,10 @@ func (p *Pipeline) admit(ctx context.Context) (context.Context, func(), error) {
 		p.running.free()
 		return nil, nil, cmp.Or(ctx.Err(), errDraining)
 	}
+	if d, _ := ctx.Value(deliveryKey{}).(*Delivery); d != nil && p.holdsBack(d) {
+		p.running.free()
+		return nil, nil, errHeldBack
+	}
 	work, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	stop := context.AfterFunc(ctx, func() {
 		if !errors.Is(context.Cause(ctx), backend.ErrTakenBack) {

@@ -3,11 +3,13 @@ package engine
 import (
 	"context"
 	"database/sql"
+	"embed"
 	"fmt"
 	"io/fs"
 	"regexp"
 
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/waiting"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/deadletter"
 	"example.com/millrace/pubsub/event"
@@ -43,6 +45,9 @@ type Module struct {
 	settings *settings // set while the module waits for its settings
 }
 
+//go:embed migrations
+var migrations embed.FS
+
 // Schemas lists the tables that the runtime and the modules need, in order.
 func Schemas(modules ...Module) []postgres.Schema {
 	schemas := []postgres.Schema{
@@ -50,6 +55,8 @@ func Schemas(modules ...Module) []postgres.Schema {
 		outbox.Schema,
 		deadletter.Schema,
 		sqlbroker.Schema,
+		waiting.Schema,
+		{Name: "engine", Files: migrations},
 	}
 	for _, m := range modules {
 		if m.Migrations != nil {

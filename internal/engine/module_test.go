@@ -20,7 +20,7 @@ func TestRegistrationMistakesAreNamed(t *testing.T) {
 		`module "a" is registered twice`:                         {module("a"), module("a")},
 		`module "My Notes": name it with`:                        {module("My Notes")},
 		`"add note" is not a valid name`:                         {module("a", handlers.Plain("add note", "notes", note))},
-		`its topic "a/b" is not a valid name`:                    {module("a", handlers.Plain("add", "a/b", note))},
+		`its topic "a\nb" is not a valid name`:                   {module("a", handlers.Plain("add", "a\nb", note))},
 		`use up to 100 letters`:                                  {module("a", handlers.Plain(strings.Repeat("x", 101), "notes", note))},
 		`make it with Plain, Batch or External`:                  {module("a", handlers.Consumer{Name: "add", Topic: "notes"})},
 		`two of its handlers take the type "Noted"`:              {module("a", handlers.Group("add", "notes", handlers.On(note), handlers.On(note)))},

@@ -9,6 +9,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/waiting"
 	"example.com/millrace/pubsub/deadletter"
 )
 
@@ -57,6 +58,10 @@ func (p *Pipeline) store(ctx context.Context, d *Delivery, cause error) error {
 			return err
 		}
 		id, err := deadletter.Store(ctx, p.rt.DB, letter, d.digest(), d.asItArrived())
+		if err == nil && p.options.HoldKey && d.waitKey != "" {
+			err = waiting.Hold(ctx, p.rt.DB, p.consumer.Name, d.waitKey, id)
+			p.keys.changed()
+		}
 		p.connections.free()
 		if err == nil {
 			d.outcome = Parked

@@ -25,6 +25,11 @@ type Pipeline struct {
 	connections slots // one for each database connection in use
 	stall       stall
 	ignored     ignoredTypes
+	keys        waitingKeys
+	usage       usage
+	breaker     breaker
+	paused      latch
+	watched     atomic.Int64 // messages that suspect has watched
 
 	// Deliveries are numbered as they arrive. Those up to neverParked have no dead letter.
 	arrivals    atomic.Int64
@@ -36,6 +41,11 @@ func (rt *Runtime) Pipeline(c Consumer) *Pipeline {
 	p := &Pipeline{rt: rt, consumer: c, options: rt.withDefaults(c.options)}
 	p.format = rt.Formats[c.Topic]
 	p.handled = c.structOf
+	p.breaker.untried = make(slots, 1)
+	p.breaker.tried = make(slots, 1)
+	if c.cron != nil {
+		p.format = event.Flat
+	}
 	p.ignored.seen = map[string]bool{}
 	p.running = make(slots, p.options.Concurrency)
 	// A consumer may ask for more than its share of connections, but must leave one share to the others.

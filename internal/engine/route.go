@@ -14,7 +14,6 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"example.com/millrace/idempotency"
-	"example.com/millrace/pubsub/outbox"
 )
 
 // Route is one endpoint of the API.
@@ -115,7 +114,7 @@ func (a *api) write(r *http.Request, seed string, serve Serve) (Answer, error) {
 	if err != nil {
 		return Answer{}, err
 	}
-	return answer, outbox.Add(ctx, idempotency.Tx(ctx), emitted...)
+	return answer, save(ctx, idempotency.Tx(ctx), emitted...)
 }
 
 // requestSeed is the same for a request that is repeated after the database forgot it. A key

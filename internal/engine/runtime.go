@@ -5,6 +5,7 @@ import (
 	"context"
 	"database/sql"
 	"log/slog"
+	"math"
 	"net/http"
 	"sync"
 	"time"
@@ -24,6 +25,7 @@ const (
 	Ignored   Outcome = "ignored" // The consumer does not handle its type, or a middleware let it go no further.
 	Parked    Outcome = "parked"
 	Retried   Outcome = "retried" // The handler failed, and will run again.
+	Stored    Outcome = "stored"  // It waits in the database, and will run later.
 	Waited    Outcome = "waited"  // An outage or a lock was in the way.
 )
 
@@ -79,6 +81,10 @@ type Runtime struct {
 	// is for injecting faults, and for showing what happens without it.
 	Guard func(c Consumer, standard message.HandlerMiddleware) message.HandlerMiddleware
 
+	// These are set by [StoreWaits] and [WatchForCrashes].
+	waits Waits
+	watch *crashWatch
+
 	// Each try holds this for reading, and Drain takes it for good.
 	open sync.RWMutex
 }
@@ -89,6 +95,10 @@ func (rt *Runtime) log() *slog.Logger      { return cmp.Or(rt.Log, slog.Default(
 
 func (rt *Runtime) withDefaults(o Options) Options {
 	o.Timeout = cmp.Or(o.Timeout, rt.timeout())
+	if o.Retry.MaxAge > 0 {
+		o.MaxAttempts = cmp.Or(o.MaxAttempts, math.MaxInt32)
+	}
+	o.MaxWaiting = cmp.Or(o.MaxWaiting, 1_000_000)
 	o.MaxAttempts = cmp.Or(o.MaxAttempts, rt.MaxAttempts, 5)
 	o.Concurrency = cmp.Or(o.Concurrency, rt.share())
 	return o

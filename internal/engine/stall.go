@@ -12,9 +12,14 @@ type stall struct {
 	loggedAt time.Time
 }
 
-// wait counts an outage and reports it. It logs it for one message in every few seconds.
+// wait counts a try that met an outage, and reports it.
 func (p *Pipeline) wait(d *Delivery, err error) {
 	p.observe(Waited, d)
+	p.stalled(d, err)
+}
+
+// stalled reports why a message is waiting in the process. It logs that for one message in every few seconds.
+func (p *Pipeline) stalled(d *Delivery, err error) {
 	p.stall.mu.Lock()
 	defer p.stall.mu.Unlock()
 	if !d.waiting {

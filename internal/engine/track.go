@@ -16,6 +16,9 @@ func (p *Pipeline) track(next message.HandlerFunc) message.HandlerFunc {
 		ctx := msg.Context()
 		d := &Delivery{rt: p.rt, number: p.arrivals.Add(1), msg: msg, body: msg.Payload}
 		d.replay, _ = ctx.Value(replayKey{}).(*replay)
+		if d.woken, _ = ctx.Value(wokenKey{}).(*woken); d.woken != nil {
+			d.woken.restore(d)
+		}
 		msg.SetContext(context.WithValue(ctx, deliveryKey{}, d))
 		defer p.endWait(d)
 
@@ -44,7 +47,11 @@ type Delivery struct {
 	msg    *message.Message
 	body   []byte  // as it arrived, whatever a middleware makes of it
 	replay *replay // nil unless an operator asked for this
+	woken  *woken  // nil unless it has been waiting in the database
 	span   trace.SpanContext
+
+	// This is set by queue: the ordering key as it is stored, or a name of its own for a message without one.
+	waitKey string
 
 	// These are set by decode.
 	reading
@@ -52,11 +59,13 @@ type Delivery struct {
 	seed   string // the same whenever this work is repeated
 
 	// These change with each try.
-	tries    int // all of them
-	attempts int // those that failed by the message's own fault
-	took     time.Duration
-	waiting  bool // it has met an outage
-	outcome  Outcome
+	tries        int // all of them
+	attempts     int // those that failed by the message's own fault
+	failingSince time.Time
+	probe        *probe // set while it is let through an open breaker
+	took         time.Duration
+	waiting      bool // it has met an outage
+	outcome      Outcome
 	// Answer is what the provider said, for the handler that records it.
 	Answer any
 }

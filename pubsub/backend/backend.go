@@ -56,6 +56,12 @@ type Binding struct {
 	Headers map[string]string
 }
 
+// Holder is a backend whose Backlog leaves out the messages that a running consumer holds.
+type Holder interface {
+	// Held counts those of this process.
+	Held(group string) int64
+}
+
 // Bindable is a backend that has bindings.
 type Bindable interface {
 	// Bind is called before the group is used.

@@ -38,6 +38,21 @@ type entry struct {
 	msg   *message.Message
 	size  int
 	acked func()
+	Arrival
+}
+
+// Arrival is what a window knows of a message that it delivers.
+type Arrival struct {
+	Key string    // what the window ordered it by, or empty
+	At  time.Time // when it came from the broker
+}
+
+type arrivalKey struct{}
+
+// ArrivalOf finds the arrival in the context of a message that came through a window.
+func ArrivalOf(ctx context.Context) (Arrival, bool) {
+	arrival, ok := ctx.Value(arrivalKey{}).(Arrival)
+	return arrival, ok
 }
 
 // KeyFunc returns a message's ordering key. It may take its time, until ctx ends.
@@ -85,7 +100,7 @@ func (w *Window) full() bool { return w.messages >= WindowMessages || w.bytes >=
 
 // Add delivers msg after the earlier ones of its key, and calls acked when it is acked.
 func (w *Window) Add(msg *message.Message, acked func()) {
-	e := entry{msg, event.Weight(msg), acked}
+	e := entry{msg, event.Weight(msg), acked, Arrival{At: time.Now()}}
 	w.mu.Lock()
 	w.messages++
 	w.bytes += e.size
@@ -117,6 +132,7 @@ func (w *Window) enqueue(key string, e entry) {
 		envelope, _ := event.Read(e.msg)
 		key = envelope.ID
 	}
+	e.Key = key
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if queue, busy := w.behind[key]; busy && key != "" {
@@ -125,7 +141,7 @@ func (w *Window) enqueue(key string, e entry) {
 	}
 	w.behind[key] = nil
 	w.running.Go(func() {
-		for more := true; more && w.deliver(e.msg); {
+		for more := true; more && w.deliver(e.msg, e.Arrival); {
 			e.acked()
 			e, more = w.next(key, e)
 		}
@@ -152,8 +168,8 @@ func (w *Window) next(key string, finished entry) (next entry, ok bool) {
 }
 
 // deliver resends after a nack from here: requeueing would reorder the key.
-func (w *Window) deliver(msg *message.Message) (acked bool) {
-	ctx, cancel := context.WithCancel(w.ctx)
+func (w *Window) deliver(msg *message.Message, arrival Arrival) (acked bool) {
+	ctx, cancel := context.WithCancel(context.WithValue(w.ctx, arrivalKey{}, arrival))
 	defer cancel()
 	for ctx.Err() == nil {
 		msg.SetContext(ctx)

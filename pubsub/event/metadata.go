@@ -19,6 +19,10 @@ const (
 	Timestamp = "_timestamp"  // the broker's date for a received message
 	MessageID = "_message_id" // AMQP's message_id
 
+	// An emitted message with these is a timer's event.
+	Timer    = "_timer"
+	TimerDue = "_timer_due"
+
 	// These are AMQP's too.
 	TypeProperty    = "_amqp_type"
 	ContentType     = "_amqp_content_type"
@@ -88,7 +92,7 @@ func CheckHeaders(headers map[string]string) error {
 // isHeader is false for the names under which metadata holds what is not a header.
 func isHeader(name string) bool {
 	switch name {
-	case Topic, Key, Timestamp, MessageID, TypeProperty, ContentType, ContentEncoding, RoutingKey, uuidHeader:
+	case Topic, Key, Timestamp, Timer, TimerDue, MessageID, TypeProperty, ContentType, ContentEncoding, RoutingKey, uuidHeader:
 		return false
 	}
 	return true

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
@@ -58,6 +59,9 @@ func (s *server) Consume(ctx context.Context, topic, group string, out chan<- *m
 		acking.Wait()
 	}()
 
+	var held atomic.Int64
+	s.held.Store(group, &held)
+	defer s.held.Delete(group)
 	var tags backend.Tracker
 	for {
 		select {
@@ -70,9 +74,20 @@ func (s *server) Consume(ctx context.Context, topic, group string, out chan<- *m
 				return errors.New("the broker cancelled the consumer; its queue may have been deleted")
 			}
 			a := ack{delivery.DeliveryTag, tags.Start(int64(delivery.DeliveryTag))}
-			overflow.add(unmarshal(delivery), func() { finished <- a })
+			held.Add(1)
+			overflow.add(unmarshal(delivery), func() {
+				held.Add(-1)
+				finished <- a
+			})
 		}
 	}
+}
+
+func (s *server) Held(group string) int64 {
+	if held, ok := s.held.Load(group); ok {
+		return held.(*atomic.Int64).Load()
+	}
+	return 0
 }
 
 // watch keeps the queue bound. A consumer hears of its queue's deletion, but not of its exchange's or its binding's.

@@ -15,6 +15,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -40,6 +41,7 @@ type server struct {
 	known  knownTopology
 
 	bindings map[string]backend.Binding // by group
+	held     sync.Map                   // of *atomic.Int64, by group
 }
 
 // New checks the URL. It does not connect.

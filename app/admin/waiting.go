@@ -1,0 +1,50 @@
+package admin
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"example.com/millrace/internal/timers"
+	"example.com/millrace/internal/waiting"
+	"example.com/millrace/postgres"
+)
+
+// findWaiting fills in what waits, and the timers. A consumer that is no longer registered gets a row if it has any.
+func (o *Operator) findWaiting(ctx context.Context, s *Status) error {
+	found, err := postgres.Select(ctx, o.db(), func(c *ConsumerStatus) []any {
+		return []any{&c.Name, &c.Waiting, &c.Stored, &c.OldestWaitingSeconds, &c.Paused}
+	}, `
+		SELECT consumer, coalesce(stored, 0) + coalesce(held, 0), coalesce(stored, 0), coalesce(age, 0), since IS NOT NULL
+		FROM (SELECT consumer COLLATE "default", count(*) AS stored, extract(epoch FROM now() - min(stored_at)) AS age
+		      FROM waiting_messages GROUP BY 1) m
+		FULL JOIN (SELECT consumer, sum(held) AS held FROM consumer_replicas
+		           WHERE held > 0 AND seen_at > now() - interval '3 seconds' GROUP BY 1) r USING (consumer)
+		FULL JOIN paused_consumers USING (consumer)`)
+	if err != nil {
+		return err
+	}
+	for _, w := range found {
+		i := slices.IndexFunc(s.Consumers, func(c ConsumerStatus) bool { return c.Name == w.Name })
+		if i < 0 {
+			w.Problem = "messages wait for this consumer, but it is not registered"
+			s.Consumers = append(s.Consumers, w)
+			continue
+		}
+		c := &s.Consumers[i]
+		c.Waiting = w.Waiting
+		c.Stored = w.Stored
+		c.OldestWaitingSeconds = w.OldestWaitingSeconds
+		c.Paused = w.Paused
+	}
+	s.Timers, err = timers.Summarise(ctx, o.db())
+	return err
+}
+
+// SetPaused pauses or resumes a consumer on every replica. Handlers that are running finish.
+func (o *Operator) SetPaused(ctx context.Context, consumer string, paused bool) error {
+	if _, registered := o.consumer(consumer); !registered {
+		return fmt.Errorf("there is no consumer %q; status lists them", consumer)
+	}
+	return waiting.SetPaused(ctx, o.db(), consumer, paused)
+}

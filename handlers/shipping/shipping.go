@@ -1,0 +1,53 @@
+// Package shipping is the part of the sample that deals with time and with another
+// company. It books each paid order with a carrier, and waits for news of its delivery.
+package shipping
+
+import (
+	"embed"
+	"encoding/base64"
+	"errors"
+	"net/url"
+	"strings"
+	"time"
+
+	"example.com/millrace/handlers"
+)
+
+//go:embed migrations
+var migrations embed.FS
+
+type settings struct {
+	CarrierURL       string        `name:"carrier-url" env:"CARRIER_URL" placeholder:"URL" help:"Where shipments are booked; unset, none are."`
+	CarrierSecret    string        `env:"CARRIER_SECRET" placeholder:"SECRET" help:"Signs the carrier's webhooks; unset, all are refused."`
+	DeliveryDeadline time.Duration `env:"DELIVERY_DEADLINE" default:"72h" help:"When a shipment that is not delivered is overdue."`
+}
+
+// Module lists what this package serves. Without CARRIER_URL that is nothing.
+func Module() handlers.Module { return handlers.WithSettings("shipping", build) }
+
+func build(s settings) (m handlers.Module, err error) {
+	if s.CarrierURL == "" {
+		return m, nil
+	}
+	if u, err := url.Parse(s.CarrierURL); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
+		return m, errors.New("CARRIER_URL must be a URL like https://carrier.example.com/v1/shipments")
+	}
+	if s.DeliveryDeadline <= 0 {
+		return m, errors.New("DELIVERY_DEADLINE must be a positive duration, like 72h")
+	}
+	key, err := base64.StdEncoding.DecodeString(strings.TrimPrefix(s.CarrierSecret, "whsec_"))
+	if err != nil {
+		return m, errors.New("CARRIER_SECRET must be whsec_ and then base64, as the carrier gives it")
+	}
+	byOrder := handlers.KeyedBy(func(e PaymentCharged) string { return e.OrderID })
+	return handlers.Module{
+		Migrations: migrations,
+		Consumers: []handlers.Consumer{
+			handlers.Call("shipping.book", "payments", s.book, s.record, byOrder),
+			handlers.Plain("shipping.overdue", "shipments", markOverdue),
+		},
+		Routes: []handlers.Route{
+			handlers.Webhook("/webhooks/carrier", signingKey(key).verify, markDelivered),
+		},
+	}, nil
+}

@@ -1,0 +1,137 @@
+// Package timers keeps events until they are due, and then moves them to the outbox.
+package timers
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/internal/pause"
+	"example.com/millrace/postgres"
+	"example.com/millrace/pubsub/event"
+)
+
+// These are in the metadata of an emitted message that sets a timer. One that cancels a timer has only the name.
+const (
+	nameKey = event.Timer
+	dueKey  = event.TimerDue
+)
+
+// Set makes msg the event of the named timer.
+func Set(msg *message.Message, name string, due time.Time) {
+	msg.Metadata[nameKey] = name
+	msg.Metadata[dueKey] = due.UTC().Format(time.RFC3339Nano)
+}
+
+// Cancellation returns a message that withdraws the named timer.
+func Cancellation(name string) *message.Message {
+	return &message.Message{Metadata: message.Metadata{nameKey: name}}
+}
+
+// Is reports whether an emitted message sets or cancels a timer.
+func Is(msg *message.Message) bool { return msg.Metadata[nameKey] != "" }
+
+// Save sets and cancels timers. The last message for each name decides.
+func Save(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error {
+	last := map[string]*message.Message{}
+	for _, msg := range msgs {
+		last[msg.Metadata[nameKey]] = msg
+	}
+	for _, name := range slices.Sorted(maps.Keys(last)) { // In this order two transactions cannot deadlock.
+		if err := save(ctx, tx, name, last[name].Copy()); err != nil {
+			return fmt.Errorf("write a timer: %w", err)
+		}
+	}
+	return nil
+}
+
+func save(ctx context.Context, tx *sql.Tx, name string, msg *message.Message) error {
+	due := msg.Metadata[dueKey]
+	if due == "" {
+		_, err := tx.ExecContext(ctx, `DELETE FROM timers WHERE name = $1`, name)
+		return err
+	}
+	delete(msg.Metadata, nameKey)
+	delete(msg.Metadata, dueKey)
+	_, err := tx.ExecContext(ctx, `
+		INSERT INTO timers (name, due_at, topic, headers, payload) VALUES ($1, $2, $3, $4, $5)
+		ON CONFLICT (name) DO UPDATE
+		SET due_at = excluded.due_at, topic = excluded.topic, headers = excluded.headers, payload = excluded.payload`,
+		name, due, msg.Metadata[event.Topic], event.PackHeaders(msg), append([]byte{}, msg.Payload...))
+	return err
+}
+
+const (
+	step = 1000
+	poll = 200 * time.Millisecond
+)
+
+// Fire moves some due timers to the outbox, the earliest first, and returns how many. It is one statement,
+// so a timer is in exactly one of the two tables. A timer that is being moved or cancelled is left for later.
+func Fire(ctx context.Context, db *sql.DB) (fired int64, err error) {
+	result, err := db.ExecContext(ctx, `
+		WITH due AS (
+			DELETE FROM timers WHERE ctid = ANY(ARRAY(
+				SELECT ctid FROM timers
+				WHERE due_at <= now() AND (SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' timers', 0)))
+				ORDER BY due_at LIMIT $1 FOR UPDATE SKIP LOCKED))
+			RETURNING *)
+		INSERT INTO outbox (topic, headers, payload) SELECT topic, headers, payload FROM due ORDER BY due_at, name`, step)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected()
+}
+
+// Run fires timers until ctx ends, and calls fired after each step that had any.
+func Run(ctx context.Context, db *sql.DB, log *slog.Logger, fired func()) {
+	for failures := 0; ctx.Err() == nil; {
+		n, err := Fire(ctx, db)
+		if err != nil && ctx.Err() == nil {
+			log.Warn("cannot fire timers, will try again", "error", err)
+			failures++
+			pause.Backoff(ctx, failures)
+			continue
+		}
+		failures = 0
+		if n > 0 {
+			fired()
+		}
+		if n < step {
+			pause.For(ctx, poll)
+		}
+	}
+}
+
+// Summary describes the timers that have not fired.
+type Summary struct {
+	Pending        int64   `json:"pending"`
+	OverdueSeconds float64 `json:"overdueSeconds"` // of the one that is most overdue
+}
+
+// Summarise counts them.
+func Summarise(ctx context.Context, db *sql.DB) (s Summary, err error) {
+	err = db.QueryRowContext(ctx, `
+		SELECT (SELECT count(*) FROM timers), greatest(extract(epoch FROM now() - (SELECT min(due_at) FROM timers)), 0)`).
+		Scan(&s.Pending, &s.OverdueSeconds)
+	return s, err
+}
+
+// Timer describes one.
+type Timer struct {
+	Name  string    `json:"name"`
+	DueAt time.Time `json:"dueAt"`
+	Topic string    `json:"topic"`
+}
+
+// Find returns the timer with this name, if there is one.
+func Find(ctx context.Context, db *sql.DB, name string) ([]Timer, error) {
+	return postgres.Select(ctx, db, func(t *Timer) []any { return []any{&t.Name, &t.DueAt, &t.Topic} },
+		`SELECT name, due_at, topic FROM timers WHERE name = $1`, name)
+}
