@@ -53,7 +53,7 @@ func runContender(ctx context.Context, j job, p *parent) error {
 	if j.Bench == stock || j.Bench == tunedStock {
 		return runStock(ctx, j, p)
 	}
-	modules := sample("")
+	modules := j.modules()
 	if j.Bench == plainHandler {
 		modules[1].Consumers = []handlers.Consumer{handlers.Plain(charger, "orders", func(ctx context.Context, tx *handlers.Tx, o payments.OrderPlaced) error {
 			if err := debit(ctx, tx, o); err != nil {

@@ -26,6 +26,7 @@ type chaosCmd struct {
 
 type chaosResult struct {
 	run
+	timeBooks
 	Faults  int            `json:"faults"`
 	ByKind  map[string]int `json:"faultsByKind"`
 	Settled int64          `json:"settledDuringFaults"`
@@ -54,6 +55,10 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings service.S
 		}
 		fmt.Printf("checkouts %d (%d settled while faults went on), orders %d, charges %d\n", result.Checkouts, result.Settled, result.Orders, result.Charges)
 		fmt.Printf("money expected %s, taken %s\n", money(result.Expected), money(result.Taken))
+		if t := result.timeBooks; cmd.Mode == idempotent {
+			fmt.Printf("messages that waited %d, timers fired %d; not once %d, out of order %d, left over %d\n",
+				t.Waited, t.Fired, t.NotOnce, t.OutOfOrder, t.Left)
+		}
 		fmt.Printf("doubled %d, lost %d, parked %d, in the outbox %d: %s\n", result.Doubled, result.Lost, result.Parked, result.Unsent, result.Verdict)
 	}
 	if result.Verdict != correct {
@@ -106,17 +111,27 @@ func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResu
 		}
 		waiting, waitingErr := s.waiting(ctx, "")
 		now, auditErr := s.audit(ctx, "")
-		if quiet++; waitingErr != nil || auditErr != nil || waiting > 0 || now.Lost > 0 || now != b {
+		timeNow := result.timeBooks
+		if auditErr == nil && s.job.Reminders {
+			timeNow, auditErr = s.auditTime(ctx)
+		}
+		changed := now != b || timeNow != result.timeBooks
+		if quiet++; waitingErr != nil || auditErr != nil || waiting > 0 || now.Lost > 0 || timeNow.Left > 0 || changed {
 			quiet = 0
 		}
-		if auditErr == nil && now != b {
-			b, moved = now, time.Now()
+		if auditErr == nil && changed {
+			b = now
+			result.timeBooks = timeNow
+			moved = time.Now()
 		}
 	}
 	if b, err = s.audit(ctx, ""); err != nil {
 		return result, err
 	}
 	result.run, result.ByKind = run{Mode: cmd.Mode, Fault: "chaos", Verdict: b.verdict(), books: b, Kills: c.fired["SIGKILL"]}, c.fired
+	if result.Verdict == correct && !result.clean() {
+		result.Verdict = "wrong"
+	}
 	for _, n := range c.fired {
 		result.Faults += n
 	}

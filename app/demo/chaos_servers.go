@@ -51,7 +51,7 @@ func (c *chaos) start(ctx context.Context, settings service.Settings, broker str
 	if err := c.startBroker(ctx, broker); err != nil {
 		return err
 	}
-	if c.stage, err = newStage(ctx, &c.on, job{Mode: m}); err != nil {
+	if c.stage, err = newStage(ctx, &c.on, job{Mode: m, Reminders: m == idempotent}); err != nil {
 		return err
 	}
 	c.queuesMadeAt = time.Now()

@@ -51,7 +51,7 @@ func newStage(ctx context.Context, on *servers, j job) (_ *stage, err error) {
 		return nil, fmt.Errorf("DATABASE_URL: %w", err)
 	}
 	s.job = j
-	if s.service, err = service.New(j.Settings, sample(j.ReceiptURL), slog.New(slog.DiscardHandler)); err != nil {
+	if s.service, err = service.New(j.Settings, j.modules(), slog.New(slog.DiscardHandler)); err != nil {
 		return nil, errors.Join(err, s.drop())
 	}
 	s.db, s.broker = s.service.Runtime.DB, s.service.Brokers[0]
@@ -175,9 +175,9 @@ func (s *stage) send(ctx context.Context, topic string, bodies ...body) error {
 	return s.broker.Publish(topic, msgs...)
 }
 
-// waiting counts the outbox's rows and the backlogs, but for one consumer's.
+// waiting counts the outbox's rows, the stored messages and the backlogs, but for one consumer's.
 func (s *stage) waiting(ctx context.Context, except string) (total int64, err error) {
-	if err := s.db.QueryRowContext(ctx, `SELECT count(*) FROM outbox`).Scan(&total); err != nil {
+	if err := s.db.QueryRowContext(ctx, `SELECT (SELECT count(*) FROM outbox) + (SELECT count(*) FROM waiting_messages)`).Scan(&total); err != nil {
 		return 0, err
 	}
 	for _, c := range s.service.Operator.Consumers {

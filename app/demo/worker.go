@@ -24,6 +24,7 @@ type job struct {
 	Mode        mode
 	Checkpoints bool
 	ReceiptURL  string
+	Reminders   bool      // set by chaos only
 	Bench       contender // set by the benchmark only
 }
 
@@ -53,8 +54,12 @@ type reply struct {
 	Drop bool // ack the delivery without handling it
 }
 
-func sample(receiptURL string) []handlers.Module {
-	return []handlers.Module{orders.Module(), payments.Module(receiptURL)}
+func (j job) modules() []handlers.Module {
+	modules := []handlers.Module{orders.Module(), payments.Module(j.ReceiptURL)}
+	if j.Reminders {
+		modules = append(modules, reminders)
+	}
+	return modules
 }
 
 type workerCmd struct{}
@@ -71,7 +76,7 @@ func (workerCmd) Run(ctx context.Context) error {
 		return runContender(ctx, j, p)
 	}
 
-	s, err := service.New(j.Settings, sample(j.ReceiptURL), slog.Default())
+	s, err := service.New(j.Settings, j.modules(), slog.Default())
 	if err != nil {
 		return err
 	}
