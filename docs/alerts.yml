@@ -27,6 +27,19 @@ groups:
         labels: { severity: page }
         annotations: { summary: "{{ $labels.consumer }} makes no progress; status says why" }
 
+      - alert: WaitingTooLong
+        expr: >
+          max by (job, consumer) (millrace_waiting_oldest_seconds) > 86400
+          or max by (job, consumer) (millrace_waiting_messages) > 500000
+        labels: { severity: ticket }
+        annotations: { summary: "{{ $labels.consumer }} has messages waiting for too long, or too many" }
+
+      - alert: TimersLate
+        expr: max by (job) (millrace_timers_overdue_seconds) > 60
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: "A timer is {{ $value | humanizeDuration }} late" }
+
       - alert: MessagesLost
         expr: max by (job, consumer) (millrace_lost_messages) > 0
         labels: { severity: page }
