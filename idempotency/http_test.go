@@ -121,12 +121,14 @@ func TestKeysThatWereStoredBeforeTheirRouteKnewItsCallersStillReplay(t *testing.
 	b := newBench(t)
 	b.post("k", "/", `"first"`, created)
 	scoped := idempotency.Requests{DB: b.DB, Caller: func(context.Context) string { return "someone" }}
-	for body, want := range map[string]int{`"first"`: http.StatusCreated, `"of another client"`: http.StatusAccepted} {
+	post := func(body string) int {
 		w := httptest.NewRecorder()
 		r := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/", strings.NewReader(body))
 		r.Header.Set("Idempotency-Key", "k")
 		accept := func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusAccepted) }
 		scoped.Middleware(http.HandlerFunc(accept)).ServeHTTP(w, r)
-		assert.Equal(t, want, w.Code, body)
+		return w.Code
 	}
+	assert.Equal(t, http.StatusCreated, post(`"first"`))
+	assert.Equal(t, http.StatusAccepted, post(`"of another client"`))
 }
