@@ -56,18 +56,44 @@ func (b *Broker) Send(ctx context.Context, topic string, msgs []*message.Message
 	return errs
 }
 
-func (b *Broker) send(ctx context.Context, topic string, msgs []*message.Message) []error {
-	b.mu.Lock()
-	p := b.producers[topic]
-	if p == nil && b.producers != nil {
-		p = &producer{}
-		b.producers[topic] = p
-	}
-	b.mu.Unlock()
+// SendRun is [backend.RunProducer.SendRun], for the outbox's relay.
+func (b *Broker) SendRun(ctx context.Context, topic string, msgs []*message.Message) error {
+	ctx, cancel := context.WithTimeout(ctx, sendTimeout)
+	defer cancel()
+	p := b.producerOf(topic)
 	if p == nil {
-		return slices.Repeat([]error{errors.New("the broker is closed")}, len(msgs))
+		return errClosed
 	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	open, ok := p.open.(backend.RunProducer)
+	if !ok {
+		return errors.ErrUnsupported
+	}
+	err := open.SendRun(ctx, msgs)
+	if err != nil && !errors.Is(err, errors.ErrUnsupported) {
+		p.disconnect()
+	}
+	return err
+}
 
+var errClosed = errors.New("the broker is closed")
+
+// producerOf returns nil once the broker is closed.
+func (b *Broker) producerOf(topic string) *producer {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.producers != nil && b.producers[topic] == nil {
+		b.producers[topic] = &producer{}
+	}
+	return b.producers[topic]
+}
+
+func (b *Broker) send(ctx context.Context, topic string, msgs []*message.Message) []error {
+	p := b.producerOf(topic)
+	if p == nil {
+		return slices.Repeat([]error{errClosed}, len(msgs))
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.open == nil {

@@ -95,6 +95,19 @@ type Producer interface {
 	Close() error
 }
 
+// RunProducer is a producer that can send several messages of one ordering key without waiting for each.
+type RunProducer interface {
+	Producer
+
+	// SendRun takes up to MaxSend messages and MaxRunBytes, right after a Send that succeeded. It returns nil if
+	// all are stored. After an error, those of a key that are stored must be its first ones, with no gap.
+	// It may return errors.ErrUnsupported, and send nothing.
+	SendRun(ctx context.Context, msgs []*message.Message) error
+}
+
+// MaxRunBytes is the most in one SendRun. It fits in one of Kafka's record batches.
+const MaxRunBytes = 512 << 10
+
 // MaxSend is the most messages in one Send.
 const MaxSend = 1000
 

@@ -1,8 +1,10 @@
 package kafka
 
 import (
+	"cmp"
 	"context"
 	"slices"
+	"sync"
 
 	wkafka "github.com/ThreeDotsLabs/watermill-kafka/v3/pkg/kafka"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -20,7 +22,8 @@ type producer struct {
 // Producer keeps the client's defaults: it is idempotent, waits for all in-sync
 // replicas, and hashes keys as Java's client does.
 func (c *cluster) Producer(ctx context.Context, topic string) (backend.Producer, error) {
-	client, err := c.newClient(ctx, kgo.DefaultProduceTopic(topic), kgo.ProducerBatchCompression(kgo.NoCompression()))
+	client, err := c.newClient(ctx,
+		kgo.DefaultProduceTopic(topic), kgo.ProducerBatchCompression(kgo.NoCompression()), kgo.ManualFlushing())
 	if err != nil {
 		return nil, err
 	}
@@ -29,26 +32,36 @@ func (c *cluster) Producer(ctx context.Context, topic string) (backend.Producer,
 
 func (p *producer) Send(ctx context.Context, msgs []*message.Message) []error {
 	records := make([]*kgo.Record, len(msgs))
-	positions := make(map[*kgo.Record]int, len(msgs))
 	for i, msg := range msgs {
 		record, err := marshal(msg)
 		if err != nil {
 			return slices.Repeat([]error{err}, len(msgs))
 		}
 		records[i] = record
-		positions[record] = i
 	}
 
 	// An idempotent producer waits for the fate of what it has sent, and only closing interrupts that.
 	defer context.AfterFunc(ctx, p.client.Close)()
 	errs := make([]error, len(msgs))
-	for _, result := range p.client.ProduceSync(ctx, records...) {
-		if result.Err != nil && ctx.Err() != nil {
-			result.Err = ctx.Err()
-		}
-		errs[positions[result.Record]] = p.cluster.explain(result.Err)
+	var answered sync.WaitGroup
+	answered.Add(len(records))
+	for i, record := range records {
+		p.client.Produce(ctx, record, func(_ *kgo.Record, err error) {
+			if err != nil {
+				errs[i] = p.cluster.explain(cmp.Or(ctx.Err(), err))
+			}
+			answered.Done()
+		})
 	}
+	_ = p.client.Flush(ctx) // Each record gets an error of its own.
+	answered.Wait()
 	return errs
+}
+
+// SendRun is Send. Nothing leaves the client before the flush, so each
+// partition gets one record batch, which Kafka stores whole or not at all.
+func (p *producer) SendRun(ctx context.Context, msgs []*message.Message) error {
+	return cmp.Or(p.Send(ctx, msgs)...)
 }
 
 func (p *producer) Close() error {

@@ -6,21 +6,12 @@ import (
 	"database/sql"
 	"errors"
 	"strings"
-	"time"
-
-	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/lib/pq"
 
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/backend"
-	"example.com/millrace/pubsub/event"
 )
 
-const (
-	roundBytes = 8 << 20
-	// No wave starts later than this into a round, so the turn is short.
-	roundTime = time.Second
-)
+const roundBytes = 8 << 20
 
 var errNotMyTurn = errors.New("another replica is relaying this topic")
 
@@ -66,11 +57,11 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 		}
 	}
 
-	confirmed, failed, sendErr := r.sendInWaves(ctx, topic, rows)
-	if _, err := tx.ExecContext(ctx, `DELETE FROM outbox WHERE topic = $1 AND id = ANY($2)`, topic, confirmed); err != nil {
+	s := r.send(ctx, topic, rows)
+	if _, err := tx.ExecContext(ctx, `DELETE FROM outbox WHERE topic = $1 AND id = ANY($2)`, topic, s.confirmed); err != nil {
 		return 0, false, err
 	}
-	for cause, ids := range failed {
+	for cause, ids := range s.failed {
 		if _, err := tx.ExecContext(ctx, `UPDATE outbox SET last_error = $3 WHERE topic = $1 AND id = ANY($2) AND last_error IS DISTINCT FROM $3`,
 			topic, ids, strings.ToValidUTF8(cause, "?")); err != nil {
 			return 0, false, err
@@ -80,8 +71,8 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 	for _, row := range rows {
 		size += len(row.payload)
 	}
-	more = len(confirmed) < len(rows) || len(rows) == backend.MaxSend || size >= roundBytes
-	return len(confirmed), more, cmp.Or(tx.Commit(), sendErr)
+	more = len(s.confirmed) < len(rows) || len(rows) == backend.MaxSend || size >= roundBytes
+	return len(s.confirmed), more, cmp.Or(tx.Commit(), s.err)
 }
 
 // awaitStandby returns once the standby has every row that this round has read. A row can
@@ -90,53 +81,4 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 func (r *Relay) awaitStandby(ctx context.Context, topic string, id int64) error {
 	_, err := r.db.ExecContext(ctx, `SELECT FROM outbox WHERE topic = $1 AND id = $2 FOR KEY SHARE`, topic, id)
 	return err
-}
-
-// sendInWaves sends every key's first row, then every key's second, and so on.
-// A key whose row fails is left out from there on, so nothing overtakes that row.
-func (r *Relay) sendInWaves(ctx context.Context, topic string, rows []row) (confirmed pq.Int64Array, failed map[string]pq.Int64Array, firstErr error) {
-	type pending struct {
-		id  int64
-		msg *message.Message
-	}
-	var waves [][]pending
-	depth := map[string]int{}
-	for _, row := range rows {
-		msg := event.Unpack(row.headers, row.payload)
-		key := msg.Metadata[event.Key]
-		n := depth[key]
-		if key != "" {
-			depth[key]++
-		}
-		if n == len(waves) {
-			waves = append(waves, nil)
-		}
-		waves[n] = append(waves[n], pending{row.id, msg})
-	}
-
-	failed = map[string]pq.Int64Array{}
-	blocked := map[string]bool{}
-	started := time.Now()
-	for _, wave := range waves {
-		var ids []int64
-		var msgs []*message.Message
-		for _, p := range wave {
-			if !blocked[p.msg.Metadata[event.Key]] {
-				ids, msgs = append(ids, p.id), append(msgs, p.msg)
-			}
-		}
-		if len(msgs) == 0 || time.Since(started) > roundTime {
-			break
-		}
-		for i, err := range r.sender.Send(ctx, topic, msgs) {
-			if err == nil {
-				confirmed = append(confirmed, ids[i])
-				continue
-			}
-			blocked[msgs[i].Metadata[event.Key]] = true
-			failed[err.Error()] = append(failed[err.Error()], ids[i])
-			firstErr = cmp.Or(firstErr, err)
-		}
-	}
-	return confirmed, failed, firstErr
 }

@@ -15,17 +15,23 @@ import (
 	"example.com/millrace/pubsub/event"
 )
 
-// rebindInterval keeps a busy producer from spending its time on bindings.
-const rebindInterval = 250 * time.Millisecond
+// A producer checks its bindings after any pause. One that sends without a pause checks only
+// now and then, or it would spend its time on them.
+const (
+	shortestPause  = 5 * time.Millisecond
+	rebindInterval = 250 * time.Millisecond
+)
 
 type producer struct {
 	server   *server
 	bound    time.Time // when the exchange's queues were last bound
+	sent     time.Time // when the last Send ended
 	exchange string
 	conn     *amqp.Connection
 	channel  *amqp.Channel
 	returned chan amqp.Return
 	closed   chan *amqp.Error
+	runs     *runChannel // nil until the first SendRun
 }
 
 func (s *server) Producer(ctx context.Context, topic string) (backend.Producer, error) {
@@ -52,13 +58,14 @@ func (p *producer) Send(ctx context.Context, msgs []*message.Message) []error {
 	// A broker that is short of memory or disk stops reading, and only closing interrupts the write.
 	defer context.AfterFunc(ctx, func() { p.Close() })()
 
+	defer func() { p.sent = time.Now() }()
 	if err := p.restoreBindings(ctx); err != nil {
 		return slices.Repeat([]error{err}, len(msgs))
 	}
 	errs := make([]error, len(msgs))
 	confirmations := make([]*amqp.DeferredConfirmation, len(msgs))
 	for i, msg := range msgs {
-		confirmations[i], errs[i] = p.publish(msg)
+		confirmations[i], errs[i] = p.publish(p.channel, msg)
 	}
 	for i, confirmation := range confirmations {
 		if errs[i] != nil {
@@ -96,7 +103,7 @@ const (
 	orderingKeyHeader = "_ordering_key"
 )
 
-func (p *producer) publish(msg *message.Message) (*amqp.DeferredConfirmation, error) {
+func (p *producer) publish(channel *amqp.Channel, msg *message.Message) (*amqp.DeferredConfirmation, error) {
 	publishing, err := wamqp.DefaultMarshaler{}.Marshal(event.ForWire(msg))
 	if err != nil {
 		return nil, err
@@ -116,13 +123,13 @@ func (p *producer) publish(msg *message.Message) (*amqp.DeferredConfirmation, er
 		routingKey = msg.Metadata[event.Key]
 	}
 	const mandatory = true
-	return p.channel.PublishWithDeferredConfirm(p.exchange, routingKey, mandatory, false, publishing)
+	return channel.PublishWithDeferredConfirm(p.exchange, routingKey, mandatory, false, publishing)
 }
 
 // restoreBindings binds this service's own queues again. If one had lost its binding while
 // another service's queue had not, the broker would confirm messages that this one never gets.
 func (p *producer) restoreBindings(ctx context.Context) error {
-	if time.Since(p.bound) < rebindInterval {
+	if time.Since(p.sent) < shortestPause && time.Since(p.bound) < rebindInterval {
 		return nil
 	}
 	for _, group := range p.server.known.groupsOf(p.exchange) {

@@ -29,13 +29,14 @@ const (
 )
 
 type server struct {
-	url       backend.URL
-	addresses []string
-	tls       *tls.Config
-	competing bool
-	heartbeat time.Duration
-	prefetch  int
-	report    backend.Reporter
+	url        backend.URL
+	addresses  []string
+	tls        *tls.Config
+	competing  bool
+	onlyQuorum bool // Every queue that gets this service's events is a quorum queue.
+	heartbeat  time.Duration
+	prefetch   int
+	report     backend.Reporter
 
 	shared chan *amqp.Connection // holds the connection for topology, or nil; empty while in use
 	known  knownTopology
@@ -54,6 +55,10 @@ func New(u backend.URL) (backend.Backend, error) {
 	if s.competing && u.Options.Get("consumers") != "competing" {
 		return nil, errors.New("the option consumers can only be competing")
 	}
+	s.onlyQuorum = u.Options.Has("queues")
+	if s.onlyQuorum && u.Options.Get("queues") != "quorum" {
+		return nil, errors.New("the option queues can only be quorum")
+	}
 	seconds, err := numberOption(u, "heartbeat", defaultHeartbeat, 0, 3600)
 	if err != nil {
 		return nil, err
@@ -62,7 +67,7 @@ func New(u backend.URL) (backend.Backend, error) {
 	if s.prefetch, err = numberOption(u, "prefetch", backend.WindowMessages, 1, backend.WindowMessages); err != nil {
 		return nil, err
 	}
-	if s.tls, err = u.TLS("consumers", "heartbeat", "prefetch"); err != nil {
+	if s.tls, err = u.TLS("consumers", "heartbeat", "prefetch", "queues"); err != nil {
 		return nil, err
 	}
 	if s.addresses, err = u.Addresses(map[string]string{"amqp": "5672", "amqps": "5671"}[u.Scheme]); err != nil {

@@ -98,13 +98,18 @@ func (d *database) Producer(_ context.Context, topic string) (backend.Producer, 
 }
 
 func (p producer) Send(ctx context.Context, msgs []*message.Message) []error {
+	return slices.Repeat([]error{p.SendRun(ctx, msgs)}, len(msgs))
+}
+
+// SendRun is one statement, which stores all of the messages or none.
+func (p producer) SendRun(ctx context.Context, msgs []*message.Message) error {
 	rows := make([]*message.Message, len(msgs))
 	for i, msg := range msgs {
 		rows[i] = event.ForWire(msg)
 		rows[i].SetContext(ctx)
 		event.Received(rows[i], msg.Metadata[event.Key], "", time.Now())
 	}
-	return slices.Repeat([]error{p.Publish(p.topic, rows...)}, len(msgs))
+	return p.Publish(p.topic, rows...)
 }
 
 // Prune deletes, in short steps, the messages older than retention that every
