@@ -18,7 +18,7 @@ import (
 // it would apply again everything that the broker still holds.
 type Consumer = engine.Consumer
 
-// Options adjust one consumer: such as its Timeout, MaxAttempts, Concurrency and Middleware.
+// Options adjust one consumer: such as its Timeout, MaxAttempts, SharedTx and Middleware.
 // A zero value means the service's default.
 type Options = engine.Options
 
@@ -41,8 +41,8 @@ func Plain[E Event](name, topic string, handle func(context.Context, *Tx, E) err
 // Batch handles the events that are waiting, less the duplicates, in one
 // transaction. If it fails or panics, each event is tried again alone.
 //
-// No two of the events share an ordering key, but nothing else is promised:
-// events without a key, or with different ones, may concern the same row.
+// Without the option SharedTx, no two of the events share an ordering key. Nothing else
+// is promised: events without a key, or with different ones, may concern the same row.
 func Batch[E Event](
 	name, topic string, handle func(context.Context, *BatchTx, []E) error, options ...Option[E],
 ) Consumer {

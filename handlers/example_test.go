@@ -243,3 +243,16 @@ func ExampleWithSettings() {
 	kit.Deliver("show", Subscribed{"cus_1"})
 	// Output: cus_1 gets basic
 }
+
+func ExampleOptions_sharedTx() {
+	add := func(ctx context.Context, tx *handlers.Tx, e Subscribed) error {
+		_, err := tx.ExecContext(ctx, `INSERT INTO subscriptions VALUES ($1, 'active')`, e.Customer)
+		return err
+	}
+	kit, stop := start(consuming(handlers.Plain("subscribe", "subscriptions", add).With(handlers.Options{SharedTx: true})))
+	defer stop()
+
+	kit.CheckShared("subscribe", Subscribed{"cus_1"}, Subscribed{"cus_2"}, Subscribed{"cus_3"})
+	fmt.Println(kit.Text(`SELECT count(*) || ' rows in ' || count(DISTINCT xmin::text) || ' transaction' FROM subscriptions`))
+	// Output: 3 rows in 1 transaction
+}

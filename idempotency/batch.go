@@ -3,6 +3,7 @@ package idempotency
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -29,6 +30,7 @@ type BatchFunc func(ctx context.Context, msgs []*message.Message) ([]*message.Me
 // back whole, so only a message's failure alone is ever reported.
 func Batch(cfg Config, handle BatchFunc) message.HandlerMiddleware {
 	b := &batcher{cfg: cfg, handle: handle}
+	b.limit.Store(maxBatch)
 	return func(alone message.HandlerFunc) message.HandlerFunc {
 		return func(msg *message.Message) ([]*message.Message, error) {
 			switch verdict := <-b.join(msg); {
@@ -45,6 +47,7 @@ func Batch(cfg Config, handle BatchFunc) message.HandlerMiddleware {
 type batcher struct {
 	cfg    Config
 	handle BatchFunc
+	limit  atomic.Int64 // of the messages in a batch
 
 	mu      sync.Mutex
 	waiting []member
@@ -52,8 +55,9 @@ type batcher struct {
 }
 
 type member struct {
-	msg     *message.Message
-	verdict chan verdict
+	msg       *message.Message
+	followers []*message.Message
+	verdict   chan verdict
 }
 
 // A member that was not committed runs alone.
@@ -63,7 +67,10 @@ type verdict struct {
 }
 
 func (b *batcher) join(msg *message.Message) <-chan verdict {
-	m := member{msg, make(chan verdict, 1)}
+	m := member{msg: msg, verdict: make(chan verdict, 1)}
+	if b.cfg.Followers != nil {
+		m.followers = b.cfg.Followers(msg, int(b.limit.Load())-1)
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.waiting = append(b.waiting, m)
@@ -76,10 +83,44 @@ func (b *batcher) dispatch() {
 	if b.busy == lanes || len(b.waiting) == 0 {
 		return
 	}
-	n := min(len(b.waiting), maxBatch)
-	members := b.waiting[:n:n]
-	b.waiting = b.waiting[n:]
+	members, msgs := b.take()
+	leaveLane := b.enterLane()
+	if len(msgs) == 1 {
+		members[0].verdict <- verdict{leaveLane: leaveLane}
+		return
+	}
+	go func() {
+		committed := false
+		defer func() { // This runs even if the handler panics or ends the goroutine.
+			_ = recover()
+			b.resize(len(msgs), committed)
+			for _, m := range members {
+				m.tell(committed)
+			}
+			leaveLane()
+		}()
+		// Why it failed is of no interest, since each member will run alone and report its own error.
+		committed = b.cfg.transact(msgs, b.handle) == nil
+	}()
+}
 
+// take returns the first of those waiting, and their messages, up to the limit.
+func (b *batcher) take() (members []member, msgs []*message.Message) {
+	limit := int(b.limit.Load())
+	for len(b.waiting) > 0 && len(msgs) < limit {
+		m := b.waiting[0]
+		b.waiting[0] = member{}
+		b.waiting = b.waiting[1:]
+
+		msgs = append(msgs, m.msg)
+		m.followers = m.followers[:min(len(m.followers), limit-len(msgs))]
+		msgs = append(msgs, m.followers...)
+		members = append(members, m)
+	}
+	return members, msgs
+}
+
+func (b *batcher) enterLane() (leave func()) {
 	b.busy++
 	free := sync.OnceFunc(func() {
 		b.mu.Lock()
@@ -88,34 +129,28 @@ func (b *batcher) dispatch() {
 		b.dispatch()
 	})
 	overdue := time.AfterFunc(patience, free)
-	leaveLane := func() {
+	return func() {
 		overdue.Stop()
 		free()
 	}
-
-	if n == 1 {
-		members[0].verdict <- verdict{leaveLane: leaveLane}
-		return
-	}
-	go func() {
-		committed := false
-		defer func() { // This runs even if the handler ends the goroutine.
-			for _, m := range members {
-				m.verdict <- verdict{committed: committed}
-			}
-			leaveLane()
-		}()
-		committed = b.commit(members)
-	}()
 }
 
-// commit reports whether the members' transaction committed. Why it did not is
-// of no interest, since each member will run alone and report its own error.
-func (b *batcher) commit(members []member) (committed bool) {
-	defer func() { _ = recover() }()
-	msgs := make([]*message.Message, len(members))
-	for i, m := range members {
-		msgs[i] = m.msg
+// resize makes batches smaller while they fail, and lets them grow again slowly.
+// With one bad message in a hundred, a full batch would nearly always be wasted.
+func (b *batcher) resize(size int, committed bool) {
+	limit := b.limit.Load()
+	if committed {
+		b.limit.Store(min(limit+1+limit/16, maxBatch))
+	} else {
+		b.limit.Store(max(min(limit, int64(size))/2, 2))
 	}
-	return b.cfg.transact(msgs, b.handle) == nil
+}
+
+func (m member) tell(committed bool) {
+	if committed {
+		for _, follower := range m.followers {
+			follower.Ack()
+		}
+	}
+	m.verdict <- verdict{committed: committed}
 }

@@ -38,6 +38,11 @@ type Config struct {
 
 	// Admit, if set, is asked before each transaction, so that one consumer cannot take the whole pool.
 	Admit Admit
+
+	// Followers, if set, lets [Batch] take up to limit more messages along with msg: those that must
+	// be applied after it, and that the router has not been given yet. They follow it in the batch, and
+	// are acked if that commits. If it does not, they are left as they were.
+	Followers func(msg *message.Message, limit int) []*message.Message
 }
 
 // Admit waits until there is room for more work. It returns the context to work

@@ -156,8 +156,6 @@ func (k *Kit) handled(consumer string, fault fault, msgs ...*message.Message) *r
 // run takes msgs through the consumer's chain concurrently.
 func (k *Kit) run(consumer string, fault fault, msgs ...*message.Message) *result {
 	k.t.Helper()
-	i := slices.IndexFunc(k.consumers, func(c handlers.Consumer) bool { return c.Name == consumer })
-	require.GreaterOrEqual(k.t, i, 0, "the modules have no consumer %q", consumer)
 	r := &result{}
 	rt := k.runtime()
 	rt.Guard = fault
@@ -171,7 +169,7 @@ func (k *Kit) run(consumer string, fault fault, msgs ...*message.Message) *resul
 			r.stored.Add(1)
 		}
 	}
-	pipeline := rt.Pipeline(k.consumers[i])
+	pipeline := rt.Pipeline(k.consumer(consumer))
 
 	ctx, cancel := context.WithTimeout(k.t.Context(), testenv.Patience)
 	defer cancel()
@@ -187,6 +185,13 @@ func (k *Kit) run(consumer string, fault fault, msgs ...*message.Message) *resul
 
 	r.parked = k.takeParked()
 	return r
+}
+
+func (k *Kit) consumer(name string) handlers.Consumer {
+	k.t.Helper()
+	i := slices.IndexFunc(k.consumers, func(c handlers.Consumer) bool { return c.Name == name })
+	require.GreaterOrEqual(k.t, i, 0, "the modules have no consumer %q", name)
+	return k.consumers[i]
 }
 
 // takeParked returns the causes of the dead letters, and discards them.

@@ -17,7 +17,8 @@ import (
 // CheckOnce delivers e twice, concurrently, and with a failure on each side of
 // the commit, each time from the tables as they are now. It fails the test unless
 // every one leaves the rows and emits the events of a single delivery. It ends in
-// that state, and returns those events.
+// that state, and returns those events. With the option SharedTx, it also runs
+// [Kit.CheckShared] on two such events.
 //
 // Timestamps are not compared, and neither is a column or field that differs
 // between two single deliveries, such as a generated id. Effects outside the
@@ -25,6 +26,9 @@ import (
 func (k *Kit) CheckOnce(consumer string, e handlers.Event) []Emitted {
 	k.t.Helper()
 	msg := k.message(e)
+	if k.shares(consumer, msg) {
+		k.checkSharedWithItself(consumer, msg, k.message(e))
+	}
 	restore := k.snapshot()
 	var emitted []Emitted
 	play := func(fault fault, rounds, copies int) state {

@@ -111,3 +111,23 @@ func TestTheKitFailsATestWhoseHandlerNeverRan(t *testing.T) {
 		assert.Regexp(t, "never ran|no consumer of visits|was not ignored", verdict.report)
 	}
 }
+
+func TestTheKitCatchesAHandlerThatCannotShareATransaction(t *testing.T) {
+	t.Parallel()
+	for statement, want := range map[string]string{
+		`UPDATE "Pages" SET t = t + 1`:                                                      "^$",
+		`CREATE TEMPORARY TABLE scratch (n int) ON COMMIT DROP`:                             "fail in one transaction",
+		`UPDATE "Pages" SET t = t + 1, extra = to_jsonb(xmin <> xid(pg_current_xact_id()))`: "one transaction did not end as",
+	} {
+		verdict := &failing{TB: t}
+		run := func(ctx context.Context, tx *handlers.Tx, _ Visited) error {
+			_, err := tx.ExecContext(ctx, statement)
+			return err
+		}
+		kit := handlertest.New(verdict, handlers.Module{Name: "visits", Migrations: migrations, Consumers: []handlers.Consumer{
+			handlers.Plain("count", "visits", run).With(handlers.Options{SharedTx: true}),
+		}})
+		judge(func() { kit.CheckOnce("count", Visited{"home"}) })
+		assert.Regexp(t, want, verdict.report, statement)
+	}
+}

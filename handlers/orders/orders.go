@@ -16,12 +16,13 @@ var migrations embed.FS
 
 // Module lists what this package serves.
 func Module() handlers.Module {
+	shared := handlers.Options{SharedTx: true} // These handlers are quick, and do not mind sharing now().
 	return handlers.Module{
 		Name:       "orders",
 		Migrations: migrations,
 		Consumers: []handlers.Consumer{
-			handlers.Plain("orders.place", "checkouts", place),
-			handlers.Plain("orders.settle", "payments", settle, handlers.Types[decision]("PaymentCharged", "PaymentDeclined")),
+			handlers.Plain("orders.place", "checkouts", place).With(shared),
+			handlers.Plain("orders.settle", "payments", settle, handlers.Types[decision]("PaymentCharged", "PaymentDeclined")).With(shared),
 		},
 		Routes: []handlers.Route{
 			handlers.Post("/orders", postOrder),

@@ -13,12 +13,14 @@ var migrations embed.FS
 
 // Module lists what this package serves. Without a receiptURL it sends no receipts.
 func Module(receiptURL string) handlers.Module {
+	shared := handlers.Options{SharedTx: true}
+	byOrder := handlers.KeyedBy(func(e OrderPlaced) string { return e.OrderID })
 	m := handlers.Module{
 		Name:       "payments",
 		Migrations: migrations,
 		Consumers: []handlers.Consumer{
-			handlers.Batch("payments.charge", "orders", charge, handlers.KeyedBy(func(e OrderPlaced) string { return e.OrderID })),
-			handlers.Plain("payments.credit", "wallets", credit),
+			handlers.Batch("payments.charge", "orders", charge, byOrder).With(shared),
+			handlers.Plain("payments.credit", "wallets", credit).With(shared),
 		},
 		Routes: []handlers.Route{
 			handlers.Post("/wallets/{id}/credits", postCredit),

@@ -25,6 +25,7 @@ func (p *Pipeline) middlewares() []message.HandlerMiddleware {
 		p.consumer.options.Middleware, // the owner's, for this one
 		[]message.HandlerMiddleware{
 			p.prepare, // fetches a schema that an emit needs, between two transactions
+			p.follow,  // with SharedTx, offers the key's next messages to the same transaction
 			p.guard(), // commits the marker, the handler's writes and its events together
 		},
 	)

@@ -51,6 +51,11 @@ type Options struct {
 	// Whatever it says, the consumer's transactions take at most two thirds of the pool.
 	Concurrency int
 
+	// SharedTx lets the messages that are already waiting share one transaction, which is several times faster.
+	// Plain handlers run in it one after another, so they share now(), SET LOCAL and their locks. A batch handler
+	// may then get several events of one ordering key, in order. Default: a transaction for each message or batch.
+	SharedTx bool
+
 	// Middleware wraps each try, outermost first. It runs after the event has been
 	// decoded, and outside the transaction, so it sees duplicates too.
 	Middleware []message.HandlerMiddleware
@@ -73,6 +78,7 @@ func (c Consumer) With(o Options) Consumer {
 
 		Retry:         cmp.Or(o.Retry, c.options.Retry),
 		HoldKey:       o.HoldKey || c.options.HoldKey,
+		SharedTx:      o.SharedTx || c.options.SharedTx,
 		MaxWaiting:    cmp.Or(o.MaxWaiting, c.options.MaxWaiting),
 		ParkUnhandled: o.ParkUnhandled || c.options.ParkUnhandled,
 		Binding:       cmp.Or(o.Binding, c.options.Binding),
@@ -146,6 +152,9 @@ func (c Consumer) check() error {
 	}
 	if o := c.options; min(o.Retry.First, o.Retry.Longest, o.Retry.MaxAge) < 0 || o.MaxWaiting < 0 {
 		return errors.New("its Retry and MaxWaiting must not be negative")
+	}
+	if c.options.SharedTx && !slices.ContainsFunc(c.handlers, func(h Handler) bool { return h.Kind == Plain || h.Kind == Batch }) {
+		return errors.New("SharedTx is for plain and batch handlers, and it has none")
 	}
 	if c.cron != nil {
 		return cmp.Or(c.cron.err, event.CheckName(c.Name))

@@ -44,20 +44,23 @@ func (p *Pipeline) idempotency() message.HandlerMiddleware {
 	}
 	batchCfg := cfg
 	batchCfg.Admit = p.admitBatch
-	inBatches := idempotency.Batch(batchCfg, p.handleBatch)
+	batchCfg.Followers = followersOf
+	inBatches := idempotency.Batch(batchCfg, p.handleTogether)
 
 	return func(handler message.HandlerFunc) message.HandlerFunc {
 		alone := p.limit(idempotency.Middleware(cfg)(handler))
 		byKind := map[Kind]message.HandlerFunc{
 			Plain:    alone,
-			Batch:    inBatches(alone),
+			Batch:    alone,
 			External: p.limit(idempotency.External(cfg)(handler)),
 			Call:     p.limit(idempotency.Call(cfg, p.callProvider)(handler)),
 		}
+		together := inBatches(alone)
 		return func(msg *message.Message) ([]*message.Message, error) {
 			d := deliveryOf(msg)
-			if d.handler.Kind == Batch && d.tries > 1 {
-				return alone(msg) // A message that keeps failing would spoil one batch after another.
+			// Only a first try has company, or a message that keeps failing would spoil one batch after another.
+			if p.shares(d.handler) && d.tries == 1 {
+				return together(msg)
 			}
 			return byKind[d.handler.Kind](msg)
 		}

@@ -28,7 +28,7 @@ func (p *Pipeline) handleBatch(ctx context.Context, msgs []*message.Message) ([]
 	if deliveries[0].handler.Kind != Batch {
 		single = &deliveries[0]
 	}
-	return runWithTimeout(context.WithValue(ctx, deliveryKey{}, single), p,
+	return runWithTimeout(context.WithValue(ctx, deliveryKey{}, single), p, p.options.Timeout,
 		func(ctx context.Context) ([]*message.Message, error) {
 			return deliveries[0].handler.Apply(ctx, deliveries)
 		})
@@ -38,14 +38,16 @@ func (p *Pipeline) handleBatch(ctx context.Context, msgs []*message.Message) ([]
 func (p *Pipeline) callProvider(msg *message.Message) (err error) {
 	d := deliveryOf(msg)
 	snapshot := *d
-	d.Answer, err = runWithTimeout(context.WithValue(msg.Context(), deliveryKey{}, &snapshot), p,
+	d.Answer, err = runWithTimeout(context.WithValue(msg.Context(), deliveryKey{}, &snapshot), p, p.options.Timeout,
 		func(ctx context.Context) (any, error) { return snapshot.handler.Ask(ctx, &snapshot) })
 	return err
 }
 
 // runWithTimeout gives the owner's code a fresh timeout, and a goroutine that can be left behind.
-func runWithTimeout[T any](ctx context.Context, p *Pipeline, run func(context.Context) (T, error)) (T, error) {
-	ctx, cancel := context.WithTimeout(ctx, p.options.Timeout)
+func runWithTimeout[T any](
+	ctx context.Context, p *Pipeline, timeout time.Duration, run func(context.Context) (T, error),
+) (T, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 
 	type result struct {
@@ -62,7 +64,7 @@ func runWithTimeout[T any](ctx context.Context, p *Pipeline, run func(context.Co
 	var r result
 	select {
 	case r = <-done:
-	case <-time.After(p.options.Timeout + abandonAfter):
+	case <-time.After(timeout + abandonAfter):
 		r.err = errors.New("the handler ignores its context") // Its transaction is rolled back under it.
 	}
 
@@ -70,7 +72,7 @@ func runWithTimeout[T any](ctx context.Context, p *Pipeline, run func(context.Co
 	// Only an error from the socket itself is one, or an error that the handler has classified.
 	timedOut := errors.Is(ctx.Err(), context.DeadlineExceeded)
 	if timedOut && !errors.As(r.err, new(*net.OpError)) && !errors.As(r.err, new(classified)) {
-		r.err = classified{errors.Join(fmt.Errorf("timed out after %s", p.options.Timeout), r.err), failure}
+		r.err = classified{errors.Join(fmt.Errorf("timed out after %s", timeout), r.err), failure}
 	}
 	return r.value, r.err
 }

@@ -13,26 +13,31 @@ import (
 
 var tracer = otel.Tracer("example.com/millrace/handlers")
 
+var asConsumer = trace.WithSpanKind(trace.SpanKindConsumer)
+
 // trace gives a message one span, which covers all of its tries.
 func (p *Pipeline) trace(next message.HandlerFunc) message.HandlerFunc {
-	asConsumer := trace.WithSpanKind(trace.SpanKindConsumer)
 	return func(msg *message.Message) ([]*message.Message, error) {
 		d := deliveryOf(msg)
-		ctx := propagation.TraceContext{}.Extract(msg.Context(), propagation.MapCarrier(msg.Metadata))
-		ctx, span := tracer.Start(ctx, p.consumer.Name, asConsumer)
-		defer span.End()
-		d.span = span.SpanContext()
-		msg.SetContext(ctx)
-
+		defer p.endSpan(p.startSpan(d), d)
 		_, err := next(msg)
-		if span.IsRecording() {
-			p.describe(span, d)
-		}
 		return nil, err
 	}
 }
 
-func (p *Pipeline) describe(span trace.Span, d *Delivery) {
+func (p *Pipeline) startSpan(d *Delivery) trace.Span {
+	ctx := propagation.TraceContext{}.Extract(d.msg.Context(), propagation.MapCarrier(d.msg.Metadata))
+	ctx, span := tracer.Start(ctx, p.consumer.Name, asConsumer)
+	d.span = span.SpanContext()
+	d.msg.SetContext(ctx)
+	return span
+}
+
+func (p *Pipeline) endSpan(span trace.Span, d *Delivery) {
+	defer span.End()
+	if !span.IsRecording() {
+		return
+	}
 	span.SetAttributes(
 		attribute.String("messaging.operation.type", "process"),
 		attribute.String("messaging.operation.name", "process"),

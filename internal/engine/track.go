@@ -14,7 +14,7 @@ import (
 func (p *Pipeline) track(next message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) ([]*message.Message, error) {
 		ctx := msg.Context()
-		d := &Delivery{rt: p.rt, number: p.arrivals.Add(1), msg: msg, body: msg.Payload}
+		d := p.newDelivery(msg)
 		d.replay, _ = ctx.Value(replayKey{}).(*replay)
 		if d.woken, _ = ctx.Value(wokenKey{}).(*woken); d.woken != nil {
 			d.woken.restore(d)
@@ -31,6 +31,10 @@ func (p *Pipeline) track(next message.HandlerFunc) message.HandlerFunc {
 		}
 		return nil, nil
 	}
+}
+
+func (p *Pipeline) newDelivery(msg *message.Message) *Delivery {
+	return &Delivery{rt: p.rt, number: p.arrivals.Add(1), msg: msg, body: msg.Payload}
 }
 
 func (p *Pipeline) observe(outcome Outcome, d *Delivery) {
@@ -62,7 +66,8 @@ type Delivery struct {
 	tries        int // all of them
 	attempts     int // those that failed by the message's own fault
 	failingSince time.Time
-	probe        *probe // set while it is let through an open breaker
+	probe        *probe                             // set while it is let through an open breaker
+	followers    func(limit int) []*message.Message // set by follow
 	took         time.Duration
 	waiting      bool // it has met an outage
 	outcome      Outcome

@@ -45,6 +45,25 @@ type entry struct {
 type Arrival struct {
 	Key string    // what the window ordered it by, or empty
 	At  time.Time // when it came from the broker
+
+	window *Window
+}
+
+// Behind returns up to limit of the messages that wait for this one, in order. They may be
+// used until this one is acked. One that has been acked by then is not delivered.
+func (a Arrival) Behind(limit int) (msgs []*message.Message) {
+	if a.window == nil {
+		return nil
+	}
+	a.window.mu.Lock()
+	defer a.window.mu.Unlock()
+	queue := a.window.behind[a.Key]
+	for _, e := range queue[:min(len(queue), limit)] {
+		if !isAcked(e.msg) {
+			msgs = append(msgs, e.msg)
+		}
+	}
+	return msgs
 }
 
 type arrivalKey struct{}
@@ -100,7 +119,7 @@ func (w *Window) full() bool { return w.messages >= WindowMessages || w.bytes >=
 
 // Add delivers msg after the earlier ones of its key, and calls acked when it is acked.
 func (w *Window) Add(msg *message.Message, acked func()) {
-	e := entry{msg, event.Weight(msg), acked, Arrival{At: time.Now()}}
+	e := entry{msg, event.Weight(msg), acked, Arrival{At: time.Now(), window: w}}
 	w.mu.Lock()
 	w.messages++
 	w.bytes += e.size
@@ -169,6 +188,9 @@ func (w *Window) next(key string, finished entry) (next entry, ok bool) {
 
 // deliver resends after a nack from here: requeueing would reorder the key.
 func (w *Window) deliver(msg *message.Message, arrival Arrival) (acked bool) {
+	if isAcked(msg) {
+		return true
+	}
 	ctx, cancel := context.WithCancel(context.WithValue(w.ctx, arrivalKey{}, arrival))
 	defer cancel()
 	for ctx.Err() == nil {
@@ -187,6 +209,10 @@ func (w *Window) deliver(msg *message.Message, arrival Arrival) (acked bool) {
 		case <-ctx.Done():
 		}
 	}
+	return isAcked(msg)
+}
+
+func isAcked(msg *message.Message) bool {
 	select {
 	case <-msg.Acked():
 		return true

@@ -16,7 +16,8 @@ func Module() handlers.Module {
 		Name:       "notes",
 		Migrations: migrations,
 		Consumers: []handlers.Consumer{
-			handlers.Plain("notes.add", "notes", add),
+			// Notes that arrive together share a transaction. Leave that out for a handler that is slow.
+			handlers.Plain("notes.add", "notes", add).With(handlers.Options{SharedTx: true}),
 		},
 	}
 }
