@@ -18,12 +18,11 @@ import (
 
 const (
 	benchWallets = 10_000
-	benchAmount  = 100
 	steadyRate   = 500
 )
 
 // measure runs the trial on a stage of its own, and audits it.
-func (t *trial) measure(ctx context.Context, on servers) error {
+func (t *trial) measure(ctx context.Context, on servers, otherProgram string) error {
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Minute)
 	defer cancel()
 	switch {
@@ -43,7 +42,16 @@ func (t *trial) measure(ctx context.Context, on servers) error {
 		return err
 	}
 	j := s.job
-	j.Settings.Consumers, j.Checkpoints = []string{charger}, t.Part == "latency"
+	j.Checkpoints = t.Part == "latency"
+	j.Settings.Consumers = []string{charger}
+	if t.Part == "pipeline" {
+		j.Settings.Consumers = []string{placer, charger, settler}
+	}
+	if t.Contender == otherBuild { // Every build knows this contender as the sample unchanged.
+		j.Program = otherProgram
+		j.Bench = batchHandler
+		j.Settings.BrokerURL = strings.Replace(j.Settings.BrokerURL, "queues=quorum", "", 1)
+	}
 	if t.Part == "delay" {
 		proxy, err := embedded.NewProxy(j.Settings.DatabaseURL)
 		if err != nil {
@@ -63,47 +71,62 @@ func (t *trial) measure(ctx context.Context, on servers) error {
 		}
 	}
 
-	// Nothing consumes payments, so its backlog is the count of PaymentCharged on the broker.
-	for published := int64(0); published < int64(t.Orders); {
-		if !pause.For(ctx, 20*time.Millisecond) {
-			return ctx.Err()
+	if err := t.awaitEnd(ctx, s, worker); err != nil {
+		return err
+	}
+	end := time.Now()
+	t.PeakMB = peakMemory(worker.cmd.Process.Pid)
+	worker.stop(ctx)
+
+	first, err := t.audit(ctx, s)
+	if t.Part != "latency" {
+		t.PerSecond = float64(t.Orders) / end.Sub(first).Seconds()
+	}
+	return err
+}
+
+// awaitEnd asks more often as the end comes closer, so that asking takes little from what is measured.
+func (t *trial) awaitEnd(ctx context.Context, s *stage, worker *process) error {
+	started := time.Now()
+	for {
+		done, err := t.countDone(ctx, s)
+		if err != nil || done >= int64(t.Orders) {
+			return err
 		}
 		if worker.gone() {
 			return worker.failure()
 		}
-		if published, err = s.broker.Backlog(ctx, "payments", j.Settings.ServiceName+".orders.settle"); err != nil {
-			return err
+		left := time.Since(started) * time.Duration(int64(t.Orders)-done) / time.Duration(done+1)
+		if !pause.For(ctx, min(max(left/4, 10*time.Millisecond), 200*time.Millisecond)) {
+			return ctx.Err()
 		}
 	}
-	end := time.Now()
-	t.PeakMB = peakMemory(worker.cmd.Process.Pid)
+}
 
-	var first time.Time // of the first transaction, which leaves the process's start out
-	var payments, orders, taken int
-	err = s.db.QueryRowContext(ctx, `
-		SELECT min(created_at), count(*), count(DISTINCT order_id), (SELECT sum(opening - balance) FROM demo_wallets JOIN wallets USING (id))
-		FROM payments WHERE status = 'charged'`).Scan(&first, &payments, &orders, &taken)
-	if err == nil && (payments != t.Orders || orders != t.Orders || taken != t.Orders*benchAmount) {
-		err = fmt.Errorf("the audit failed: %d payments for %d of %d orders took %s", payments, orders, t.Orders, money(int64(taken)))
+func (t *trial) countDone(ctx context.Context, s *stage) (done int64, err error) {
+	if t.Part == "pipeline" {
+		err = s.db.QueryRowContext(ctx, `SELECT count(*) FROM orders WHERE status = 'paid'`).Scan(&done)
+		return done, err
 	}
-	if t.Part != "latency" {
-		t.PerSecond = float64(t.Orders) / end.Sub(first).Seconds()
-	}
-	worker.stop(ctx)
-	return err
+	// Nothing consumes payments, so its backlog is the count of PaymentCharged on the broker.
+	return s.broker.Backlog(ctx, "payments", s.job.Settings.ServiceName+"."+settler)
 }
 
 func (t *trial) prepare(ctx context.Context, s *stage) error {
 	if err := s.openWallets(ctx, benchWallets, 1e12); err != nil {
 		return err
 	}
+	topic := "orders"
+	if t.Part == "pipeline" {
+		topic = "checkouts"
+	}
 	for sent := 0; t.Part != "latency" && sent < t.Orders; sent += backend.MaxSend {
-		if err := s.send(ctx, "orders", t.orders(sent, min(backend.MaxSend, t.Orders-sent))...); err != nil {
+		if err := s.send(ctx, topic, t.orders(sent, min(backend.MaxSend, t.Orders-sent))...); err != nil {
 			return err
 		}
 	}
 	// Each trial starts with statistics, and with no earlier writes waiting for the disk.
-	statements := []string{`ANALYZE wallets`, `CHECKPOINT`}
+	statements := []string{`ALTER TABLE payments ADD place bigserial`, `ANALYZE wallets`, `CHECKPOINT`}
 	if t.Part == "scale" { // ids spread over the whole index, as the orders' are
 		statements = slices.Insert(statements, 0, `
 			INSERT INTO processed_messages (consumer, message_id, forever)
@@ -123,16 +146,27 @@ func (t *trial) prepare(ctx context.Context, s *stage) error {
 	return nil
 }
 
+// orders gives the nth order the amount n, by which the audit knows its place.
 func (t *trial) orders(from, n int) []body {
 	orders := make([]body, n)
 	for i := range orders {
-		wallet := (from + i) * 7919 % benchWallets
-		if t.Part == "hot-key" {
-			wallet = 0
-		}
+		number := from + i + 1
 		var id [16]byte
 		rand.Read(id[:])
-		orders[i] = body{fmt.Sprint("evt_", from+i), "OrderPlaced", time.Now(), fmt.Sprintf("ord_%x", id), walletID(wallet), benchAmount}
+		o := body{
+			EventID: fmt.Sprint("evt_", number), Type: "OrderPlaced", OccurredAt: time.Now(),
+			OrderID: fmt.Sprintf("ord_%x", id), WalletID: walletID(number * 7919 % benchWallets), Amount: int64(number),
+		}
+		switch {
+		case t.Part == "hot-key":
+			o.WalletID = walletID(0)
+		case t.Part == "pipeline":
+			o.Type = "CheckoutCompleted"
+			o.OrderID = ""
+		case t.Part == "failing" && number%100 == 0:
+			o.OrderID = badOrder + o.OrderID
+		}
+		orders[i] = o
 	}
 	return orders
 }

@@ -21,7 +21,12 @@ import (
 	"example.com/millrace/pubsub/event"
 )
 
-const charger = "payments.charge" // the consumer that faults are aimed at
+// These are the sample's consumers. Faults are aimed at the charger.
+const (
+	placer  = "orders.place"
+	charger = "payments.charge"
+	settler = "orders.settle"
+)
 
 // stage is one run's own schema, topics and workers.
 type stage struct {

@@ -26,6 +26,7 @@ type job struct {
 	ReceiptURL  string
 	Reminders   bool      // set by chaos only
 	Bench       contender // set by the benchmark only
+	Program     string    `json:"-"` // Default: this one.
 }
 
 type point string
@@ -81,12 +82,14 @@ func (workerCmd) Run(ctx context.Context) error {
 		return err
 	}
 	defer s.Close()
-	s.Runtime.Guard = func(c handlers.Consumer, standard message.HandlerMiddleware) message.HandlerMiddleware {
-		return func(handler message.HandlerFunc) message.HandlerFunc {
-			if !j.Checkpoints {
-				return assemble(j.Mode, s, c, standard, func(next message.HandlerFunc) message.HandlerFunc { return next }, handler)
+	if j.Checkpoints || j.Mode != idempotent { // Otherwise it runs just as serve does.
+		s.Runtime.Guard = func(c handlers.Consumer, standard message.HandlerMiddleware) message.HandlerMiddleware {
+			return func(handler message.HandlerFunc) message.HandlerFunc {
+				if !j.Checkpoints {
+					return assemble(j.Mode, s, c, standard, func(next message.HandlerFunc) message.HandlerFunc { return next }, handler)
+				}
+				return p.aroundAll(c, assemble(j.Mode, s, c, standard, p.afterCommit, p.aroundHandler(handler)))
 			}
-			return p.aroundAll(c, assemble(j.Mode, s, c, standard, p.afterCommit, p.aroundHandler(handler)))
 		}
 	}
 	return s.Run(ctx, func() { p.report(step{}, ready) })
