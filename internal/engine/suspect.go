@@ -12,6 +12,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/pubsub/deadletter"
+	"example.com/millrace/pubsub/event"
 )
 
 // suspect finds a message that kills the process. It does nothing until there have been several crashes.
@@ -38,6 +39,8 @@ func (p *Pipeline) suspect(next message.HandlerFunc) message.HandlerFunc {
 			return nil, Outage(err)
 		}
 		if n.guilt >= guilty {
+			// This finds the id to look it up by, and runs none of the owner's code.
+			d.decoded, _ = event.Format{}.Decode(ctx, msg, p.handled)
 			return nil, Permanent(fmt.Errorf("the message kills the process: %s", n.cause))
 		}
 		defer watch.enter(n.alone)()
