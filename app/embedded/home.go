@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"os"
 	"path/filepath"
 	"syscall"
@@ -54,11 +53,10 @@ func (s *Server) keptAddr() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	listener, err := net.Listen("tcp", addr)
-	if err != nil {
+	if inUse(addr) {
 		return "", fmt.Errorf("%s is in use; stop whatever else runs on %s, or delete the file address there", addr, s.dir)
 	}
-	return addr, listener.Close()
+	return addr, nil
 }
 
 func (s *Server) has(name string) bool {

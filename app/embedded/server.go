@@ -171,12 +171,20 @@ func FreeAddr() (addr string) {
 		if _, taken := handedOut.Swap(addr, nil); taken {
 			continue
 		}
-		if listener, err := net.Listen("tcp", addr); err == nil {
-			listener.Close()
+		if !inUse(addr) {
 			break
 		}
 	}
 	return addr
+}
+
+// inUse dials. If it listened, a server that is being started at that moment could inherit the socket and keep the port.
+func inUse(addr string) bool {
+	conn, err := net.DialTimeout("tcp", addr, 100*time.Millisecond)
+	if err == nil {
+		conn.Close()
+	}
+	return err == nil
 }
 
 func port(addr string) string {
