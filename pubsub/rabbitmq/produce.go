@@ -15,17 +15,9 @@ import (
 	"example.com/millrace/pubsub/event"
 )
 
-// A producer checks its bindings after any pause. One that sends without a pause checks only
-// now and then, or it would spend its time on them.
-const (
-	shortestPause  = 5 * time.Millisecond
-	rebindInterval = 250 * time.Millisecond
-)
-
 type producer struct {
 	server   *server
-	bound    time.Time // when the exchange's queues were last bound
-	sent     time.Time // when the last Send ended
+	binder   binder
 	exchange string
 	conn     *amqp.Connection
 	channel  *amqp.Channel
@@ -58,7 +50,7 @@ func (p *producer) Send(ctx context.Context, msgs []*message.Message) []error {
 	// A broker that is short of memory or disk stops reading, and only closing interrupts the write.
 	defer context.AfterFunc(ctx, func() { p.Close() })()
 
-	defer func() { p.sent = time.Now() }()
+	defer func() { p.binder.sent = time.Now() }()
 	if err := p.restoreBindings(ctx); err != nil {
 		return slices.Repeat([]error{err}, len(msgs))
 	}
@@ -124,21 +116,6 @@ func (p *producer) publish(channel *amqp.Channel, msg *message.Message) (*amqp.D
 	}
 	const mandatory = true
 	return channel.PublishWithDeferredConfirm(p.exchange, routingKey, mandatory, false, publishing)
-}
-
-// restoreBindings binds this service's own queues again. If one had lost its binding while
-// another service's queue had not, the broker would confirm messages that this one never gets.
-func (p *producer) restoreBindings(ctx context.Context) error {
-	if time.Since(p.sent) < shortestPause && time.Since(p.bound) < rebindInterval {
-		return nil
-	}
-	for _, group := range p.server.known.groupsOf(p.exchange) {
-		if err := p.server.Declare(ctx, p.exchange, group); err != nil {
-			return err
-		}
-	}
-	p.bound = time.Now()
-	return nil
 }
 
 func (p *producer) Close() error { return hangUp(p.conn) }
