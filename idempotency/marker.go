@@ -80,14 +80,18 @@ func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) 
 
 // insert returns the markers that it added.
 func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) (map[string]int64, error) {
-	const (
-		into     = `INSERT INTO processed_messages (consumer, message_id, occurred_at, fingerprint, forever) `
-		ifAbsent = ` ON CONFLICT DO NOTHING RETURNING message_id, fingerprint`
-	)
-	if len(markers) == 1 { // a statement over arrays is planned anew each time
+	const into = `INSERT INTO processed_messages (consumer, message_id, occurred_at, fingerprint, forever) `
+	if len(markers) == 1 { // A statement over arrays is planned anew each time.
 		m := markers[0]
-		return fingerprintsByID(ctx, tx, into+`VALUES ($1, $2, nullif($3, '')::timestamptz, $4, $5)`+ifAbsent,
+		result, err := tx.ExecContext(ctx, into+`VALUES ($1, $2, nullif($3, '')::timestamptz, $4, $5) ON CONFLICT DO NOTHING`,
 			consumer, StoredID(m.ID), m.date(), m.Fingerprint, m.Forever)
+		if err != nil {
+			return nil, err
+		}
+		if n, err := result.RowsAffected(); n == 0 {
+			return nil, err
+		}
+		return map[string]int64{StoredID(m.ID): m.Fingerprint}, nil
 	}
 	var (
 		ids, dates   pq.StringArray
@@ -104,7 +108,8 @@ func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) 
 	return fingerprintsByID(ctx, tx, into+`
 		SELECT $1, id, nullif(date, '')::timestamptz, fingerprint, forever
 		FROM unnest($2::text[], $3::text[], $4::bigint[], $5::boolean[]) WITH ORDINALITY AS m (id, date, fingerprint, forever, n)
-		ORDER BY id COLLATE "C", n`+ifAbsent, consumer, ids, dates, fingerprints, forever)
+		ORDER BY id COLLATE "C", n
+		ON CONFLICT DO NOTHING RETURNING message_id, fingerprint`, consumer, ids, dates, fingerprints, forever)
 }
 
 // checkCopies fails if a copy's content differs from its marker's. It also moves

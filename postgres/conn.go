@@ -123,7 +123,7 @@ func (c *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, e
 func (c *conn) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (result driver.Result, err error) {
 	stmt, err := c.statement(ctx, query, args)
 	if stmt != nil {
-		result, err = stmt.ExecContext(ctx, args)
+		result, err = stmt.ExecContext(forDriver(ctx), args)
 	} else if err == nil {
 		result, err = c.pqConn.ExecContext(ctx, query, args)
 	}
@@ -133,7 +133,7 @@ func (c *conn) ExecContext(ctx context.Context, query string, args []driver.Name
 func (c *conn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (rows driver.Rows, err error) {
 	stmt, err := c.statement(ctx, query, args)
 	if stmt != nil {
-		rows, err = stmt.QueryContext(ctx, args)
+		rows, err = stmt.QueryContext(forDriver(ctx), args)
 	} else if err == nil {
 		rows, err = c.pqConn.QueryContext(ctx, query, args)
 	}

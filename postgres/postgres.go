@@ -44,6 +44,21 @@ func WithTimeout(ctx context.Context, timeout time.Duration) context.Context {
 	return context.WithValue(ctx, timeoutKey{}, timeout)
 }
 
+type unwatchedKey struct{}
+
+// Unwatched returns a context whose end does not interrupt a running statement. That spares the driver a
+// goroutine for each statement. Set a statement_timeout instead. A context that adds a deadline is watched again.
+func Unwatched(ctx context.Context) context.Context {
+	return context.WithValue(ctx, unwatchedKey{}, ctx.Done())
+}
+
+func forDriver(ctx context.Context) context.Context {
+	if done, ok := ctx.Value(unwatchedKey{}).(<-chan struct{}); ok && done == ctx.Done() {
+		return context.Background()
+	}
+	return ctx
+}
+
 func serverTimeouts(timeout time.Duration) map[string]string {
 	return map[string]string{
 		"statement_timeout":                   milliseconds(timeout + serverGrace),

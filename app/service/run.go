@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"runtime"
 	"sync"
 	"time"
 
@@ -38,6 +39,10 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	if err != nil {
 		return err
 	}
+	// The live heap is small and most of it is stacks, so the collector would run all the time.
+	// It counts this, but nothing touches it, so it takes no memory itself.
+	defer runtime.KeepAlive(make([]byte, 32<<20))
+
 	relay := outbox.NewRelay(s.pools.relay, s.Brokers[0], s.log)
 	metrics := s.metrics()
 	s.Runtime.Committed = relay.Wake
@@ -127,7 +132,7 @@ func waitFor(ctx context.Context, work *sync.WaitGroup) {
 
 func (s *Service) router(consumers []handlers.Consumer, pipelines []*engine.Pipeline) (*message.Router, error) {
 	log := watermill.NewSlogLoggerWithLevelMapping(s.log, map[slog.Level]slog.Level{slog.LevelInfo: slog.LevelDebug})
-	router, err := message.NewRouter(message.RouterConfig{CloseTimeout: 3 * time.Second}, log)
+	router, err := message.NewRouter(message.RouterConfig{CloseTimeout: 3 * time.Second}, untraced{log})
 	if err != nil {
 		return nil, err
 	}
@@ -141,6 +146,11 @@ func (s *Service) router(consumers []handlers.Consumer, pipelines []*engine.Pipe
 	}
 	return router, nil
 }
+
+// untraced leaves out the router's two lines for each message, which cost time even when they are not written.
+type untraced struct{ watermill.LoggerAdapter }
+
+func (untraced) Trace(string, watermill.LogFields) {}
 
 // await repeats step until it succeeds or ctx ends. It gives up on the third
 // fatal error in a row: a connection that is cut during login looks like a refusal.

@@ -41,6 +41,14 @@ func appendValue(text []byte, v reflect.Value) []byte {
 	if k := v.Kind(); (k == reflect.Pointer || k == reflect.Interface) && !v.IsNil() {
 		return appendValue(text, v.Elem())
 	}
+	switch v.Type() { // Most fields are one of these, which have no methods to look for.
+	case reflect.TypeFor[string]():
+		if s := v.String(); !strings.ContainsFunc(s, needsEscape) {
+			return append(append(append(text, '"'), s...), '"')
+		}
+	case reflect.TypeFor[int](), reflect.TypeFor[int64]():
+		return strconv.AppendInt(text, v.Int(), 10)
+	}
 	addressable := reflect.New(v.Type()) // some types have their methods on the pointer
 	addressable.Elem().Set(v)
 	switch value := addressable.Interface().(type) {
@@ -74,6 +82,11 @@ func appendValue(text []byte, v reflect.Value) []byte {
 	default:
 		return appendJSON(text, addressable.Interface())
 	}
+}
+
+// needsEscape is true of at least the characters that package json escapes.
+func needsEscape(r rune) bool {
+	return r < ' ' || r > '~' || r == '"' || r == '\\' || r == '<' || r == '>' || r == '&'
 }
 
 func appendJSON(text []byte, value any) []byte {

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"encoding/json"
+	"reflect"
 	"testing"
 	"time"
 
@@ -33,6 +34,13 @@ func fingerprintOf[E Event](t *testing.T, body string) int64 {
 	var e E
 	require.NoError(t, event.Decode([]byte(body), &e))
 	return fingerprint("Shipped", e)
+}
+
+func TestStringsAreWrittenAsJSONWritesThem(t *testing.T) {
+	for r := range rune(0x2030) {
+		text := "a" + string(r)
+		assert.Equal(t, appendJSON(nil, text), appendValue(nil, reflect.ValueOf(text)))
+	}
 }
 
 func TestWhatCountsAsOtherContent(t *testing.T) {

@@ -3,12 +3,14 @@ package engine
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/idempotency"
+	"example.com/millrace/postgres"
 )
 
 // sharedTimeout is how long plain handlers may take together. A slow one must not hold up
@@ -42,7 +44,11 @@ func (p *Pipeline) handleTogether(ctx context.Context, msgs []*message.Message) 
 	// Transactions that take their locks in the order of their keys seldom deadlock.
 	slices.SortStableFunc(calls, func(a, b *call) int { return cmp.Compare(a.delivery[0].waitKey, b.delivery[0].waitKey) })
 
-	return runWithTimeout(ctx, p, min(p.options.Timeout, sharedTimeout),
+	timeout := min(p.options.Timeout, sharedTimeout)
+	if _, err := idempotency.Tx(ctx).ExecContext(ctx, fmt.Sprint("SET LOCAL statement_timeout = ", timeout.Milliseconds())); err != nil {
+		return nil, err
+	}
+	return runWithTimeout(ctx, p, timeout,
 		func(shared context.Context) (all []*message.Message, _ error) {
 			for _, c := range calls {
 				emitted, err := applyShared(shared, c.ctx, c.delivery[:])
@@ -60,5 +66,5 @@ func applyShared(shared, own context.Context, one []Delivery) ([]*message.Messag
 	deadline, _ := shared.Deadline()
 	ctx, cancel := context.WithDeadline(idempotency.WithTx(own, idempotency.Tx(shared)), deadline)
 	defer cancel()
-	return one[0].handler.Apply(context.WithValue(ctx, deliveryKey{}, &one[0]), one)
+	return one[0].handler.Apply(context.WithValue(postgres.Unwatched(ctx), deliveryKey{}, &one[0]), one)
 }

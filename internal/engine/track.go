@@ -13,6 +13,7 @@ import (
 // track starts a message's delivery, and reports its outcome when it has one.
 func (p *Pipeline) track(next message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) ([]*message.Message, error) {
+		growStack(0)
 		ctx := msg.Context()
 		d := p.newDelivery(msg)
 		d.replay, _ = ctx.Value(replayKey{}).(*replay)
@@ -31,6 +32,15 @@ func (p *Pipeline) track(next message.HandlerFunc) message.HandlerFunc {
 		}
 		return nil, nil
 	}
+}
+
+// growStack gives the router's new goroutine the stack that the chain needs, while there is little on it to copy.
+// Growing it in the middle of the decoder took a sixth of a busy consumer's time.
+//
+//go:noinline
+func growStack(i int) byte {
+	var frame [9 << 10]byte
+	return frame[i]
 }
 
 func (p *Pipeline) newDelivery(msg *message.Message) *Delivery {

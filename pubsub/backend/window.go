@@ -7,7 +7,6 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"example.com/millrace/internal/pause"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -31,6 +30,8 @@ type Window struct {
 	mu              sync.Mutex
 	room            *sync.Cond
 	behind          map[string][]entry // for each key in flight, those that wait for it
+	ready           []entry            // the first of each key that has not been delivered yet
+	couriers        int                // those that are not held up
 	messages, bytes int
 }
 
@@ -159,64 +160,9 @@ func (w *Window) enqueue(key string, e entry) {
 		return
 	}
 	w.behind[key] = nil
-	w.running.Go(func() {
-		for more := true; more && w.deliver(e.msg, e.Arrival); {
-			e.acked()
-			e, more = w.next(key, e)
-		}
-	})
+	w.ready = append(w.ready, e)
+	w.hire()
 }
 
 // Wait returns when every message is acked, or the window has ended.
 func (w *Window) Wait() { w.running.Wait() }
-
-func (w *Window) next(key string, finished entry) (next entry, ok bool) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.messages--
-	w.bytes -= finished.size
-	w.room.Broadcast()
-	queue := w.behind[key]
-	if len(queue) == 0 {
-		delete(w.behind, key)
-		return entry{}, false
-	}
-	next, queue[0] = queue[0], entry{}
-	w.behind[key] = queue[1:]
-	return next, true
-}
-
-// deliver resends after a nack from here: requeueing would reorder the key.
-func (w *Window) deliver(msg *message.Message, arrival Arrival) (acked bool) {
-	if isAcked(msg) {
-		return true
-	}
-	ctx, cancel := context.WithCancel(context.WithValue(w.ctx, arrivalKey{}, arrival))
-	defer cancel()
-	for ctx.Err() == nil {
-		msg.SetContext(ctx)
-		select {
-		case w.out <- msg:
-		case <-ctx.Done():
-			return false
-		}
-		select {
-		case <-msg.Acked():
-			return true
-		case <-msg.Nacked():
-			msg = msg.Copy()
-			pause.For(ctx, 50*time.Millisecond)
-		case <-ctx.Done():
-		}
-	}
-	return isAcked(msg)
-}
-
-func isAcked(msg *message.Message) bool {
-	select {
-	case <-msg.Acked():
-		return true
-	default:
-		return false
-	}
-}

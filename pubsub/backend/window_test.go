@@ -77,10 +77,10 @@ func TestTheWindowIsBoundedInMessagesAndBytes(t *testing.T) {
 					window.Add(keyed("", n, size), func() { acked.Add(1) })
 				}
 			}()
-			synctest.Wait()
+			time.Sleep(time.Minute) // on a fake clock: until nothing more can happen
 			require.Len(t, out, want)
 			(<-out).Ack()
-			synctest.Wait()
+			time.Sleep(time.Minute)
 			require.Len(t, out, want, "an ack makes room for one")
 			cancel()
 			window.Wait()
