@@ -18,12 +18,13 @@ type (
 	Outcome = engine.Outcome
 )
 
-// A message ends as one of the first four. The others are tries on the way.
+// A message ends as one of the first five. The others are tries on the way.
 const (
 	Applied   = engine.Applied
 	Duplicate = engine.Duplicate
 	Ignored   = engine.Ignored
 	Parked    = engine.Parked
+	Discarded = engine.Discarded
 	Retried   = engine.Retried
 	Waited    = engine.Waited
 	Stored    = engine.Stored

@@ -37,6 +37,8 @@ type Marker struct {
 	// Former, if set, is the marker that an earlier version of the consumer made of
 	// this message, under another id. It needs the second migration.
 	Former *Marker
+	// Alias, if set, is stored for lookups, and decides nothing. It needs the third migration.
+	Alias string
 }
 
 // Claim inserts markers and reports which were not there yet. Of two copies in
@@ -76,40 +78,6 @@ func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) 
 		return nil, err
 	}
 	return fresh, checkHorizon(ctx, tx, consumer, news)
-}
-
-// insert returns the markers that it added.
-func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) (map[string]int64, error) {
-	const into = `INSERT INTO processed_messages (consumer, message_id, occurred_at, fingerprint, forever) `
-	if len(markers) == 1 { // A statement over arrays is planned anew each time.
-		m := markers[0]
-		result, err := tx.ExecContext(ctx, into+`VALUES ($1, $2, nullif($3, '')::timestamptz, $4, $5) ON CONFLICT DO NOTHING`,
-			consumer, StoredID(m.ID), m.date(), m.Fingerprint, m.Forever)
-		if err != nil {
-			return nil, err
-		}
-		if n, err := result.RowsAffected(); n == 0 {
-			return nil, err
-		}
-		return map[string]int64{StoredID(m.ID): m.Fingerprint}, nil
-	}
-	var (
-		ids, dates   pq.StringArray
-		fingerprints pq.Int64Array
-		forever      pq.BoolArray
-	)
-	for _, m := range markers {
-		ids = append(ids, StoredID(m.ID))
-		dates = append(dates, m.date())
-		fingerprints = append(fingerprints, m.Fingerprint)
-		forever = append(forever, m.Forever)
-	}
-	// In id order, so that two batches cannot deadlock.
-	return fingerprintsByID(ctx, tx, into+`
-		SELECT $1, id, nullif(date, '')::timestamptz, fingerprint, forever
-		FROM unnest($2::text[], $3::text[], $4::bigint[], $5::boolean[]) WITH ORDINALITY AS m (id, date, fingerprint, forever, n)
-		ORDER BY id COLLATE "C", n
-		ON CONFLICT DO NOTHING RETURNING message_id, fingerprint`, consumer, ids, dates, fingerprints, forever)
 }
 
 // checkCopies fails if a copy's content differs from its marker's. It also moves

@@ -83,6 +83,7 @@ func (a *Announcer) announce(ctx context.Context) {
 		}
 	}
 	a.write(ctx, `
+		WITH started AS (INSERT INTO activity_start SELECT WHERE NOT EXISTS (TABLE activity_start))
 		INSERT INTO consumer_replicas (consumer, replica, problem, problem_since, held)
 		SELECT consumer, $1, problem, CASE WHEN problem <> '' THEN now() - make_interval(secs => age) END, held
 		FROM unnest($2::text[], $3::text[], $4::float8[], $5::bigint[]) AS c (consumer, problem, age, held)

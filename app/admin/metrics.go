@@ -10,6 +10,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/engine"
 	"example.com/millrace/internal/pause"
 )
 
@@ -22,6 +23,7 @@ type Metrics struct {
 	mu      sync.Mutex
 	unsaved map[tally]int64
 	ignored map[string][]string // unsaved types, by consumer
+	notes   []engine.Note
 }
 
 type tally struct {
@@ -44,7 +46,7 @@ func NewMetrics(o *Operator) *Metrics {
 		}, []string{"consumer"}),
 	}
 	for _, c := range o.Consumers { // from zero, or increase() would miss the first
-		for _, outcome := range []handlers.Outcome{handlers.Applied, handlers.Duplicate, handlers.Ignored, handlers.Parked, handlers.Retried, handlers.Waited, handlers.Stored, lost} {
+		for _, outcome := range outcomes {
 			m.messages.WithLabelValues(c.Name, string(outcome))
 		}
 	}
@@ -64,6 +66,11 @@ func (m *Metrics) Observe(consumer string, outcome handlers.Outcome, took time.D
 	m.unsaved[tally{consumer, outcome}]++
 }
 
+var outcomes = []engine.Outcome{
+	engine.Applied, engine.Duplicate, engine.Ignored, engine.Parked, engine.Discarded,
+	engine.Retried, engine.Waited, engine.Stored, lost,
+}
+
 // lost is the outcome of a message that the broker dropped before it was read.
 const lost handlers.Outcome = "lost"
 
@@ -81,6 +88,7 @@ func (m *Metrics) Run(ctx context.Context, db *sql.DB) {
 		more = pause.For(ctx, time.Second)
 		saving, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
 		m.saveIgnored(saving, db)
+		m.saveNotes(saving, db)
 		m.save(saving, db)
 		cancel()
 	}

@@ -47,7 +47,7 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	metrics := s.metrics()
 	s.Runtime.Committed = relay.Wake
 	s.Runtime.Observe = metrics.Observe
-	s.Runtime.Ignoring = metrics.Ignore
+	s.Runtime.Note = metrics.Note
 	web, err := s.serveHTTP(metrics)
 	if err != nil {
 		return err

@@ -30,10 +30,10 @@ func (p *Pipeline) decode(next message.HandlerFunc) message.HandlerFunc {
 		case errors.Is(err, event.ErrTombstone) && d.replay != nil:
 			return nil, p.forget(msg.Context(), d)
 		case errors.Is(err, event.ErrTombstone):
-			p.ignore("(tombstone)")
+			p.ignore(d, "(tombstone)")
 			return nil, nil
 		case errors.Is(err, errUnhandled) && d.replay == nil && !p.options.ParkUnhandled:
-			p.ignore(d.decoded.Type)
+			p.ignore(d, d.decoded.Type)
 			return nil, nil
 		}
 		return nil, asFormatError(err)

@@ -3,11 +3,13 @@ package engine
 import (
 	"context"
 	"database/sql"
+	"errors"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/postgres"
+	"example.com/millrace/pubsub/deadletter"
 )
 
 // guard returns the idempotency middleware, or what [Runtime.Guard] puts in its place.
@@ -24,6 +26,10 @@ func (p *Pipeline) guard() message.HandlerMiddleware {
 				msg.SetContext(postgres.WithTimeout(msg.Context(), timeout))
 			}
 			_, err := next(msg)
+			if errors.Is(err, deadletter.ErrDiscarded) { // Its transaction has been rolled back.
+				deliveryOf(msg).outcome = Discarded
+				return nil, nil
+			}
 			if err == nil {
 				p.rt.committed()
 			}
@@ -52,8 +58,8 @@ func (p *Pipeline) idempotency() message.HandlerMiddleware {
 		byKind := map[Kind]message.HandlerFunc{
 			Plain:    alone,
 			Batch:    alone,
-			External: p.limit(idempotency.External(cfg)(handler)),
-			Call:     p.limit(idempotency.Call(cfg, p.callProvider)(handler)),
+			External: p.limit(p.unlessDiscarded(idempotency.External(cfg)(handler))),
+			Call:     p.limit(p.unlessDiscarded(idempotency.Call(cfg, p.callProvider)(handler))),
 		}
 		together := inBatches(alone)
 		return func(msg *message.Message) ([]*message.Message, error) {

@@ -16,11 +16,9 @@ type ignoredTypes struct {
 }
 
 // ignore reports a message that is acked without a handler, and logs the first of each type.
-func (p *Pipeline) ignore(eventType string) {
+func (p *Pipeline) ignore(d *Delivery, eventType string) {
 	eventType = shorten(eventType)
-	if p.rt.Ignoring != nil {
-		p.rt.Ignoring(p.consumer.Name, eventType)
-	}
+	p.note(d, Ignored, eventType)
 	p.ignored.mu.Lock()
 	defer p.ignored.mu.Unlock()
 	if p.ignored.seen[eventType] || len(p.ignored.seen) == maxIgnoredTypes {

@@ -32,13 +32,25 @@ func (p *Pipeline) identify(d *Delivery) error {
 		if key == "" || strings.ContainsRune(key, utf8.RuneError) {
 			return errors.New("the event's business key is empty or not valid Unicode")
 		}
+		d.businessKey = key
 		d.marker.ID = d.handler.KeyPrefix + key
 		d.marker.Forever = true
 	} else if !d.decoded.Flat {
 		d.marker.Former = p.formerMarker(d)
 	}
+	if id := d.ownID(); id != d.marker.ID {
+		d.marker.Alias = id
+	}
 	d.seed = p.rt.Service + " " + p.consumer.Name + " " + d.marker.ID
 	return nil
+}
+
+// ownID returns the event's id as its producer knows it, which for a CloudEvent is without its source.
+func (r reading) ownID() string {
+	if _, id, found := strings.Cut(r.decoded.ID, "#"); found && !r.decoded.Flat {
+		return id
+	}
+	return r.decoded.ID
 }
 
 // formerMarker returns the marker that the message has if it is taken for a flat event, as the

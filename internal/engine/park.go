@@ -57,12 +57,16 @@ func (p *Pipeline) store(ctx context.Context, d *Delivery, cause error) error {
 		if err := p.connections.take(ctx); err != nil {
 			return err
 		}
-		id, err := deadletter.Store(ctx, p.rt.DB, letter, d.digest(), d.asItArrived())
+		id, err := deadletter.Store(ctx, p.rt.DB, letter, d.digest(), d.asItArrived(), d.names()...)
 		if err == nil && p.options.HoldKey && d.waitKey != "" {
 			err = waiting.Hold(ctx, p.rt.DB, p.consumer.Name, d.waitKey, id)
 			p.keys.changed()
 		}
 		p.connections.free()
+		if errors.Is(err, deadletter.ErrDiscarded) {
+			d.outcome = Discarded
+			return nil
+		}
 		if err == nil {
 			d.outcome = Parked
 			// The cause is left out of the log, because it may quote the payload.
@@ -101,10 +105,27 @@ func (p *Pipeline) forget(ctx context.Context, d *Delivery) error {
 	return tx.Commit()
 }
 
+// unlessDiscarded goes in front of a call to a provider, which no rollback could undo.
+func (p *Pipeline) unlessDiscarded(next message.HandlerFunc) message.HandlerFunc {
+	return func(msg *message.Message) ([]*message.Message, error) {
+		if d := deliveryOf(msg); d.number > p.neverParked.Load() {
+			if err := p.connections.take(msg.Context()); err != nil {
+				return nil, err
+			}
+			err := deadletter.CheckDiscarded(msg.Context(), p.rt.DB, p.consumer.Name, d.digest())
+			p.connections.free()
+			if err != nil {
+				return nil, err
+			}
+		}
+		return next(msg)
+	}
+}
+
 // unpark deletes, in the handler's transaction, the dead letters of messages that
-// have now got through, by a replay or by a redelivery.
+// have now got through, by a replay or by a redelivery. It fails for one that has been discarded.
 //
-// Most consumers have no dead letters. Once a query has shown that, the messages
+// Most consumers have no dead letters or discards. Once a query has shown that, the messages
 // that had arrived by then cannot have one, and they skip the query.
 func (p *Pipeline) unpark(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error {
 	var digests [][]byte

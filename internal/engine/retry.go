@@ -81,6 +81,7 @@ func (p *Pipeline) givesUp(d *Delivery, err error) bool {
 
 // waitToRetry waits until the next try, or reports that the message has been stored for it.
 func (p *Pipeline) waitToRetry(ctx context.Context, d *Delivery, cause error) (stored bool) {
+	p.note(d, Retried, cause.Error())
 	if classify(cause) == outage {
 		p.wait(d, cause)
 	} else {

@@ -18,15 +18,16 @@ import (
 // Outcome is what became of a message, or of one try at it.
 type Outcome string
 
-// A message ends as one of the first four. The others are tries on the way.
+// A message ends as one of the first five. The others are tries on the way.
 const (
 	Applied   Outcome = "applied"
 	Duplicate Outcome = "duplicate"
 	Ignored   Outcome = "ignored" // The consumer does not handle its type, or a middleware let it go no further.
 	Parked    Outcome = "parked"
-	Retried   Outcome = "retried" // The handler failed, and will run again.
-	Stored    Outcome = "stored"  // It waits in the database, and will run later.
-	Waited    Outcome = "waited"  // An outage or a lock was in the way.
+	Discarded Outcome = "discarded" // It is a copy of a dead letter that an operator has discarded.
+	Retried   Outcome = "retried"   // The handler failed, and will run again.
+	Stored    Outcome = "stored"    // It waits in the database, and will run later.
+	Waited    Outcome = "waited"    // An outage or a lock was in the way.
 )
 
 // Runtime runs consumers and routes. Set its fields before the first use.
@@ -68,8 +69,8 @@ type Runtime struct {
 	// Observe, if set, gets every outcome, with the time that the last try took.
 	Observe func(consumer string, outcome Outcome, took time.Duration)
 
-	// Ignoring, if set, hears the type of each message that is acked because no handler takes it.
-	Ignoring func(consumer, eventType string)
+	// Note, if set, hears of what leaves no row behind: a message that no handler takes, and a failed try.
+	Note func(Note)
 
 	// Stalled, if set, hears why a consumer's messages are waiting, and nil once none is.
 	Stalled func(consumer string, cause error)

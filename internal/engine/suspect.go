@@ -34,7 +34,7 @@ func (p *Pipeline) suspect(next message.HandlerFunc) message.HandlerFunc {
 		defer room.free()
 		p.watched.Add(1)
 
-		n := &note{db: p.rt.DB, consumer: p.consumer.Name, digest: deadletter.DigestOf("", d.asItArrived())}
+		n := &suspicion{db: p.rt.DB, consumer: p.consumer.Name, digest: deadletter.DigestOf("", d.asItArrived())}
 		if err := n.judgeLastRun(ctx); err != nil {
 			return nil, Outage(err)
 		}
@@ -66,8 +66,8 @@ const (
 	firstMoment = 100 * time.Millisecond
 )
 
-// note is a message's row in the table suspects.
-type note struct {
+// suspicion is a message's row in the table suspects.
+type suspicion struct {
 	db       *sql.DB
 	consumer string
 	digest   []byte
@@ -78,7 +78,7 @@ type note struct {
 }
 
 // judgeLastRun reads the note that a dead process left, if there is one.
-func (n *note) judgeLastRun(ctx context.Context) error {
+func (n *suspicion) judgeLastRun(ctx context.Context) error {
 	var crashFile string
 	var wasAlone, outlived, grew bool
 	err := n.db.QueryRowContext(ctx, `
@@ -112,7 +112,7 @@ func (n *note) judgeLastRun(ctx context.Context) error {
 	return nil
 }
 
-func (n *note) write(ctx context.Context, crashFile string) error {
+func (n *suspicion) write(ctx context.Context, crashFile string) error {
 	_, err := n.db.ExecContext(ctx, `
 		INSERT INTO suspects (consumer, digest, crash_file, alone, guilt, cause) VALUES ($1, $2, $3, $4, $5, $6)
 		ON CONFLICT (consumer, digest) DO UPDATE
@@ -123,7 +123,7 @@ func (n *note) write(ctx context.Context, crashFile string) error {
 
 // follow adds to the note what the next process cannot learn otherwise: the kernel
 // kills for memory without a word. Its result deletes the note.
-func (n *note) follow(ctx context.Context) (end func()) {
+func (n *suspicion) follow(ctx context.Context) (end func()) {
 	// After a failure the note says less, or stays, which at worst makes the message run alone.
 	exec := func(statement string) {
 		_, _ = n.db.ExecContext(ctx, statement+` WHERE consumer = $1 AND digest = $2`, n.consumer, n.digest)

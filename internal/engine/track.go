@@ -69,8 +69,9 @@ type Delivery struct {
 
 	// These are set by decode.
 	reading
-	marker idempotency.Marker
-	seed   string // the same whenever this work is repeated
+	businessKey string
+	marker      idempotency.Marker
+	seed        string // the same whenever this work is repeated
 
 	// These change with each try.
 	tries        int // all of them

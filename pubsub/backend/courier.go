@@ -12,7 +12,7 @@ import (
 // A courier is a goroutine that delivers a window's messages, one after another. Each message
 // in flight also has a goroutine in the router, and thousands of those would cost more than they gain.
 const (
-	maxCouriers = 1000
+	maxCouriers = 800
 
 	// A courier that waits this long for an ack is replaced, so slow messages hold up no others.
 	heldUpAfter = time.Second

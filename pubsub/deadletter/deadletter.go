@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"maps"
 	"regexp"
+	"strconv"
 	"strings"
 	"time"
 
@@ -78,18 +79,49 @@ func Park(
 	return Store(ctx, db, l, Digest(eventID, msg.Payload), msg)
 }
 
-// Store is [Park] under a given digest. It reads the letter's Consumer, MessageID, Reason and Attempts.
-func Store(ctx context.Context, db *sql.DB, l Letter, digest []byte, msg *message.Message) (id int64, err error) {
-	err = db.QueryRowContext(ctx, `
-		INSERT INTO dead_letters AS d (consumer, message_id, digest, headers, body, reason, attempts)
-		VALUES ($1, $2, $3, $4, $5, $6, $7)
+// Store is [Park] under a given digest, and with more names to be found by. It reads the letter's
+// Consumer, MessageID, Reason and Attempts. It returns [ErrDiscarded] for a message that has been.
+func Store(
+	ctx context.Context, db *sql.DB, l Letter, digest []byte, msg *message.Message, names ...string,
+) (id int64, err error) {
+	tx, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	if err != nil {
+		return 0, err
+	}
+	defer tx.Rollback()
+	var cleaned pq.StringArray
+	for _, name := range names {
+		cleaned = append(cleaned, text(name))
+	}
+	if err := tx.QueryRowContext(ctx, `
+		INSERT INTO dead_letters AS d (consumer, message_id, digest, headers, body, reason, attempts, cause, names)
+		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
 		ON CONFLICT (consumer, digest) DO UPDATE
-		SET message_id = excluded.message_id, reason = excluded.reason,
+		SET message_id = excluded.message_id, reason = excluded.reason, cause = excluded.cause, names = excluded.names,
 		    attempts = greatest(d.attempts, excluded.attempts), times = d.times + 1
 		RETURNING id`,
 		l.Consumer, text(l.MessageID), digest, event.PackHeaders(msg), append([]byte{}, msg.Payload...),
-		text(l.Reason), l.Attempts).Scan(&id)
-	return id, err
+		text(l.Reason), l.Attempts, causeOf(l.Reason), cleaned).Scan(&id); err != nil {
+		return 0, err
+	}
+	// The insert has waited for a discard that was under way, so this sees it.
+	if err := CheckDiscarded(ctx, tx, l.Consumer, digest); err != nil {
+		return 0, err
+	}
+	return id, tx.Commit()
+}
+
+// particulars matches a word that has a digit, which may be an id or a date.
+var particulars = regexp.MustCompile(`[\w.:+/#-]*\d[\w.:+/#-]*\b`)
+
+// causeOf leaves out of a reason what differs from one message to the next. Short numbers, such as a status code, stay.
+func causeOf(reason string) string {
+	return particulars.ReplaceAllStringFunc(fmt.Sprintf("%.300s", text(reason)), func(word string) string {
+		if _, err := strconv.Atoi(word); err == nil && len(word) <= 3 || word == "UTF-8" {
+			return word
+		}
+		return "…"
+	})
 }
 
 // text makes s fit a text column.
@@ -97,29 +129,22 @@ func text(s string) string {
 	return strings.ToValidUTF8(strings.ReplaceAll(s[:min(len(s), 2000)], "\x00", "\ufffd"), "\ufffd")
 }
 
-// Release deletes the rows of messages that tx has now handled. It reports
-// whether the consumer had any rows at all.
+// Release deletes the rows of messages that tx has now handled. It returns [ErrDiscarded] if one
+// of them must not be. It reports whether the consumer had any letters or discards at all.
 func Release(ctx context.Context, tx *sql.Tx, consumer string, digests [][]byte) (some bool, err error) {
 	// The subquery hides the array's length from the planner, which then keeps its plan.
+	const these = ` WHERE consumer = $1 AND digest = ANY((SELECT $2::bytea[])::bytea[])`
+	var discarded, raced bool
 	err = tx.QueryRowContext(ctx, `
-		WITH released AS (DELETE FROM dead_letters WHERE consumer = $1 AND digest = ANY((SELECT $2::bytea[])::bytea[]))
-		SELECT EXISTS (SELECT FROM dead_letters WHERE consumer = $1)`, consumer, pq.ByteaArray(digests)).Scan(&some)
+		WITH released AS (DELETE FROM dead_letters`+these+` RETURNING id)
+		SELECT EXISTS (SELECT FROM dead_letters WHERE consumer = $1) OR EXISTS (SELECT FROM discarded_letters WHERE consumer = $1),
+		       EXISTS (SELECT FROM discarded_letters`+these+`),
+		       (SELECT count(*) FROM released) < (SELECT count(*) FROM dead_letters`+these+`)`,
+		consumer, pq.ByteaArray(digests)).Scan(&some, &discarded, &raced)
+	if discarded || raced { // Someone else deleted a row meanwhile, and only a new statement can see why.
+		err = CheckDiscarded(ctx, tx, consumer, digests...)
+	}
 	return some, err
-}
-
-// Filter selects dead letters. An empty field matches all.
-type Filter struct {
-	Consumer  string
-	MessageID string
-	After     int64 // the last id of the page before
-	Limit     int   // required
-}
-
-// List returns the matching letters, oldest first.
-func List(ctx context.Context, db *sql.DB, f Filter) ([]Letter, error) {
-	return postgres.Select(ctx, db, (*Letter).columns, `
-		SELECT `+columns+` FROM dead_letters WHERE $1 IN ('', consumer) AND $2 IN ('', message_id) AND id > $3 ORDER BY id LIMIT $4`,
-		text(f.Consumer), text(f.MessageID), f.After, f.Limit)
 }
 
 // Get returns a letter, and its message as it arrived.
@@ -134,13 +159,4 @@ func Get(ctx context.Context, db *sql.DB, id int64) (Letter, *message.Message, e
 		err = ErrNotFound
 	}
 	return l, event.Unpack(headers, body), err
-}
-
-// Discard deletes a letter for good.
-func Discard(ctx context.Context, db *sql.DB, id int64) error {
-	err := db.QueryRowContext(ctx, `DELETE FROM dead_letters WHERE id = $1 RETURNING id`, id).Scan(&id)
-	if errors.Is(err, sql.ErrNoRows) {
-		return ErrNotFound
-	}
-	return err
 }

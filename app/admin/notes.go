@@ -1,0 +1,74 @@
+package admin
+
+import (
+	"context"
+	"database/sql"
+	"encoding/json"
+	"slices"
+
+	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/engine"
+)
+
+// maxIgnoredTypes is how many of a consumer's ignored types are kept. They are the latest.
+const maxIgnoredTypes = 20
+
+// Up to maxNotes are saved each second, and keptNotes in all.
+const (
+	maxNotes  = 200
+	keptNotes = 20_000
+)
+
+// Note is for handlers.Runtime.
+func (m *Metrics) Note(n engine.Note) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if len(m.notes) < maxNotes {
+		m.notes = append(m.notes, n)
+	}
+	types := m.ignored[n.Consumer]
+	if n.Outcome == engine.Ignored && len(types) < maxIgnoredTypes && !slices.Contains(types, n.Detail) {
+		m.ignored[n.Consumer] = append(types, n.Detail)
+	}
+}
+
+func (m *Metrics) saveNotes(ctx context.Context, db *sql.DB) {
+	m.mu.Lock()
+	notes := m.notes
+	m.notes = nil
+	m.mu.Unlock()
+	if len(notes) == 0 {
+		return
+	}
+	for i, n := range notes {
+		notes[i].Detail = oneLine(n.Detail)
+		for j, name := range n.Names {
+			n.Names[j] = idempotency.StoredID(name)
+		}
+	}
+	text, _ := json.Marshal(notes) // They hold only strings.
+	// After a failure, a lookup says that it knows nothing of them.
+	_, _ = db.ExecContext(ctx, `
+		WITH old AS (DELETE FROM recent_notes WHERE id < (SELECT max(id) FROM recent_notes) - $2)
+		INSERT INTO recent_notes (consumer, outcome, detail, names)
+		SELECT n->>'Consumer', n->>'Outcome', n->>'Detail', n->'Names' FROM jsonb_array_elements($1) n`,
+		string(text), keptNotes)
+}
+
+func (m *Metrics) saveIgnored(ctx context.Context, db *sql.DB) {
+	m.mu.Lock()
+	ignored := m.ignored
+	m.ignored = map[string][]string{}
+	m.mu.Unlock()
+	for consumer, types := range ignored {
+		// After a failure, the next message of a type brings it back.
+		_, _ = db.ExecContext(ctx, `
+			WITH old AS (
+				DELETE FROM consumer_ignored WHERE consumer = $1 AND type IN (
+					SELECT type FROM consumer_ignored WHERE consumer = $1 AND type <> ALL($2)
+					ORDER BY seen_at DESC OFFSET $3 - cardinality($2::text[])))
+			INSERT INTO consumer_ignored (consumer, type) SELECT $1, unnest($2::text[]) ORDER BY 2
+			ON CONFLICT (consumer, type) DO UPDATE SET seen_at = now()`,
+			consumer, types, maxIgnoredTypes)
+	}
+}
