@@ -51,9 +51,11 @@ type cli struct {
 	Check       checkCmd       `cmd:"" help:"Try the database and broker settings, and say what is wrong."`
 	Publish     publishCmd     `cmd:"" help:"Send events from JSON."`
 	Status      statusCmd      `cmd:"" help:"Show each consumer's rate and backlog, and the outbox."`
-	Lookup      lookupCmd      `cmd:"" help:"Show who processed or parked an id, and when."`
+	Lookup      lookupCmd      `cmd:"" help:"Show what became of an event or a key."`
 	DeadLetters deadLettersCmd `cmd:"" help:"Work with parked messages."`
 	Waiting     waitingCmd     `cmd:"" help:"Work with the keys whose messages wait."`
+	Timers      timersCmd      `cmd:"" help:"Work with the timers that have not fired."`
+	Actions     actionsCmd     `cmd:"" help:"List what operators have done, the latest first."`
 	Pause       pauseCmd       `cmd:"" help:"Stop a consumer on every replica."`
 	Resume      resumeCmd      `cmd:"" help:"Let a paused consumer go on."`
 
@@ -121,7 +123,10 @@ func checkEnvironment(flags []*kong.Flag) error {
 			value := os.Getenv(name)
 			if value == "" {
 				os.Unsetenv(name)
-			} else if flag.Parse(kong.ScanFromTokens(kong.Token{Type: kong.FlagValueToken, Value: value}), reflect.New(flag.Target.Type()).Elem()) != nil {
+				continue
+			}
+			input := kong.ScanFromTokens(kong.Token{Type: kong.FlagValueToken, Value: value})
+			if flag.Parse(input, reflect.New(flag.Target.Type()).Elem()) != nil {
 				return fmt.Errorf("%s=%q is not valid; write it like %s=%s", name, value, name, cmp.Or(flag.Default, "true"))
 			}
 		}

@@ -2,13 +2,10 @@ package app
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"maps"
-	"math"
 	"slices"
-	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
@@ -18,32 +15,64 @@ import (
 
 type deadLettersCmd struct {
 	List    listCmd    `cmd:"" help:"List parked messages, oldest first."`
+	Causes  causesCmd  `cmd:"" help:"Count parked messages by their cause."`
 	Show    showCmd    `cmd:"" help:"Show one, with its headers and body."`
 	Replay  replayCmd  `cmd:"" help:"Run parked messages through the consumer that parked them."`
-	Discard discardCmd `cmd:"" help:"Delete parked messages for good."`
+	Discard discardCmd `cmd:"" help:"Give up on parked messages, and on any copy of them that comes later."`
+}
+
+type letterFilter struct {
+	Consumer string `placeholder:"NAME" help:"This consumer's dead letters."`
+	Cause    string `placeholder:"TEXT" help:"Those whose cause holds this text."`
+}
+
+func (f letterFilter) filter(limit uint16) deadletter.Filter {
+	return deadletter.Filter{Consumer: f.Consumer, Cause: f.Cause, Limit: int(limit)}
 }
 
 type listCmd struct {
-	Consumer string `placeholder:"NAME" help:"Only this consumer's."`
-	After    int64  `placeholder:"ID" help:"Start after this id."`
-	Limit    uint16 `default:"1000" help:"The most to list."`
-	Format   format `embed:""`
+	Which  letterFilter `embed:""`
+	After  int64        `placeholder:"ID" help:"Start after this id."`
+	Limit  uint16       `default:"1000" help:"The most to list."`
+	Format format       `embed:""`
 }
 
 func (cmd listCmd) Run(ctx context.Context, c *cli) error {
 	return c.operate(func(o *admin.Operator) error {
-		letters, err := deadletter.List(ctx, o.Runtime.DB, deadletter.Filter{Consumer: cmd.Consumer, After: cmd.After, Limit: int(cmd.Limit)})
+		filter := cmd.Which.filter(cmd.Limit)
+		filter.After = cmd.After
+		letters, err := deadletter.List(ctx, o.DB, filter)
 		if err != nil {
 			return err
 		}
 		return show(cmd.Format, letters, func(w io.Writer) {
-			fmt.Fprintln(w, "ID\tCONSUMER\tEVENT ID\tPARKED\tATTEMPTS\tCAUSE")
+			row(w, "ID", "CONSUMER", "EVENT ID", "PARKED", "ATTEMPTS", "CAUSE")
 			for _, l := range letters {
-				fmt.Fprintf(w, "%d\t%s\t%.40s\t%s\t%d\t%.120s\n", l.ID, admin.Printable(l.Consumer), admin.Printable(l.MessageID),
-					l.ParkedAt.UTC().Format(time.RFC3339), l.Attempts, admin.Printable(l.Reason))
+				row(w, l.ID, l.Consumer, admin.Clip(40, l.MessageID), l.ParkedAt, l.Attempts, admin.Clip(120, l.Reason))
 			}
 			if n := len(letters); n > 0 && n == int(cmd.Limit) {
 				fmt.Fprintf(w, "For more, add --after %d\n", letters[n-1].ID)
+			}
+		})
+	})
+}
+
+type causesCmd struct {
+	Which  letterFilter `embed:""`
+	Limit  uint16       `default:"100" help:"The most causes to list."`
+	Format format       `embed:""`
+}
+
+func (cmd causesCmd) Run(ctx context.Context, c *cli) error {
+	return c.operate(func(o *admin.Operator) error {
+		groups, err := deadletter.Groups(ctx, o.DB, cmd.Which.filter(cmd.Limit))
+		if err != nil {
+			return err
+		}
+		return show(cmd.Format, groups, func(w io.Writer) {
+			row(w, "LETTERS", "CONSUMER", "SINCE", "CAUSE")
+			for _, g := range groups {
+				row(w, g.Letters, g.Consumer, g.Since, g.Cause)
 			}
 		})
 	})
@@ -68,86 +97,19 @@ func (cmd showCmd) Run(ctx context.Context, c *cli) error {
 			Exact   []byte              `json:"bodyBase64"` // body cannot hold what is not UTF-8
 			Decoded *admin.DecodedEvent `json:"decoded,omitempty"`
 		}{l, msg.Metadata, string(msg.Payload), msg.Payload, decoded}, func(w io.Writer) {
-			fmt.Fprintf(w, "consumer\t%s\nevent id\t%s\ncause\t%s\nparked\t%s\nattempts\t%d\ntimes parked\t%d\n", admin.Printable(l.Consumer),
-				admin.Printable(l.MessageID), admin.Printable(l.Reason), l.ParkedAt.UTC().Format(time.RFC3339), l.Attempts, l.Times)
+			row(w, "consumer", l.Consumer)
+			row(w, "event id", l.MessageID)
+			row(w, "cause", l.Reason)
+			row(w, "parked", l.ParkedAt)
+			row(w, "attempts", l.Attempts)
+			row(w, "times parked", l.Times)
 			for _, name := range slices.Sorted(maps.Keys(msg.Metadata)) {
-				fmt.Fprintf(w, "%s\t%s\n", admin.Printable(name), admin.Printable(msg.Metadata[name]))
+				row(w, name, msg.Metadata[name])
 			}
 			if decoded != nil {
-				fmt.Fprintf(w, "decoded\t%s %s\n", admin.Printable(decoded.Type), admin.Printable(string(decoded.Data)))
+				row(w, "decoded", decoded.Type+" "+string(decoded.Data))
 			}
-			fmt.Fprintf(w, "\n%s\n", admin.Printable(string(msg.Payload)))
+			fmt.Fprintf(w, "\n%s\n", admin.Lines(string(msg.Payload)))
 		})
-	})
-}
-
-type replayCmd struct {
-	Which selection `embed:""`
-	Force bool      `help:"Also apply a message that is too old to be proved new."`
-}
-
-func (cmd replayCmd) Run(ctx context.Context, c *cli) error {
-	return cmd.Which.each(ctx, c, func(o *admin.Operator, id int64) (string, error) {
-		outcome, err := o.Replay(ctx, id, cmd.Force)
-		return string(outcome), err
-	})
-}
-
-type discardCmd struct {
-	Which selection `embed:""`
-}
-
-func (cmd discardCmd) Run(ctx context.Context, c *cli) error {
-	return cmd.Which.each(ctx, c, func(o *admin.Operator, id int64) (string, error) {
-		return "discarded", deadletter.Discard(ctx, o.Runtime.DB, id)
-	})
-}
-
-type selection struct {
-	IDs      []int64 `arg:"" optional:"" name:"id" help:"The ids that list shows."`
-	Consumer string  `placeholder:"NAME" help:"All of this consumer's, oldest first."`
-	Format   format  `embed:""`
-}
-
-// each goes on after a failure, and reports on every letter.
-func (s selection) each(ctx context.Context, c *cli, do func(*admin.Operator, int64) (string, error)) error {
-	if (len(s.IDs) == 0) == (s.Consumer == "") {
-		return errors.New("give either ids or --consumer NAME")
-	}
-	return c.operate(func(o *admin.Operator) error {
-		if s.Consumer != "" {
-			letters, err := deadletter.List(ctx, o.Runtime.DB, deadletter.Filter{Consumer: s.Consumer, Limit: math.MaxInt32})
-			if err != nil {
-				return err
-			}
-			for _, l := range letters {
-				s.IDs = append(s.IDs, l.ID)
-			}
-		}
-		type result struct {
-			ID      int64  `json:"id"`
-			Outcome string `json:"outcome"`
-			Error   string `json:"error,omitempty"`
-		}
-		results, failures := make([]result, len(s.IDs)), 0
-		for i, id := range s.IDs {
-			outcome, err := do(o, id)
-			if results[i] = (result{ID: id, Outcome: outcome}); err != nil {
-				results[i] = result{id, "failed", err.Error()}
-				failures++
-			}
-		}
-		err := show(s.Format, results, func(w io.Writer) {
-			for _, r := range results {
-				fmt.Fprintf(w, "%d\t%s\t%s\n", r.ID, r.Outcome, admin.Printable(r.Error))
-			}
-			if len(results) == 0 {
-				fmt.Fprintf(w, "%s has no dead letters.\n", admin.Printable(s.Consumer))
-			}
-		})
-		if failures > 0 {
-			return fmt.Errorf("%d of %d failed", failures, len(results))
-		}
-		return err
 	})
 }

@@ -140,7 +140,12 @@ func TestAnOperatorInATerminal(t *testing.T) {
 	testenv.Exec(t, db, `UPDATE wallets SET balance = 0`)
 	assert.Regexp(t, `1 +applied.*\n2 +failed.*amount`, s.fail("", "dead-letters", "replay", "--consumer", "payments.credit"))
 	assert.Contains(t, s.fail("", "dead-letters", "replay", "1"), "no such dead letter")
-	assert.JSONEq(t, `[{"id":2,"outcome":"discarded"}]`, s.run("", "dead-letters", "discard", "2", "--json"))
+	assert.Regexp(t, `\n1 +payments.credit .*amount`, s.run("", "dead-letters", "causes"))
+	assert.Contains(t, s.run("", "dead-letters", "list", "--cause", "amount"), "payments.credit")
+	assert.JSONEq(t, `[]`, s.run("", "dead-letters", "discard", "--cause", "another", "--json"))
+	assert.JSONEq(t, `[{"id":2,"outcome":"discarded"}]`, s.run("", "dead-letters", "discard", "--cause", "amount", "--json"))
+	assert.Contains(t, s.fail("", "dead-letters", "discard", "2"), "2 was discarded at")
+	assert.Regexp(t, `discard +all dead letters with the cause “amount” +finished, 1 discarded`, s.run("", "actions"))
 	assert.Equal(t, 1, testenv.Value[int](t, db, `SELECT balance + (SELECT count(*) FROM dead_letters) FROM wallets`))
 }
 

@@ -2,17 +2,18 @@ package app
 
 import (
 	"context"
-	"fmt"
 	"io"
-	"time"
+	"os"
 
 	"example.com/millrace/app/admin"
+	"example.com/millrace/internal/timers"
 	"example.com/millrace/internal/waiting"
 )
 
 type waitingCmd struct {
-	List waitingListCmd `cmd:"" help:"List the ordering keys that wait, the longest first."`
-	Now  runNowCmd      `cmd:"" name:"run" help:"Run a waiting key now."`
+	List   waitingListCmd `cmd:"" help:"List the ordering keys that wait, the longest first."`
+	Now    runNowCmd      `cmd:"" name:"run" help:"Run a waiting key now."`
+	Cancel cancelKeyCmd   `cmd:"" help:"End a key's wait, and park its messages."`
 }
 
 type waitingListCmd struct {
@@ -28,10 +29,9 @@ func (cmd waitingListCmd) Run(ctx context.Context, c *cli) error {
 			return err
 		}
 		return show(cmd.Format, keys, func(w io.Writer) {
-			fmt.Fprintln(w, "CONSUMER\tKEY\tMESSAGES\tSINCE\tSTATE\tCAUSE")
+			row(w, "CONSUMER", "KEY", "MESSAGES", "SINCE", "STATE", "CAUSE")
 			for _, k := range keys {
-				fmt.Fprintf(w, "%s\t%s\t%d\t%s\t%s\t%.120s\n", admin.Printable(k.Consumer), admin.Printable(k.Key),
-					k.Messages, k.Since.UTC().Format(time.RFC3339), k.State(), admin.Printable(k.Cause))
+				row(w, k.Consumer, k.Key, k.Messages, k.Since, k.State(), admin.Clip(120, k.Cause))
 			}
 		})
 	})
@@ -43,9 +43,53 @@ type runNowCmd struct {
 }
 
 func (cmd runNowCmd) Run(ctx context.Context, c *cli) error {
+	return c.operate(func(o *admin.Operator) error { return tell(o.RunKey(ctx, cmd.Consumer, cmd.Key)) })
+}
+
+type cancelKeyCmd runNowCmd
+
+func (cmd cancelKeyCmd) Run(ctx context.Context, c *cli) error {
+	return c.operate(func(o *admin.Operator) error { return tell(o.CancelKey(ctx, cmd.Consumer, cmd.Key)) })
+}
+
+type timersCmd struct {
+	List   timersListCmd  `cmd:"" help:"List the timers, the next first."`
+	Now    runTimerCmd    `cmd:"" name:"run" help:"Fire a timer now."`
+	Cancel cancelTimerCmd `cmd:"" help:"Withdraw a timer."`
+}
+
+type timersListCmd struct {
+	Limit  uint16 `default:"100" help:"The most to list."`
+	Format format `embed:""`
+}
+
+func (cmd timersListCmd) Run(ctx context.Context, c *cli) error {
 	return c.operate(func(o *admin.Operator) error {
-		return confirm(waiting.RunNow(ctx, o.DB, cmd.Consumer, cmd.Key), "The key is due. A replica will run it within a second.")
+		pending, err := timers.List(ctx, o.DB, int(cmd.Limit))
+		if err != nil {
+			return err
+		}
+		return show(cmd.Format, pending, func(w io.Writer) {
+			row(w, "NAME", "DUE", "TOPIC")
+			for _, t := range pending {
+				row(w, t.Name, t.DueAt, t.Topic)
+			}
+		})
 	})
+}
+
+type runTimerCmd struct {
+	Name string `arg:"" help:"The name that list shows."`
+}
+
+func (cmd runTimerCmd) Run(ctx context.Context, c *cli) error {
+	return c.operate(func(o *admin.Operator) error { return tell(o.RunTimer(ctx, cmd.Name)) })
+}
+
+type cancelTimerCmd runTimerCmd
+
+func (cmd cancelTimerCmd) Run(ctx context.Context, c *cli) error {
+	return c.operate(func(o *admin.Operator) error { return tell(o.CancelTimer(ctx, cmd.Name)) })
 }
 
 type pauseCmd struct {
@@ -53,20 +97,18 @@ type pauseCmd struct {
 }
 
 func (cmd pauseCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error {
-		return confirm(o.SetPaused(ctx, cmd.Consumer, true), "Paused. Within a second no replica starts another of its messages.")
-	})
+	return c.operate(func(o *admin.Operator) error { return tell(o.SetPaused(ctx, cmd.Consumer, true)) })
 }
 
 type resumeCmd pauseCmd
 
 func (cmd resumeCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error { return confirm(o.SetPaused(ctx, cmd.Consumer, false), "Resumed.") })
+	return c.operate(func(o *admin.Operator) error { return tell(o.SetPaused(ctx, cmd.Consumer, false)) })
 }
 
-func confirm(err error, text string) error {
+func tell(a admin.Action, err error) error {
 	if err == nil {
-		fmt.Println(text)
+		row(os.Stdout, a.Sentence())
 	}
 	return err
 }

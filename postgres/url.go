@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/url"
 	"regexp"
+	"strconv"
 	"strings"
 
 	"github.com/lib/pq"
@@ -66,7 +67,9 @@ func parseURL(raw string) (address, error) {
 	a.hosts[0].Multi = nil
 	for _, other := range cfg.Multi {
 		host := a.hosts[0]
-		host.Host, host.Hostaddr, host.Port = other.Host, other.Hostaddr, other.Port
+		host.Host = other.Host
+		host.Hostaddr = other.Hostaddr
+		host.Port = other.Port
 		a.hosts = append(a.hosts, host)
 	}
 	return a, nil
@@ -97,4 +100,17 @@ func hostsToOptions(raw string) string {
 	}
 	list := url.Values{"host": {strings.Join(hosts, ",")}, "port": {strings.Join(ports, ",")}}
 	return parts[1] + parts[3] + "?" + list.Encode() + "&" + parts[4]
+}
+
+// Name says which database a URL is for, without its credentials. It is empty for a URL that cannot be read.
+func Name(url string) string {
+	a, err := parseURL(url)
+	if err != nil {
+		return ""
+	}
+	var hosts []string
+	for _, h := range a.hosts {
+		hosts = append(hosts, net.JoinHostPort(h.Host, strconv.Itoa(int(h.Port))))
+	}
+	return strings.Join(hosts, ",") + "/" + a.hosts[0].Database
 }

@@ -51,7 +51,8 @@ func NewMetrics(o *Operator) *Metrics {
 		}
 	}
 	m.registry.MustRegister(m.messages, m.seconds, gauges{o}, collectors.NewGoCollector(),
-		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), collectors.NewDBStatsCollector(o.Runtime.DB, "handlers"))
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
+		collectors.NewDBStatsCollector(o.Runtime.DB, "handlers"))
 	return m
 }
 
@@ -99,7 +100,9 @@ func (m *Metrics) save(ctx context.Context, db *sql.DB) {
 	var counts []int64
 	m.mu.Lock()
 	for t, n := range m.unsaved {
-		consumers, outcomes, counts = append(consumers, t.consumer), append(outcomes, string(t.outcome)), append(counts, n)
+		consumers = append(consumers, t.consumer)
+		outcomes = append(outcomes, string(t.outcome))
+		counts = append(counts, n)
 	}
 	clear(m.unsaved)
 	m.mu.Unlock()
@@ -111,66 +114,4 @@ func (m *Metrics) save(ctx context.Context, db *sql.DB) {
 		WITH old AS (DELETE FROM consumer_activity WHERE at < now() - interval '1 hour')
 		INSERT INTO consumer_activity (consumer, outcome, count) SELECT * FROM unnest($1::text[], $2::text[], $3::bigint[])`,
 		consumers, outcomes, counts)
-}
-
-var (
-	upGauge          = prometheus.NewDesc("millrace_dependency_up", "Whether the database or a broker answered.", []string{"dependency"}, nil)
-	backlogGauge     = prometheus.NewDesc("millrace_backlog_messages", "Messages that wait on the broker.", []string{"consumer", "broker"}, nil)
-	deadLettersGauge = prometheus.NewDesc("millrace_dead_letters", "Parked messages.", []string{"consumer"}, nil)
-	problemGauge     = prometheus.NewDesc("millrace_consumer_problem", "1 while a consumer is stalled; status says why.", []string{"consumer"}, nil)
-	lostGauge        = prometheus.NewDesc("millrace_lost_messages", "Messages that the broker dropped unread, in the last hour.", []string{"consumer"}, nil)
-	waitingGauge     = prometheus.NewDesc("millrace_waiting_messages", "Messages that were taken from the broker and wait.", []string{"consumer"}, nil)
-	waitingAgeGauge  = prometheus.NewDesc("millrace_waiting_oldest_seconds", "How long the oldest stored one has waited.", []string{"consumer"}, nil)
-	timersGauge      = prometheus.NewDesc("millrace_timers", "Timers that have not fired.", nil, nil)
-	timersLateGauge  = prometheus.NewDesc("millrace_timers_overdue_seconds", "How late the latest of them is.", nil, nil)
-	outboxRowsGauge  = prometheus.NewDesc("millrace_outbox_rows", "Events that are not sent yet.", nil, nil)
-	outboxAgeGauge   = prometheus.NewDesc("millrace_outbox_oldest_seconds", "The age of the oldest of them.", nil, nil)
-)
-
-// gauges are the same on every replica: aggregate them with max.
-type gauges struct{ operator *Operator }
-
-func (gauges) Describe(chan<- *prometheus.Desc) {} // unchecked, so that registering queries nothing
-
-func (g gauges) Collect(out chan<- prometheus.Metric) {
-	set := func(desc *prometheus.Desc, value float64, labels ...string) {
-		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), 6*time.Second)
-	defer cancel()
-	status, err := g.operator.Status(ctx)
-	if err != nil {
-		set(upGauge, 0, "database")
-		for _, c := range g.operator.Consumers {
-			set(problemGauge, 1, c.Name)
-		}
-		return
-	}
-	set(upGauge, 1, "database")
-	for b, role := range []string{"current", "previous"}[:len(status.Brokers)] {
-		up := 1.0
-		for _, c := range status.Consumers {
-			if backlog := c.Backlogs[b]; backlog.Messages != nil {
-				set(backlogGauge, float64(*backlog.Messages), c.Name, role)
-			} else if backlog.Error != "" {
-				up = 0
-			}
-		}
-		set(upGauge, up, role+" broker")
-	}
-	for _, c := range status.Consumers {
-		set(deadLettersGauge, float64(c.DeadLetters), c.Name)
-		set(waitingGauge, float64(c.Waiting), c.Name)
-		set(waitingAgeGauge, c.OldestWaitingSeconds, c.Name)
-		set(lostGauge, float64(c.Lost), c.Name)
-		set(problemGauge, float64(min(len(c.Problem), 1)), c.Name)
-	}
-	set(timersGauge, float64(status.Timers.Pending))
-	set(timersLateGauge, status.Timers.OverdueSeconds)
-	var rows, oldest float64
-	for _, topic := range status.Outbox {
-		rows, oldest = rows+float64(topic.Rows), max(oldest, topic.OldestSeconds)
-	}
-	set(outboxRowsGauge, rows)
-	set(outboxAgeGauge, oldest)
 }

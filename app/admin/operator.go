@@ -9,20 +9,21 @@ import (
 	"database/sql"
 	"embed"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/engine"
 	"example.com/millrace/internal/health"
-	"example.com/millrace/internal/timers"
-	"example.com/millrace/internal/waiting"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/deadletter"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/lib/pq"
+	"github.com/lib/pq/pqerror"
 )
 
 //go:embed migrations
@@ -43,56 +44,49 @@ type Operator struct {
 	// hold each other up. Default: the runtime's.
 	DB *sql.DB
 
+	// DatabaseName is what errors call the database. Optional.
+	DatabaseName string
+
 	// Health holds this replica's problems. Optional.
 	Health *health.Board
 }
 
 func (o *Operator) db() *sql.DB { return cmp.Or(o.DB, o.Runtime.DB) }
 
-// Lookup is what is known of one id.
-type Lookup struct {
-	ID        string              `json:"id"`
-	Processed []Processed         `json:"processed"`
-	Parked    []deadletter.Letter `json:"parked"`
+// patience is how long an operator waits for a server, before being told that it does not answer.
+const patience = 4 * time.Second
 
-	// Waiting holds the keys that are the id, or under which a message with it waits. Timers holds one with that name.
-	Waiting []waiting.Key  `json:"waiting"`
-	Timers  []timers.Timer `json:"timers"`
-
-	// Decoded holds the parked messages that are not flat events, by their letter's id.
-	Decoded map[int64]*DecodedEvent `json:"decoded,omitempty"`
+// promptly gives up on ask after [patience], even if a frozen server keeps it from returning.
+func promptly[T any](ctx context.Context, ask func(context.Context) (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	type answer struct {
+		value T
+		err   error
+	}
+	answered := make(chan answer, 1)
+	go func() {
+		value, err := ask(ctx)
+		answered <- answer{value, err}
+	}()
+	select {
+	case a := <-answered:
+		return a.value, a.err
+	case <-ctx.Done():
+		return *new(T), ctx.Err()
+	}
 }
 
-// Processed is a marker.
-type Processed struct {
-	Consumer    string    `json:"consumer"`
-	ProcessedAt time.Time `json:"processedAt"`
-}
-
-// Lookup finds an event id, or a business key for a consumer that has one.
-func (o *Operator) Lookup(ctx context.Context, id string) (found Lookup, err error) {
-	found.ID = id
-	found.Processed, err = postgres.Select(ctx, o.db(), func(p *Processed) []any { return []any{&p.Consumer, &p.ProcessedAt} },
-		`SELECT consumer, processed_at FROM processed_messages WHERE message_id = $1 ORDER BY processed_at`, idempotency.StoredID(id))
-	found.Parked = []deadletter.Letter{}
-	if err == nil && id != "" {
-		found.Parked, err = deadletter.List(ctx, o.db(), deadletter.Filter{MessageID: id, Limit: 100})
+// explain names the database in an error that means it is away, and says what to try.
+func (o *Operator) explain(err error) error {
+	name := strings.TrimSpace("the database " + o.DatabaseName)
+	switch {
+	case errors.Is(err, context.DeadlineExceeded), pq.As(err, pqerror.QueryCanceled) != nil:
+		return fmt.Errorf("%s did not answer in time; check that PostgreSQL is running, and not overloaded", name)
+	case postgres.IsTransient(err):
+		return fmt.Errorf("%s cannot be used: %w", name, postgres.Explain(err))
 	}
-	if err == nil {
-		found.Waiting, err = waiting.Find(ctx, o.db(), id)
-	}
-	if err == nil {
-		found.Timers, err = timers.Find(ctx, o.db(), idempotency.StoredID(id))
-	}
-	found.Decoded = map[int64]*DecodedEvent{}
-	for _, l := range found.Parked {
-		if _, msg, err := deadletter.Get(ctx, o.db(), l.ID); err == nil { // It may have been replayed meanwhile.
-			if e := o.Decode(ctx, l, msg); e != nil {
-				found.Decoded[l.ID] = e
-			}
-		}
-	}
-	return found, err
+	return err
 }
 
 // DecodedEvent is a parked message as its topic's format reads it.
@@ -121,18 +115,4 @@ func (o *Operator) consumer(name string) (c handlers.Consumer, registered bool) 
 		return c, false
 	}
 	return o.Consumers[i], true
-}
-
-// Replay runs a dead letter through the consumer that parked it, in this process.
-func (o *Operator) Replay(ctx context.Context, id int64, force bool) (handlers.Outcome, error) {
-	letter, msg, err := deadletter.Get(ctx, o.db(), id)
-	if err != nil {
-		return "", err
-	}
-	c, registered := o.consumer(letter.Consumer)
-	if !registered {
-		return handlers.Parked, fmt.Errorf("the consumer %s is not registered; run this with the service's settings", letter.Consumer)
-	}
-	msg.SetContext(ctx)
-	return engine.ReplayLetter(o.Runtime.Pipeline(c), msg, []byte(letter.Digest), force)
 }

@@ -2,15 +2,10 @@ package admin
 
 import (
 	"context"
-	"strings"
 	"time"
 
 	"example.com/millrace/postgres"
 )
-
-func oneLine(text string) string {
-	return Printable(strings.ReplaceAll(text[:min(len(text), 1000)], "\n", "; "))
-}
 
 // findProblems fills in why each consumer is not making progress.
 //

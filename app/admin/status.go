@@ -2,14 +2,13 @@ package admin
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"strings"
 	"sync"
 	"time"
 
 	"example.com/millrace/internal/timers"
 	"example.com/millrace/postgres"
+	"example.com/millrace/pubsub/deadletter"
 	"example.com/millrace/pubsub/outbox"
 	"github.com/lib/pq"
 )
@@ -20,6 +19,12 @@ type Status struct {
 	Consumers []ConsumerStatus `json:"consumers"`
 	Outbox    []outbox.Waiting `json:"outbox"`
 	Timers    timers.Summary   `json:"timers"`
+
+	// Causes holds the five largest groups of dead letters.
+	Causes []deadletter.Group `json:"causes"`
+
+	// CountsSince is set if the counts cover less than an hour. They begin again when PostgreSQL crashes or fails over.
+	CountsSince *time.Time `json:"countsSince,omitempty"`
 }
 
 // ConsumerStatus counts over the last hour, except where a field says otherwise.
@@ -45,6 +50,10 @@ type ConsumerStatus struct {
 	Ignored      int64    `json:"ignored"`
 	IgnoredTypes TypeList `json:"ignoredTypes"`
 
+	// Replicas names those that run the consumer. PerMinute counts its finished messages, the latest minute last.
+	Replicas  []string `json:"replicas"`
+	PerMinute []int64  `json:"perMinute"`
+
 	// Problem is why the consumer is not making progress now, or empty.
 	Problem      string     `json:"problem"`
 	ProblemSince *time.Time `json:"problemSince,omitempty"`
@@ -55,96 +64,96 @@ type TypeList []string
 
 func (l TypeList) String() string { return Printable(strings.Join(l, ", ")) }
 
-// Backlog is what waits on one broker. Messages is null if the broker could not say.
-type Backlog struct {
-	Broker   string `json:"broker"`
-	Messages *int64 `json:"messages"`
-	Error    string `json:"error,omitempty"`
-}
-
-func (b Backlog) String() string {
-	if b.Messages == nil {
-		return "unknown"
+// Status returns within a few seconds. A broker's failure is part of the answer.
+// If the database fails, it returns that error, with what the brokers have said.
+func (o *Operator) Status(ctx context.Context) (Status, error) {
+	backlogs := make([][]Backlog, len(o.Brokers))
+	var asking sync.WaitGroup
+	for b, broker := range o.Brokers {
+		asking.Go(func() { backlogs[b] = o.backlogs(ctx, broker) })
 	}
-	return fmt.Sprint(*b.Messages)
+	s, err := promptly(ctx, o.readStatus)
+	if err != nil {
+		s = Status{}
+		for _, c := range o.Consumers {
+			s.Consumers = append(s.Consumers, ConsumerStatus{Name: c.Name, Topic: c.Topic})
+		}
+	}
+	asking.Wait()
+
+	s.Brokers = make([]string, len(o.Brokers))
+	for i := range s.Consumers {
+		s.Consumers[i].Backlogs = make([]Backlog, len(o.Brokers))
+	}
+	for b, broker := range o.Brokers {
+		s.Brokers[b] = broker.String()
+		for i, backlog := range backlogs[b] { // The registered consumers come first, in their order.
+			s.Consumers[i].Backlogs[b] = backlog
+		}
+	}
+	return s, o.explain(err)
 }
 
-// Status fails if the database does. A broker's failure is part of the answer.
-func (o *Operator) Status(ctx context.Context) (s Status, err error) {
+// readStatus reads the database's part.
+func (o *Operator) readStatus(ctx context.Context) (s Status, err error) {
+	if s.Consumers, err = o.countOutcomes(ctx); err != nil {
+		return s, err
+	}
+	if err := o.findProblems(ctx, s.Consumers); err != nil {
+		return s, err
+	}
+	if err := o.findWaiting(ctx, &s); err != nil {
+		return s, err
+	}
+	if s.Outbox, err = outbox.Inspect(ctx, o.db()); err != nil {
+		return s, err
+	}
+	if s.Causes, err = deadletter.Groups(ctx, o.db(), deadletter.Filter{Limit: 5}); err != nil {
+		return s, err
+	}
+	err = o.db().QueryRowContext(ctx, `
+		SELECT CASE WHEN since > now() - interval '59 minutes' THEN since END
+		FROM least(now(), (SELECT min(since) FROM activity_start), (SELECT min(at) FROM consumer_activity)) AS since`).
+		Scan(&s.CountsSince)
+	return s, err
+}
+
+// countOutcomes gives a row to each consumer, and to one that is no longer registered but has dead letters.
+func (o *Operator) countOutcomes(ctx context.Context) ([]ConsumerStatus, error) {
 	var names, topics []string
 	for _, c := range o.Consumers {
-		names, topics = append(names, c.Name), append(topics, c.Topic)
+		names = append(names, c.Name)
+		topics = append(topics, c.Topic)
 	}
-	// Dead letters of a consumer that is no longer registered get a row too.
-	s.Consumers, err = postgres.Select(ctx, o.db(), func(c *ConsumerStatus) []any {
-		return []any{&c.Name, &c.Topic, &c.PerSecond, &c.Applied, &c.Duplicates, &c.Retries, &c.Lost, &c.DeadLetters,
-			&c.Ignored, (*pq.StringArray)(&c.IgnoredTypes)}
+	return postgres.Select(ctx, o.db(), func(c *ConsumerStatus) []any {
+		return []any{
+			&c.Name, &c.Topic, &c.PerSecond, &c.Applied, &c.Duplicates, &c.Retries, &c.Lost, &c.DeadLetters, &c.Ignored,
+			(*pq.StringArray)(&c.IgnoredTypes), (*pq.StringArray)(&c.Replicas), (*pq.Int64Array)(&c.PerMinute),
+		}
 	}, `
+		WITH minutes AS (
+			SELECT consumer, outcome, floor(extract(epoch FROM now() - at) / 60)::int AS ago, sum(count) AS count,
+			       outcome NOT IN ('retried', 'waited', 'stored', 'lost') AS finished
+			FROM consumer_activity WHERE at > now() - interval '1 hour' GROUP BY 1, 2, 3)
 		SELECT consumer, coalesce(topic, ''), coalesce(recent, 0) / 60.0, coalesce(applied, 0), coalesce(duplicates, 0),
 		       coalesce(retries, 0), coalesce(lost, 0), coalesce(parked, 0), coalesce(ignored, 0),
 		       ARRAY(SELECT type FROM consumer_ignored
-		             WHERE consumer = c.consumer AND seen_at > now() - interval '1 hour' ORDER BY type)
+		             WHERE consumer = c.consumer AND seen_at > now() - interval '1 hour' ORDER BY type),
+		       ARRAY(SELECT replica FROM consumer_replicas
+		             WHERE consumer = c.consumer AND seen_at > now() - interval '10 seconds' ORDER BY replica),
+		       ARRAY(SELECT coalesce(sum(count), 0) FROM generate_series(0, 59) AS minute
+		             LEFT JOIN minutes m ON m.consumer = c.consumer AND ago = minute AND finished
+		             GROUP BY minute ORDER BY minute DESC)
 		FROM unnest($1::text[], $2::text[]) WITH ORDINALITY AS c (consumer, topic, n)
 		FULL JOIN (SELECT consumer, count(*) AS parked FROM dead_letters GROUP BY consumer) d USING (consumer)
 		LEFT JOIN (
 			SELECT consumer,
-				sum(count) FILTER (WHERE outcome NOT IN ('retried', 'waited', 'stored', 'lost') AND at > now() - interval '1 minute') AS recent,
+				sum(count) FILTER (WHERE finished AND ago <= 0) AS recent,
 				sum(count) FILTER (WHERE outcome = 'applied') AS applied,
 				sum(count) FILTER (WHERE outcome = 'duplicate') AS duplicates,
 				sum(count) FILTER (WHERE outcome IN ('retried', 'waited')) AS retries,
 				sum(count) FILTER (WHERE outcome = 'ignored') AS ignored,
 				sum(count) FILTER (WHERE outcome = 'lost') AS lost
-			FROM consumer_activity WHERE at > now() - interval '1 hour' GROUP BY consumer) a USING (consumer)
+			FROM minutes GROUP BY consumer) a USING (consumer)
 		ORDER BY n, consumer`, names, topics)
-	if err == nil {
-		err = o.findProblems(ctx, s.Consumers)
-	}
-	if err == nil {
-		err = o.findWaiting(ctx, &s)
-	}
-	if err != nil {
-		return s, postgres.Explain(err)
-	}
-	if s.Outbox, err = outbox.Inspect(ctx, o.db()); err != nil {
-		return s, err
-	}
-
-	ctx, cancel := context.WithTimeout(ctx, 4*time.Second)
-	defer cancel()
-	for i := range s.Consumers {
-		s.Consumers[i].Backlogs = make([]Backlog, len(o.Brokers))
-	}
-	s.Brokers = make([]string, len(o.Brokers))
-	var asking sync.WaitGroup
-	for b, broker := range o.Brokers {
-		s.Brokers[b] = broker.String()
-		asking.Go(func() {
-			for i, c := range o.Consumers {
-				backlog := Backlog{Broker: broker.String()}
-				if c.Topic == "" { // It has a schedule.
-					backlog.Messages = new(int64)
-				} else if n, err := broker.Backlog(ctx, c.Topic, o.Group(c)); err == nil {
-					backlog.Messages = &n
-				} else if !errors.Is(err, errors.ErrUnsupported) {
-					backlog.Error = err.Error()
-				}
-				s.Consumers[i].Backlogs[b] = backlog
-			}
-		})
-	}
-	asking.Wait()
-	return s, nil
-}
-
-// BrokerErrors returns the first error of each broker that had one.
-func (s Status) BrokerErrors() (errs []string) {
-	for b, name := range s.Brokers {
-		for _, c := range s.Consumers {
-			if cause := c.Backlogs[b].Error; cause != "" {
-				errs = append(errs, name+": "+cause)
-				break
-			}
-		}
-	}
-	return errs
 }

@@ -1,9 +1,12 @@
 package admin
 
 import (
+	"bytes"
+	"encoding/json"
 	"fmt"
 	"strconv"
 	"strings"
+	"time"
 	"unicode/utf8"
 )
 
@@ -25,3 +28,39 @@ func Printable(s string) string {
 	}
 	return out.String()
 }
+
+// Lines is [Printable] for text whose line breaks should stay.
+func Lines(s string) string {
+	lines := strings.Split(strings.ReplaceAll(s, "\r\n", "\n"), "\n")
+	for i, line := range lines {
+		lines[i] = Printable(strings.ReplaceAll(line, "\t", "    "))
+	}
+	return strings.Join(lines, "\n")
+}
+
+func oneLine(text string) string {
+	return Printable(strings.ReplaceAll(clip(1000, text), "\n", "; "))
+}
+
+// Clip is [Printable] for at most limit characters, with an ellipsis if there are more.
+func Clip(limit int, s string) string { return Printable(clip(limit, s)) }
+
+func clip(limit int, s string) string {
+	if start := fmt.Sprintf("%.*s", limit, s); len(start) < len(s) {
+		return start + "…"
+	}
+	return s
+}
+
+// readable returns the start of a body, indented if it is JSON.
+func readable(body []byte) string {
+	// Indenting grows with the size times the depth, which the number of brackets bounds.
+	brackets := bytes.Count(body, []byte("{")) + bytes.Count(body, []byte("["))
+	var indented bytes.Buffer
+	if len(body)*brackets < 1<<24 && json.Indent(&indented, body, "", "  ") == nil {
+		body = indented.Bytes()
+	}
+	return Lines(clip(64<<10, string(body)))
+}
+
+func formatTime(t time.Time) string { return t.UTC().Format("2006-01-02 15:04:05 UTC") }

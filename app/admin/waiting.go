@@ -42,9 +42,51 @@ func (o *Operator) findWaiting(ctx context.Context, s *Status) error {
 }
 
 // SetPaused pauses or resumes a consumer on every replica. Handlers that are running finish.
-func (o *Operator) SetPaused(ctx context.Context, consumer string, paused bool) error {
+func (o *Operator) SetPaused(ctx context.Context, consumer string, paused bool) (Action, error) {
 	if _, registered := o.consumer(consumer); !registered {
-		return fmt.Errorf("there is no consumer %q; status lists them", consumer)
+		return Action{}, fmt.Errorf("there is no consumer %q; status lists them", consumer)
 	}
-	return waiting.SetPaused(ctx, o.db(), consumer, paused)
+	a := Action{Action: "resume", Subject: "the consumer " + consumer}
+	result := "it takes messages again"
+	if paused {
+		a.Action = "pause"
+		result = "within a second no replica starts another of its messages"
+	}
+	err := o.record(ctx, &a, func() (string, error) { return result, waiting.SetPaused(ctx, o.db(), consumer, paused) })
+	return a, err
+}
+
+// RunKey makes a waiting key due.
+func (o *Operator) RunKey(ctx context.Context, consumer, key string) (Action, error) {
+	a := Action{Action: "run", Subject: "the waiting key " + clip(200, key) + " of " + consumer}
+	err := o.record(ctx, &a, func() (string, error) {
+		return "a replica will run it within a second", waiting.RunNow(ctx, o.db(), consumer, key)
+	})
+	return a, err
+}
+
+// CancelKey ends a key's wait. Its messages become dead letters, so none is lost.
+func (o *Operator) CancelKey(ctx context.Context, consumer, key string) (Action, error) {
+	a := Action{Action: "cancel", Subject: "the waiting key " + clip(200, key) + " of " + consumer}
+	err := o.record(ctx, &a, func() (string, error) {
+		parked, err := waiting.Cancel(ctx, o.db(), consumer, key)
+		return fmt.Sprint(parked, " parked"), err
+	})
+	return a, err
+}
+
+// RunTimer makes a timer due.
+func (o *Operator) RunTimer(ctx context.Context, name string) (Action, error) {
+	a := Action{Action: "run", Subject: "the timer " + clip(200, name)}
+	err := o.record(ctx, &a, func() (string, error) {
+		return "a replica will fire it within a second", timers.RunNow(ctx, o.db(), name)
+	})
+	return a, err
+}
+
+// CancelTimer withdraws a timer.
+func (o *Operator) CancelTimer(ctx context.Context, name string) (Action, error) {
+	a := Action{Action: "cancel", Subject: "the timer " + clip(200, name)}
+	err := o.record(ctx, &a, func() (string, error) { return "it will not fire", timers.Cancel(ctx, o.db(), name) })
+	return a, err
 }

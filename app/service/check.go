@@ -79,12 +79,14 @@ const databaseFaults = `
 	UNION ALL
 	SELECT 'the index ' || indexrelid::regclass || ' is invalid, so it may enforce nothing; unless it is being built, REINDEX it'
 	FROM pg_index JOIN pg_class ON oid = indexrelid
-	WHERE NOT indisvalid AND relkind = 'i' AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())
+	WHERE NOT indisvalid AND relkind = 'i'
+		AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())
 	UNION ALL
 	SELECT 'this user lacks ' || string_agg(privilege, ', ') || ' on the table ' || relname || '; grant it'
 	FROM pg_class, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege
 	WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())
-	  AND relname ~ '^(processed_messages|prune_horizons|idempotency_keys|outbox|dead_letters|timers|suspects|cron_ticks|(broker|consumer|waiting|paused)_[a-z]+)$'
+	  AND relname ~ ('^(processed_messages|prune_horizons|idempotency_keys|outbox|timers|suspects|cron_ticks|'
+		       || '(dead|discarded)_letters|operator_actions|(broker|consumer|waiting|paused)_[a-z]+)$')
 	  AND relkind = 'r' AND relname !~ '_migrations$' AND NOT has_table_privilege(oid, privilege)
 	GROUP BY relname`
 

@@ -3,18 +3,17 @@ package service_test
 import (
 	"errors"
 	"fmt"
+	"net/http"
+	"net/url"
 	"os"
 	"regexp"
 	"strings"
 	"testing"
 
-	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/app/embedded/testenv"
-	"example.com/millrace/handlers"
-	"example.com/millrace/internal/browsertest"
 )
 
 func metric(t *testing.T, r replica, series string) (value int) {
@@ -70,39 +69,21 @@ func TestEveryAlertHasItsMetricAndItsRunbookEntry(t *testing.T) {
 	}
 }
 
-func TestAnOperatorReplaysADeadLetterInABrowser(t *testing.T) {
-	testenv.Slow(t)
+func TestTheLoginLeadsOnlyToThisConsole(t *testing.T) {
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	f.settings.AdminToken = "secret"
 	r := f.start()
-	const markup = `<img src=x onerror="document.title='run'">`
-	f.fail.Store(new(handlers.Permanent(errors.New("a bug"))))
-	require.NoError(t, f.broker.Publish("in", message.NewMessage(markup, fmt.Appendf(nil, `{"type":"Counted","key":%q}`, markup))))
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM dead_letters`)
-	f.send(30)
-	testenv.AwaitValue(t, f.db, 31, `SELECT count(*) FROM dead_letters`)
-
-	page := browsertest.Open(t, r.admin)
-	page.Enter("[name=token]", "wrong")
-	page.AwaitText("[role=alert]", "not the token")
-	page.Enter("[name=token]", "secret")
-	page.Enter("[rel=next]", "")
-	page.Await(`document.querySelectorAll("#dead-letters td a").length === 6`)
-	page.Look("console")
-	page.Enter("[name=id]", markup)
-	page.Enter("#lookup td a", "")
-	page.AwaitText("pre", "<img src=x")
-	page.Await(`document.images.length === 0`)
-	page.Look("letter")
-
-	page.Enter("#replay", "")
-	page.AwaitText("[role=alert]", "the letter is kept: a bug")
-	f.fail.Store(nil)
-	page.Enter("#replay", "")
-	page.AwaitText("[role=status]", "was applied")
-	page.Enter("[name=id]", markup)
-	page.AwaitText("#lookup", "Processed by first")
-	testenv.AwaitValue(t, f.db, "first second", `SELECT string_agg(consumer, ' ' ORDER BY id) FROM log`)
-	assert.Equal(t, 30, testenv.Value[int](t, f.db, `SELECT count(*) FROM dead_letters`))
+	client := http.Client{CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+	for next, want := range map[string]string{
+		"/dead-letters?cause=a+b": "/dead-letters?cause=a+b",
+		"//other.example":         "/",
+		`/\other.example`:         "/",
+		"https://other.example":   "/",
+	} {
+		response, err := client.PostForm(r.admin+"/login?next="+url.QueryEscape(next), url.Values{"token": {"secret"}})
+		require.NoError(t, err)
+		require.NoError(t, response.Body.Close())
+		assert.Equal(t, want, response.Header.Get("Location"))
+	}
 }

@@ -102,7 +102,8 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 		}
 	}
 	web.ready.Store(true)
-	s.log.Info("ready", "broker", s.Brokers[0].String(), "api", web.api.Addr, "admin", web.admin.Addr, "settings", s.settings)
+	s.log.Info("ready",
+		"broker", s.Brokers[0].String(), "api", web.api.Addr, "admin", web.admin.Addr, "settings", s.settings)
 	if ready != nil {
 		ready()
 	}

@@ -40,7 +40,8 @@ type Service struct {
 // The errors for a command that lacks a setting it needs.
 var (
 	ErrNoDatabase = errors.New("DATABASE_URL is not set; set it like postgres://user:password@localhost:5432/db")
-	ErrNoBroker   = errors.New("BROKER_URL is not set; set it like kafka://localhost:9092, amqp://guest:guest@localhost:5672 or sql://")
+	ErrNoBroker   = errors.New("BROKER_URL is not set; set it like " +
+		"kafka://localhost:9092, amqp://guest:guest@localhost:5672 or sql://")
 )
 
 // New checks the settings and the modules. The URLs may be empty, for commands that need only one.
@@ -95,7 +96,13 @@ func New(settings Settings, modules []handlers.Module, log *slog.Logger) (_ *Ser
 	}
 	s.Runtime.System = messagingSystem(settings.BrokerURL)
 	s.Operator = &admin.Operator{
-		Runtime: s.Runtime, Consumers: s.consumers, Brokers: s.Brokers, Group: s.Group, DB: s.pools.operator, Health: board,
+		Runtime:      s.Runtime,
+		Consumers:    s.consumers,
+		Brokers:      s.Brokers,
+		Group:        s.Group,
+		DB:           s.pools.operator,
+		DatabaseName: postgres.Name(settings.DatabaseURL),
+		Health:       board,
 	}
 	return s, nil
 }
@@ -117,10 +124,8 @@ func (s *Service) Migrate(ctx context.Context) error {
 	if s.settings.DatabaseURL == "" {
 		return ErrNoDatabase
 	}
-	if err := postgres.Migrate(ctx, s.settings.DatabaseURL, s.settings.DatabasePooler, append(handlers.Schemas(s.modules...), admin.Schema)...); err != nil {
-		return explainDatabase(err)
-	}
-	return nil
+	schemas := append(handlers.Schemas(s.modules...), admin.Schema)
+	return explainDatabase(postgres.Migrate(ctx, s.settings.DatabaseURL, s.settings.DatabasePooler, schemas...))
 }
 
 func explainDatabase(err error) error {

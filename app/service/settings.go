@@ -53,9 +53,11 @@ func (s Settings) check() error {
 	case s.PreviousBrokerURL != "" && s.PreviousBrokerURL == s.BrokerURL:
 		return errors.New("PREVIOUS_BROKER_URL is the same as BROKER_URL: name the other broker, or unset it")
 	case event.CheckName(s.ServiceName) != nil || strings.HasPrefix(s.ServiceName+".", "amq."):
-		return errors.New("SERVICE_NAME must be up to 100 letters, digits, dots, dashes and underscores, and not amq, like billing")
+		return errors.New("SERVICE_NAME must be up to 100 letters, digits, dots, dashes and underscores, " +
+			"and not amq, like billing")
 	case s.TopicPrefix != "" && event.CheckName(s.TopicPrefix) != nil || strings.HasPrefix(s.TopicPrefix, "amq."):
-		return errors.New("TOPIC_PREFIX must be up to 100 letters, digits, dots, dashes and underscores, and not amq., like staging-")
+		return errors.New("TOPIC_PREFIX must be up to 100 letters, digits, dots, dashes and underscores, " +
+			"and not amq., like staging-")
 	}
 	return nil
 }
@@ -67,7 +69,8 @@ func listen(setting, addr, tokenSetting, token string) (net.Listener, error) {
 		return nil, fmt.Errorf("%s must be host:port, like 127.0.0.1:8080", setting)
 	}
 	if token == "" && !admin.IsLoopback(host) {
-		return nil, fmt.Errorf("%s=%s listens beyond loopback, so %s must be set, to a secret such as the output of: openssl rand -hex 16", setting, addr, tokenSetting)
+		return nil, fmt.Errorf("%s=%s listens beyond loopback, so %s must be set, "+
+			"to a secret such as the output of: openssl rand -hex 16", setting, addr, tokenSetting)
 	}
 	listener, err := net.Listen("tcp", addr)
 	if err != nil {

@@ -46,6 +46,11 @@ func (f *fleet) awaitLog(rows int) {
 	}
 }
 
+const hundredThousandWaiting = `
+	INSERT INTO waiting_keys (consumer, key, due_at) SELECT 'first', 'w' || n, now() + interval '1 day' FROM generate_series(0, 49999) n;
+	INSERT INTO waiting_messages (consumer, key, digest, event_id, headers, body)
+	SELECT 'first', 'w' || n / 2, int4send(n), 'w' || n, '', repeat('x', 200)::bytea FROM generate_series(0, 99999) n`
+
 // BenchmarkDrainBesideWaiting drains 10,000 events over 1,000 keys through both consumers: alone,
 // and with a million timers pending and 100,000 messages of the first consumer waiting.
 func BenchmarkDrainBesideWaiting(b *testing.B) {
@@ -53,11 +58,7 @@ func BenchmarkDrainBesideWaiting(b *testing.B) {
 	onEachBroker(b, func(b *testing.B, url string) {
 		alone, beside := newFleet(b, url), newFleet(b, url)
 		beside.addTimers(1_000_000, `now() + interval '1 day' + n * interval '1 s'`)
-		beside.execSlowly(`
-			INSERT INTO waiting_keys (consumer, key, due_at) SELECT 'first', 'w' || n, now() + interval '1 day' FROM generate_series(0, 49999) n;
-			INSERT INTO waiting_messages (consumer, key, digest, event_id, headers, body)
-			SELECT 'first', 'w' || n / 2, int4send(n), 'w' || n, '', repeat('x', 200)::bytea FROM generate_series(0, 99999) n`,
-			`VACUUM ANALYZE`, `CHECKPOINT`)
+		beside.execSlowly(hundredThousandWaiting, `VACUUM ANALYZE`, `CHECKPOINT`)
 
 		var rates, heaps [2][]float64
 		for range rounds {

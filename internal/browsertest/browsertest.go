@@ -30,10 +30,14 @@ func Open(t *testing.T, url string) Page {
 	t.Helper()
 	path, err := exec.LookPath(cmp.Or(os.Getenv("TEST_BROWSER"), "chromium"))
 	if err != nil {
-		testenv.Need(t, fmt.Errorf("a browser is %w (apt install chromium, or set TEST_BROWSER to Chrome's path)", embedded.ErrNotInstalled))
+		const advice = "apt install chromium, or set TEST_BROWSER to Chrome's path"
+		testenv.Need(t, fmt.Errorf("a browser is %w (%s)", embedded.ErrNotInstalled, advice))
 	}
-	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(path), chromedp.Flag("no-sandbox", os.Geteuid() == 0),
-		chromedp.Flag("disable-component-update", true), chromedp.WSURLReadTimeout(testenv.Patience))
+	options := append(chromedp.DefaultExecAllocatorOptions[:],
+		chromedp.ExecPath(path),
+		chromedp.Flag("no-sandbox", os.Geteuid() == 0),
+		chromedp.Flag("disable-component-update", true),
+		chromedp.WSURLReadTimeout(testenv.Patience))
 	ctx, cancel := context.WithTimeout(t.Context(), 3*testenv.Patience)
 	t.Cleanup(cancel)
 	ctx, cancel = chromedp.NewExecAllocator(ctx, options...)
@@ -44,10 +48,23 @@ func Open(t *testing.T, url string) Page {
 	return Page{t, ctx}
 }
 
+// Visit goes to another address.
+func (p Page) Visit(url string) {
+	p.t.Helper()
+	require.NoError(p.t, chromedp.Do(p.ctx, chromedp.Navigate(url)))
+}
+
+// Focus waits until an element can take the keyboard's focus, and gives it that.
+func (p Page) Focus(selector string) {
+	p.t.Helper()
+	p.Await(fmt.Sprintf(`document.readyState === "complete" &&
+		(document.querySelector(%[1]q).focus(), document.activeElement.matches(%[1]q))`, selector))
+}
+
 // Enter focuses an element, types text, and presses Enter.
 func (p Page) Enter(selector, text string) {
 	p.t.Helper()
-	p.Await(fmt.Sprintf(`document.readyState === "complete" && (document.querySelector(%[1]q).focus(), document.activeElement.matches(%[1]q))`, selector))
+	p.Focus(selector)
 	require.NoError(p.t, chromedp.Do(p.ctx, chromedp.KeyEvent(text+kb.Enter)))
 }
 
@@ -68,22 +85,28 @@ func (p Page) Await(expression string) {
 	})
 }
 
-// Look checks that the page fits a dark phone and a light desktop. It saves a
-// picture of each in the folder TEST_SCREENSHOTS, if that is set.
-func (p Page) Look(name string) {
+// Look checks that the page fits a phone and a small desktop, and that the given elements are in view without
+// scrolling. If TEST_SCREENSHOTS names a folder, it saves a light and a dark picture of each there.
+func (p Page) Look(name string, inView ...string) {
 	p.t.Helper()
-	for _, screen := range []struct {
-		suffix, scheme string
-		width          int64
-	}{{"-phone", "dark", 375}, {"", "light", 1200}} {
-		_, err := chromedp.Call(p.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
-			Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: screen.scheme}},
-		})
-		require.NoError(p.t, cmp.Or(err, chromedp.Do(p.ctx, chromedp.EmulateViewport(screen.width, 700))))
-		p.Await(`document.documentElement.scrollWidth <= innerWidth`)
+	for _, width := range []int64{390, 1280} {
+		require.NoError(p.t, chromedp.Do(p.ctx, chromedp.EmulateViewport(width, 720)))
+		p.Await(`(scrollTo(0, 0), document.documentElement.scrollWidth <= innerWidth)`)
+		for _, selector := range inView {
+			p.Await(fmt.Sprintf(`document.querySelector(%q).getBoundingClientRect().bottom <= innerHeight`, selector))
+		}
 		if dir := os.Getenv("TEST_SCREENSHOTS"); dir != "" {
-			picture, err := chromedp.Run(p.ctx, chromedp.FullScreenshot(100))
-			require.NoError(p.t, cmp.Or(err, os.WriteFile(filepath.Join(dir, name+screen.suffix+".png"), picture, 0o600)))
+			p.save(filepath.Join(dir, fmt.Sprint(name, "-", width, "-dark.png")), "dark")
+			p.save(filepath.Join(dir, fmt.Sprint(name, "-", width, "-light.png")), "light")
 		}
 	}
+}
+
+func (p Page) save(file, scheme string) {
+	_, err := chromedp.Call(p.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
+		Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: scheme}},
+	})
+	require.NoError(p.t, err)
+	picture, err := chromedp.Run(p.ctx, chromedp.FullScreenshot(100))
+	require.NoError(p.t, cmp.Or(err, os.WriteFile(file, picture, 0o600)))
 }

@@ -4,6 +4,7 @@ package engine
 
 import (
 	"slices"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 )
@@ -64,3 +65,6 @@ func ReplayLetter(p *Pipeline, msg *message.Message, digest []byte, force bool) 
 	err := p.Handle(msg)
 	return r.outcome, err
 }
+
+// ReplayTime returns how long a replay may take: a provider's call, the transaction after it, and some slack.
+func ReplayTime(p *Pipeline) time.Duration { return 2*p.options.Timeout + 10*time.Second }

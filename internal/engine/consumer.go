@@ -126,6 +126,14 @@ func OnlyHandler(c *Consumer) *Handler { return &c.handlers[0] }
 // BindingOf returns the consumer's [Options.Binding].
 func BindingOf(c Consumer) *backend.Binding { return c.options.Binding }
 
+// MarkerIDs returns the ids under which c's handlers would mark an event with this business key.
+func MarkerIDs(c Consumer, businessKey string) (ids []string) {
+	for _, h := range c.handlers {
+		ids = append(ids, h.KeyPrefix+businessKey)
+	}
+	return ids
+}
+
 func (c Consumer) orderedByEvent() bool {
 	return slices.ContainsFunc(c.handlers, func(h Handler) bool { return h.OrderingKey != nil })
 }
@@ -153,7 +161,8 @@ func (c Consumer) check() error {
 	if o := c.options; min(o.Retry.First, o.Retry.Longest, o.Retry.MaxAge) < 0 || o.MaxWaiting < 0 {
 		return errors.New("its Retry and MaxWaiting must not be negative")
 	}
-	if c.options.SharedTx && !slices.ContainsFunc(c.handlers, func(h Handler) bool { return h.Kind == Plain || h.Kind == Batch }) {
+	canShare := func(h Handler) bool { return h.Kind == Plain || h.Kind == Batch }
+	if c.options.SharedTx && !slices.ContainsFunc(c.handlers, canShare) {
 		return errors.New("SharedTx is for plain and batch handlers, and it has none")
 	}
 	if c.cron != nil {

@@ -13,7 +13,6 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/internal/pause"
-	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -107,31 +106,4 @@ func Run(ctx context.Context, db *sql.DB, log *slog.Logger, fired func()) {
 			pause.For(ctx, poll)
 		}
 	}
-}
-
-// Summary describes the timers that have not fired.
-type Summary struct {
-	Pending        int64   `json:"pending"`
-	OverdueSeconds float64 `json:"overdueSeconds"` // of the one that is most overdue
-}
-
-// Summarise counts them.
-func Summarise(ctx context.Context, db *sql.DB) (s Summary, err error) {
-	err = db.QueryRowContext(ctx, `
-		SELECT (SELECT count(*) FROM timers), greatest(extract(epoch FROM now() - (SELECT min(due_at) FROM timers)), 0)`).
-		Scan(&s.Pending, &s.OverdueSeconds)
-	return s, err
-}
-
-// Timer describes one.
-type Timer struct {
-	Name  string    `json:"name"`
-	DueAt time.Time `json:"dueAt"`
-	Topic string    `json:"topic"`
-}
-
-// Find returns the timer with this name, if there is one.
-func Find(ctx context.Context, db *sql.DB, name string) ([]Timer, error) {
-	return postgres.Select(ctx, db, func(t *Timer) []any { return []any{&t.Name, &t.DueAt, &t.Topic} },
-		`SELECT name, due_at, topic FROM timers WHERE name = $1`, name)
 }

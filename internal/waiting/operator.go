@@ -51,8 +51,15 @@ func List(ctx context.Context, db *sql.DB, consumer string, limit int) ([]Key, e
 // Find returns the keys that are id, or under which a message with that event id or business key waits.
 func Find(ctx context.Context, db *sql.DB, id string) ([]Key, error) {
 	return selectKeys(ctx, db, `WHERE key = $1 OR (consumer, key) IN (
-		SELECT consumer, key FROM waiting_messages WHERE event_id = $1 OR business_key = $1) LIMIT 100`, idempotency.StoredID(id))
+		SELECT consumer, key FROM waiting_messages WHERE event_id = $1 OR business_key = $1) LIMIT 100`,
+		idempotency.StoredID(id))
 }
+
+// These are the errors of an action on a key.
+var (
+	ErrNoKey   = errors.New("that consumer has no such waiting key; it may have been run or cancelled")
+	ErrRunning = errors.New("a replica is running that key now; try again when it has finished")
+)
 
 // RunNow makes a key due.
 func RunNow(ctx context.Context, db *sql.DB, consumer, key string) error {
@@ -63,11 +70,49 @@ func RunNow(ctx context.Context, db *sql.DB, consumer, key string) error {
 		text(consumer), text(key), idempotency.StoredID(key)).Scan(&heldBy)
 	switch {
 	case errors.Is(err, sql.ErrNoRows):
-		return errors.New("that consumer has no such waiting key")
+		return ErrNoKey
 	case heldBy != 0:
 		return fmt.Errorf("the key is held by dead letter %d; replay or discard that", heldBy)
 	}
 	return err
+}
+
+// Cancel ends a key's wait by parking its messages, in order. It returns how many there were.
+func Cancel(ctx context.Context, db *sql.DB, consumer, key string) (parked int64, err error) {
+	tx, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	if err != nil {
+		return 0, err
+	}
+	defer tx.Rollback()
+
+	// Deleting the key waits for any [Store] under way, so the second statement sees every message.
+	var running bool
+	err = tx.QueryRowContext(ctx, `
+		DELETE FROM waiting_keys WHERE consumer = $1 AND key IN ($2, $3)
+		RETURNING key, lease IS NOT NULL AND due_at > now()`,
+		text(consumer), text(key), idempotency.StoredID(key)).Scan(&key, &running)
+	switch {
+	case errors.Is(err, sql.ErrNoRows):
+		return 0, ErrNoKey
+	case err != nil:
+		return 0, err
+	case running:
+		return 0, ErrRunning
+	}
+	err = tx.QueryRowContext(ctx, `
+		WITH gone AS (DELETE FROM waiting_messages WHERE consumer = $1 AND key = $2 RETURNING *),
+		parked AS (
+			INSERT INTO dead_letters (consumer, message_id, digest, headers, body, reason, attempts, names)
+			SELECT consumer, event_id, digest, headers, body, 'an operator cancelled its wait', attempts,
+			       array_remove(ARRAY[key, business_key], NULL)
+			FROM gone WHERE NOT EXISTS (SELECT FROM discarded_letters WHERE consumer = $1 AND digest = gone.digest)
+			ORDER BY id
+			ON CONFLICT DO NOTHING)
+		SELECT count(*) FROM gone`, consumer, key).Scan(&parked)
+	if err != nil {
+		return 0, err
+	}
+	return parked, tx.Commit()
 }
 
 // SetPaused pauses or resumes a consumer on every replica.

@@ -31,3 +31,5 @@ CREATE TABLE operator_actions (
 );
 CREATE INDEX operator_actions_letter ON operator_actions (letter) WHERE letter IS NOT NULL;
 CREATE INDEX operator_actions_whole ON operator_actions (id) WHERE part_of IS NULL;
+-- A double click cannot start a second action on the same letters.
+CREATE UNIQUE INDEX operator_actions_running ON operator_actions (md5(subject)) WHERE alive_at IS NOT NULL;

@@ -28,8 +28,10 @@ var servers = map[string]func() (*embedded.Server, error){
 	"postgres":     shared("TEST_DATABASE_URL", embedded.Postgres),
 	"kafka":        shared("TEST_KAFKA_URL", embedded.Kafka),
 	"apache-kafka": shared("TEST_KAFKA_URL", embedded.ApacheKafka),
-	"rabbitmq":     shared("TEST_AMQP_URL", func(ctx context.Context) (*embedded.Server, error) { return embedded.RabbitMQ(ctx, "") }),
-	"sql":          func() (*embedded.Server, error) { return &embedded.Server{URL: "sql://"}, nil },
+	"rabbitmq": shared("TEST_AMQP_URL", func(ctx context.Context) (*embedded.Server, error) {
+		return embedded.RabbitMQ(ctx, "")
+	}),
+	"sql": func() (*embedded.Server, error) { return &embedded.Server{URL: "sql://"}, nil },
 }
 
 // shared needs no teardown: embedded servers end with the process.
@@ -57,6 +59,14 @@ func Slow(t testing.TB) {
 	if testing.Short() {
 		t.Skip("slow")
 	}
+}
+
+// Long returns full if TEST_LONG is set, and otherwise quick. They are two sizes of one test.
+func Long[T any](quick, full T) T {
+	if os.Getenv("TEST_LONG") != "" {
+		return full
+	}
+	return quick
 }
 
 // URL returns the shared "postgres", "kafka", "apache-kafka", "rabbitmq" or "sql" server.

@@ -1,0 +1,60 @@
+package app
+
+import (
+	"context"
+	"io"
+
+	"example.com/millrace/app/admin"
+)
+
+type lookupCmd struct {
+	ID     string `arg:"" help:"An event id, a business key, an ordering key or a timer's name."`
+	Format format `embed:""`
+}
+
+func (cmd lookupCmd) Run(ctx context.Context, c *cli) error {
+	return c.operate(func(o *admin.Operator) error {
+		found, err := o.Lookup(ctx, cmd.ID)
+		if err != nil {
+			return err
+		}
+		return show(cmd.Format, found, func(w io.Writer) {
+			story := found.Story()
+			for _, e := range story {
+				if e.State == "applied" {
+					row(w, "processed", e.Where, e.At) // Scripts rely on this word.
+					continue
+				}
+				row(w, e.State, e.Where, e.At, e.Detail)
+				if decoded := found.Decoded[e.Letter]; decoded != nil {
+					row(w, "", "", "", decoded.Type+" "+admin.Clip(500, string(decoded.Data)))
+				}
+			}
+			if len(story) == 0 {
+				row(w, admin.NothingFound)
+			}
+		})
+	})
+}
+
+type actionsCmd struct {
+	Of     int64  `placeholder:"ID" help:"List the dead letters that this action touched."`
+	Before int64  `placeholder:"ID" help:"Start before this id."`
+	Limit  uint16 `default:"100" help:"The most to list."`
+	Format format `embed:""`
+}
+
+func (cmd actionsCmd) Run(ctx context.Context, c *cli) error {
+	return c.operate(func(o *admin.Operator) error {
+		actions, err := o.Actions(ctx, cmd.Of, cmd.Before, int(cmd.Limit))
+		if err != nil {
+			return err
+		}
+		return show(cmd.Format, actions, func(w io.Writer) {
+			row(w, "ID", "AT", "ACTION", "ON", "RESULT")
+			for _, a := range actions {
+				row(w, a.ID, a.At, a.Action, a.Subject, a.Summary())
+			}
+		})
+	})
+}

@@ -1,0 +1,151 @@
+package app
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"example.com/millrace/app/admin"
+	"example.com/millrace/pubsub/deadletter"
+	"golang.org/x/term"
+)
+
+type replayCmd struct {
+	Which selection `embed:""`
+	Force bool      `help:"Also apply a message that is too old to be proved new."`
+}
+
+func (cmd replayCmd) Run(ctx context.Context, c *cli) error {
+	return cmd.Which.run(ctx, c, admin.Bulk{Force: cmd.Force})
+}
+
+type discardCmd struct {
+	Which selection `embed:""`
+}
+
+func (cmd discardCmd) Run(ctx context.Context, c *cli) error {
+	return cmd.Which.run(ctx, c, admin.Bulk{Discard: true})
+}
+
+type selection struct {
+	IDs      []int64      `arg:"" optional:"" name:"id" help:"The ids that list shows."`
+	Matching letterFilter `embed:""`
+	Yes      bool         `help:"At a terminal, do not ask before acting on all that match."`
+	Format   format       `embed:""`
+}
+
+// run goes on after a failure, and reports on every letter.
+func (s selection) run(ctx context.Context, c *cli, b admin.Bulk) error {
+	if (len(s.IDs) == 0) == (s.Matching == letterFilter{}) {
+		return errors.New("give either ids, or --consumer NAME, --cause TEXT or both")
+	}
+	return c.operate(func(o *admin.Operator) (err error) {
+		results := &results{format: s.Format}
+		b.Each = results.add
+		if len(s.IDs) == 0 {
+			err = s.onAll(ctx, o, b)
+		} else {
+			err = s.onEach(ctx, o, b)
+		}
+		return cmp.Or(err, results.end(err))
+	})
+}
+
+func (s selection) onEach(ctx context.Context, o *admin.Operator, b admin.Bulk) error {
+	for _, id := range s.IDs {
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		if b.Discard {
+			b.Each(id, "discarded", o.Discard(ctx, id))
+			continue
+		}
+		outcome, err := o.Replay(ctx, id, b.Force)
+		b.Each(id, string(outcome), err)
+	}
+	return nil
+}
+
+func (s selection) onAll(ctx context.Context, o *admin.Operator, b admin.Bulk) error {
+	b.Filter = s.Matching.filter(0)
+	count, last, err := deadletter.Count(ctx, o.DB, b.Filter)
+	if err != nil || count == 0 {
+		return err
+	}
+	b.Filter.UpTo = last
+	if !s.Yes && term.IsTerminal(int(os.Stdin.Fd())) && !confirmed(ctx, count) {
+		return errors.New("nothing was done")
+	}
+	action, err := o.RunBulk(ctx, b)
+	if action.Result != "" {
+		fmt.Fprintf(os.Stderr, "%d of %d: %s.\n", action.Done(), action.Total, action.Summary())
+	}
+	return err
+}
+
+func confirmed(ctx context.Context, count int64) bool {
+	fmt.Fprintf(os.Stderr, "Dead letters that match: %d. Go on? [y/N] ", count)
+	answer := make(chan string, 1)
+	go func() {
+		line, _ := bufio.NewReader(os.Stdin).ReadString('\n')
+		answer <- strings.ToLower(strings.TrimSpace(line))
+	}()
+	select {
+	case word := <-answer:
+		return word == "y" || word == "yes"
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// results prints each letter's outcome as it comes, so that any number of them takes no memory.
+type results struct {
+	format          format
+	count, failures int
+}
+
+func (r *results) add(id int64, outcome string, err error) {
+	result := struct {
+		ID      int64  `json:"id"`
+		Outcome string `json:"outcome"`
+		Error   string `json:"error,omitempty"`
+	}{ID: id, Outcome: outcome}
+	if err != nil {
+		result.Outcome = "failed"
+		result.Error = err.Error()
+		r.failures++
+	}
+	r.count++
+	if !r.format.JSON {
+		fmt.Printf("%d  %s  %s\n", id, result.Outcome, admin.Printable(result.Error))
+		return
+	}
+	separator := ","
+	if r.count == 1 {
+		separator = "["
+	}
+	text, _ := json.Marshal(result) // It holds only text and a number.
+	fmt.Printf("%s%s", separator, text)
+}
+
+// end finishes the output of a run that ended with err, and returns an error if any letter failed.
+func (r *results) end(err error) error {
+	switch {
+	case r.format.JSON && r.count > 0:
+		fmt.Println("]")
+	case err != nil:
+	case r.format.JSON:
+		fmt.Println("[]")
+	case r.count == 0:
+		fmt.Println("There are no dead letters that match.")
+	}
+	if r.failures > 0 {
+		return fmt.Errorf("%d of %d failed", r.failures, r.count)
+	}
+	return nil
+}
