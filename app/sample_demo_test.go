@@ -3,14 +3,12 @@ package app_test
 import (
 	"encoding/json"
 	"fmt"
-	"os"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/app/embedded/testenv"
-	"example.com/millrace/internal/browsertest"
 )
 
 type demoRun struct {
@@ -25,10 +23,12 @@ func (s shell) demo(args ...string) []demoRun {
 	return result.Runs
 }
 
-// eachBrokerInTurn is for tests that start many processes.
-func eachBrokerInTurn(t *testing.T, test func(t *testing.T, name string)) {
+var allBrokers = []string{"kafka", "apache-kafka", "rabbitmq", "sql"}
+
+// eachBrokerInTurn is for tests that start many processes. It uses the named brokers, or in a long run all.
+func eachBrokerInTurn(t *testing.T, names []string, test func(t *testing.T, name string)) {
 	testenv.Slow(t)
-	for _, name := range []string{"kafka", "apache-kafka", "rabbitmq", "sql"} {
+	for _, name := range testenv.Long(names, allBrokers) {
 		t.Run(name, func(t *testing.T) {
 			testenv.URL(t, name) // skips if it is not installed
 			test(t, name)
@@ -37,7 +37,7 @@ func eachBrokerInTurn(t *testing.T, test func(t *testing.T, name string)) {
 }
 
 func TestTheDemoDoublesOneSideAndLeavesNothingOnGivenServers(t *testing.T) {
-	eachBrokerInTurn(t, func(t *testing.T, name string) {
+	eachBrokerInTurn(t, allBrokers, func(t *testing.T, name string) {
 		s, db := newShell(t, "")
 		runs := s.demo("--broker", testenv.URL(t, name))
 		assert.Positive(t, runs[0].Doubled)
@@ -47,7 +47,7 @@ func TestTheDemoDoublesOneSideAndLeavesNothingOnGivenServers(t *testing.T) {
 }
 
 func TestTheMatrix(t *testing.T) {
-	eachBrokerInTurn(t, func(t *testing.T, name string) {
+	eachBrokerInTurn(t, []string{"kafka"}, func(t *testing.T, name string) {
 		s, _ := newShell(t, "")
 		failures := map[string]string{}
 		runs := s.demo("--all", "--broker", testenv.URL(t, name)) // it fails if a lesson does
@@ -68,7 +68,7 @@ func TestTheMatrix(t *testing.T) {
 }
 
 func TestChaos(t *testing.T) {
-	eachBrokerInTurn(t, func(t *testing.T, name string) {
+	eachBrokerInTurn(t, []string{"sql"}, func(t *testing.T, name string) {
 		run := shell{t: t}.demo("chaos", "--broker", name, "--seed", "3", "--duration", "20s", "--rate", "50")[0]
 		assert.Equal(t, []any{"correct", 1000}, []any{run.Verdict, run.Orders})
 		assert.Positive(t, run.Faults)
@@ -82,28 +82,7 @@ func TestChaosFailsWithoutTheMiddleware(t *testing.T) {
 
 // It asserts no speed. Each trial audits itself.
 func TestTheBenchmarkRuns(t *testing.T) {
-	eachBrokerInTurn(t, func(t *testing.T, name string) {
+	eachBrokerInTurn(t, []string{"kafka"}, func(t *testing.T, name string) {
 		assert.Regexp(t, `drain +batch handler +1000 +\d+/s(?s:.*)latency +batch handler +100 +p50`, shell{t: t}.run("", "demo", "bench", "--broker", name, "--orders", "1000"))
 	})
-}
-
-func TestTheDemoPageDoublesAChargeInOneLane(t *testing.T) {
-	testenv.Slow(t)
-	s, leftovers := inTempDir(t)
-	web := s.start("/state", "demo", "web", "--addr", "ADDR")
-	page := browsertest.Open(t, web.url)
-	for _, step := range [][2]string{{"#none", "$0.00"}, {"#producer-retry", "$25.00"}, {"#crash-before-commit", "$25.00"}, {"#race", "$52.00"}, {"#crash-after-commit", "$80.00"}} {
-		page.Enter(step[0], "")
-		page.Await(`!document.querySelector("[aria-disabled=true]") && document.querySelector("#right .outcome").textContent.startsWith("Nothing")`)
-		page.AwaitText("#left .wrong", step[1])
-		page.AwaitText("#right .wrong", "$0.00")
-	}
-	page.AwaitText("#left .outcome", "Charged twice")
-	page.AwaitText("#right .timeline", "skips it")
-	page.AwaitText("#right .balance", "$894.00")
-	page.Look("demo")
-
-	_, err := web.stop(os.Interrupt)
-	require.NoError(t, err)
-	assert.Empty(t, leftovers())
 }

@@ -33,6 +33,22 @@ var brokerNames = map[string]string{
 	"rabbitmq":     "RabbitMQ",
 }
 
+// brokerInWords takes a broker's name or URL.
+func brokerInWords(broker string) string {
+	scheme, _, isURL := strings.Cut(broker, "://")
+	switch {
+	case scheme == "sql":
+		return "PostgreSQL as the broker"
+	case !isURL:
+		return brokerNames[broker]
+	case strings.HasPrefix(scheme, "amqp"):
+		return "RabbitMQ"
+	case strings.HasPrefix(scheme, "kafka"):
+		return "Kafka"
+	}
+	return scheme
+}
+
 // servers are what a demo runs on. A server that it was given is nil.
 type servers struct {
 	settings         service.Settings // with the URLs

@@ -10,10 +10,7 @@ import (
 	"net"
 	"net/http"
 	"slices"
-	"sync"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"example.com/millrace/app/admin"
 	"example.com/millrace/app/service"
@@ -41,14 +38,14 @@ func (cmd webCmd) Run(ctx context.Context, parent *Command, settings service.Set
 	}
 	defer on.stop()
 
-	t := &theatre{ctx: ctx, on: on}
-	defer func() {
-		t.acting.Lock()
-		t.closeLanes()
-	}()
-	if err := t.reset(ctx, [2]mode{atLeastOnce, idempotent}); err != nil {
+	b := &board{ctx: ctx, on: on, brokerName: brokerInWords(parent.Broker)}
+	b.status.Store(&status{})
+	defer b.close()
+	if err := b.startOver(ctx, [2]mode{atLeastOnce, idempotent}); err != nil {
 		return err
 	}
+	go b.keepMending()
+
 	files, err := fs.Sub(page, "page")
 	if err != nil {
 		return err
@@ -56,8 +53,8 @@ func (cmd webCmd) Run(ctx context.Context, parent *Command, settings service.Set
 	mux := http.NewServeMux()
 	mux.Handle("GET /", http.FileServerFS(files))
 	mux.HandleFunc("GET /style.css", admin.Stylesheet)
-	mux.HandleFunc("GET /state", t.serveState)
-	mux.HandleFunc("POST /actions/{name}", t.serveAction)
+	mux.HandleFunc("GET /state", b.serveState)
+	mux.HandleFunc("POST /actions/{name}", b.serveAction)
 	server := &http.Server{Handler: admin.Protect("", mux), ReadHeaderTimeout: 10 * time.Second}
 	context.AfterFunc(ctx, func() { server.Close() })
 	fmt.Printf("Open http://%s (Ctrl-C stops it).\n", listener.Addr())
@@ -67,79 +64,26 @@ func (cmd webCmd) Run(ctx context.Context, parent *Command, settings service.Set
 	return nil
 }
 
-// theatre is the page's two lanes. Each action is played on both.
-type theatre struct {
-	ctx    context.Context // an action outlives its request
-	on     *servers
-	acting sync.Mutex
-
-	mu    sync.RWMutex // is held for writing while lanes are replaced
-	lanes []*lane
-}
-
-func (t *theatre) closeLanes() {
-	for _, l := range t.lanes {
-		l.close()
-	}
-	t.lanes = nil
-}
-
-func (t *theatre) reset(ctx context.Context, chosen [2]mode) error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.closeLanes()
-	for _, m := range chosen {
-		l, err := newLane(ctx, t.on, m)
-		if err != nil {
-			return err
-		}
-		t.lanes = append(t.lanes, l)
-	}
-	return nil
-}
-
-func (t *theatre) serveAction(w http.ResponseWriter, r *http.Request) {
-	name, chosen := r.PathValue("name"), [2]mode{mode(r.FormValue("left")), mode(r.FormValue("right"))}
-	if !slices.Contains(faults, fault(name)) && (name != "reset" || !slices.Contains(modes, chosen[0]) || !slices.Contains(modes, chosen[1])) {
+// serveAction answers once the action has ended. A mode that the request leaves out stays as it is.
+func (b *board) serveAction(w http.ResponseWriter, r *http.Request) {
+	name := r.PathValue("name")
+	chosen := [2]mode{mode(r.FormValue("left")), mode(r.FormValue("right"))}
+	unknown := func(m mode) bool { return m != "" && !slices.Contains(modes, m) }
+	if actionNames[name] == "" || slices.ContainsFunc(chosen[:], unknown) {
 		http.Error(w, "There is no such action or mode.", http.StatusBadRequest)
 		return
 	}
-	if !t.acting.TryLock() {
-		http.Error(w, "The last action is still running.", http.StatusConflict)
+	if !b.acting.TryLock() {
+		http.Error(w, "That press was not taken, because another action is still running.", http.StatusConflict)
 		return
 	}
-	defer t.acting.Unlock()
-	ctx, cancel := context.WithTimeout(t.ctx, time.Minute)
-	defer cancel()
-	var both errgroup.Group
-	if name == "reset" {
-		both.Go(func() error { return t.reset(ctx, chosen) })
-	} else {
-		for _, l := range t.lanes {
-			both.Go(func() error { return l.act(ctx, fault(name)) })
-		}
-	}
-	if err := both.Wait(); err != nil {
-		http.Error(w, "That failed; start over. "+err.Error(), http.StatusInternalServerError)
+	defer b.acting.Unlock()
+	if err := b.act(name, chosen); err != nil {
+		http.Error(w, inWords(err), http.StatusServiceUnavailable)
 	}
 }
 
-func (t *theatre) serveState(w http.ResponseWriter, r *http.Request) {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	state := struct {
-		Broker string      `json:"broker"`
-		Modes  []mode      `json:"modes"`
-		Lanes  []laneState `json:"lanes"`
-	}{Modes: modes, Lanes: make([]laneState, len(t.lanes))}
-	for i, l := range t.lanes {
-		var err error
-		if state.Lanes[i], err = l.state(r.Context()); err != nil {
-			http.Error(w, err.Error(), http.StatusServiceUnavailable)
-			return
-		}
-		state.Broker = l.broker.String()
-	}
+func (b *board) serveState(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Content-Type", "application/json")
-	_ = json.NewEncoder(w).Encode(state) // the page asks again
+	_ = json.NewEncoder(w).Encode(b.state(r.Context())) // The page asks again.
 }

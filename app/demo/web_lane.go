@@ -5,10 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
-	"example.com/millrace/postgres"
+	"github.com/lib/pq"
 )
 
 const timelineLength = 200
@@ -20,8 +21,9 @@ type lane struct {
 
 	mu       sync.Mutex
 	timeline []entry
-	target   int64 // the amount that the current action is about
-	outcome  string
+	target   int64  // the amount of the latest checkout
+	atRest   bool   // The latest action has ended, so there can be a verdict.
+	reason   string // why the latest checkout went wrong, if it did
 }
 
 type entry struct {
@@ -47,41 +49,58 @@ func newLane(ctx context.Context, on *servers, m mode) (*lane, error) {
 
 // act plays a fault on a new checkout. A retry is of the latest one, if there is one.
 func (l *lane) act(ctx context.Context, f fault) error {
-	before, err := l.audit(ctx, "")
-	if err != nil {
-		return err
-	}
 	again := f == producerRetry && l.last.Amount > 0
 	if !again {
 		l.last = checkout(0, max(l.last.Amount+1_00, 25_00))
 	}
-	text := "checks out for " + money(l.last.Amount)
-	if f == producerRetry {
-		text = "sends the " + money(l.last.Amount) + " checkout again"
-	}
 	l.mu.Lock()
-	l.target, l.outcome = l.last.Amount, ""
+	l.target = l.last.Amount
+	l.atRest = false
 	l.mu.Unlock()
-	l.add("Customer", "action", text)
+	before, err := l.fateOf(ctx, l.last.Amount)
+	if err != nil {
+		return err
+	}
+	if err := l.topUp(ctx); err != nil {
+		return err
+	}
 
+	if f == producerRetry {
+		l.add("Customer", "action", "sends the "+money(l.last.Amount)+" checkout again")
+	} else {
+		l.add("Customer", "action", "checks out for "+money(l.last.Amount))
+	}
 	if !again {
 		err = l.play(ctx, f, l.last)
 	} else if err = l.send(ctx, "checkouts", l.last); err == nil {
 		err = l.settle(ctx, 0, "")
 	}
-	after, auditErr := l.audit(ctx, "")
-	if err := errors.Join(err, auditErr); err != nil {
+	if err != nil {
 		return err
 	}
+
+	after, err := l.fateOf(ctx, l.last.Amount)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	switch {
-	case after.Doubled > before.Doubled:
-		l.outcome = "Charged twice. " + why(l.job.Mode, f, "doubled")
-	case after.Lost > before.Lost:
-		l.outcome = "The order is stuck. " + why(l.job.Mode, f, "lost")
-	default:
-		l.outcome = "Nothing was doubled or lost this time."
+	if after != before { // A retry that changed nothing leaves the earlier reason standing.
+		l.reason = why(l.job.Mode, f, after.kind())
+	}
+	l.atRest = err == nil
+	return err
+}
+
+// topUp sees that the wallet can pay for any action, so that no charge is declined.
+func (l *lane) topUp(ctx context.Context) error {
+	needed := 4 * l.last.Amount
+	added := max(pocketMoney, needed)
+	result, err := l.db.ExecContext(ctx, `
+		WITH low AS (UPDATE wallets SET balance = balance + $2 WHERE balance < $1 RETURNING id)
+		UPDATE demo_wallets SET opening = opening + $2 WHERE id IN (TABLE low)`, needed, added)
+	if err != nil {
+		return err
+	}
+	if n, _ := result.RowsAffected(); n > 0 {
+		l.add("Customer", "order", "adds "+money(added)+" to the wallet")
 	}
 	return nil
 }
@@ -96,7 +115,7 @@ func (l *lane) hear(worker, what string, s step) {
 	switch at := point(what); {
 	case what == "killed":
 		l.add(who, "crash", "is killed, and starts again")
-	case s.Amount != target || s.Consumer != charger && s.Consumer != "orders.place":
+	case s.Amount != target || s.Consumer != charger && s.Consumer != placer:
 	case at == finished && s.Skipped:
 		l.add(who, "skip", "has seen it before, and skips it")
 	case at == committed && !s.Skipped && s.Consumer != charger:
@@ -116,26 +135,46 @@ func (l *lane) hear(worker, what string, s step) {
 func (l *lane) add(who, kind, text string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.timeline = append(l.timeline[max(0, len(l.timeline)-timelineLength):], entry{time.Now().Format("15:04:05.000"), who, kind, text})
+	kept := l.timeline[max(0, len(l.timeline)-timelineLength):]
+	l.timeline = append(kept, entry{time.Now().Format("15:04:05.000"), who, kind, text})
 }
 
 type laneState struct {
 	books
-	Mode     mode     `json:"mode"`
-	Summary  string   `json:"summary"`
-	Outcome  string   `json:"outcome"`
-	Markers  []string `json:"markers"`
-	Timeline []entry  `json:"timeline"`
+	Known       bool     `json:"known"` // The database has answered, so the figures are right.
+	Mode        mode     `json:"mode"`
+	Summary     string   `json:"summary"`
+	Outcome     string   `json:"outcome"`
+	Unsettled   int64    `json:"unsettled"` // orders
+	Markers     []string `json:"markers"`   // the latest few
+	MarkerCount int64    `json:"markerCount"`
+	Timeline    []entry  `json:"timeline"`
 }
 
 func (l *lane) state(ctx context.Context) (s laneState, err error) {
 	l.mu.Lock()
-	s = laneState{Mode: l.job.Mode, Summary: modeSummaries[l.job.Mode], Outcome: l.outcome, Timeline: slices.Clone(l.timeline)}
+	s = laneState{Mode: l.job.Mode, Summary: modeSummaries[l.job.Mode], Timeline: slices.Clone(l.timeline)}
+	target, atRest, reason := l.target, l.atRest, l.reason
 	l.mu.Unlock()
+
 	if s.books, err = l.audit(ctx, ""); err != nil {
 		return s, err
 	}
-	s.Markers, err = postgres.Select(ctx, l.db, func(m *string) []any { return []any{m} },
-		`SELECT left(message_id, 8) FROM processed_messages WHERE consumer = $1 ORDER BY processed_at DESC LIMIT 12`, charger)
-	return s, err
+	if err := l.db.QueryRowContext(ctx, `
+		SELECT (SELECT count(*) FROM orders WHERE status = 'pending'),
+		       (SELECT count(*) FROM processed_messages WHERE consumer = $1),
+		       ARRAY(SELECT left(message_id, 8) FROM processed_messages WHERE consumer = $1
+		             ORDER BY processed_at DESC LIMIT 3)`, charger).
+		Scan(&s.Unsettled, &s.MarkerCount, (*pq.StringArray)(&s.Markers)); err != nil {
+		return s, err
+	}
+	if atRest {
+		latest, err := l.fateOf(ctx, target)
+		if err != nil {
+			return s, err
+		}
+		s.Outcome = strings.TrimSpace(latest.verdict() + " " + reason)
+	}
+	s.Known = true
+	return s, nil
 }

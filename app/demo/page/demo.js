@@ -1,80 +1,82 @@
-const status = document.querySelector("#status");
+// The server holds the state. This only draws it, and passes presses on.
+
 const buttons = [...document.querySelectorAll("#actions button")];
 const lanes = ["left", "right"].map((id) => {
   const lane = document.querySelector("template").content.firstElementChild.cloneNode(true);
   lane.id = id;
-  lane.querySelector("select").addEventListener("change", () => act("reset"));
+  lane.querySelector("select").addEventListener("change", (event) => press("reset", { [id]: event.target.value }));
   document.querySelector("#lanes").append(lane);
   return lane;
 });
 const money = (cents) => (cents / 100).toLocaleString("en-US", { style: "currency", currency: "USD" });
-const chosen = () => new URLSearchParams(lanes.map((lane) => [lane.id, lane.querySelector("select").value]));
-let busy = false;
-let resetNext = false;
-let shown = "";
 
-function draw(lane, state, modes) {
-  const set = (name, text, bad) => {
-    const element = lane.querySelector("." + name);
-    if (element.textContent !== text) element.textContent = text;
-    element.classList.toggle("bad", bad === true);
-    element.classList.toggle("good", bad === false);
-  };
+// This is why the latest press in this tab was not taken. It is shown until the running action ends.
+let refusal = "";
+
+function set(element, text, bad) {
+  if (element.textContent !== text) element.textContent = text;
+  element.classList.toggle("bad", bad === true);
+  element.classList.toggle("good", bad === false);
+}
+
+function drawLane(lane, state, modes) {
+  const part = (name) => lane.querySelector("." + name);
+  const figure = (name, text, bad) => (state.known ? set(part(name), text, bad) : set(part(name), "?"));
   const select = lane.querySelector("select");
-  if (select.length === 0) select.append(...modes.map((mode) => new Option(mode, mode, false, mode === state.mode)));
-  set("summary", state.summary);
-  set("balance", money(state.balance));
-  set("wrong", money(state.wronglyTaken), state.wronglyTaken > 0);
-  set("counts", `${state.checkouts} / ${state.charges}`);
-  set("lost", String(state.lost), state.lost > 0 && state.outcome ? true : undefined);
-  set("outcome", state.outcome, !state.outcome.startsWith("Nothing"));
-  set("markers", state.markers.join(" ") || "none");
+  if (select.length === 0) select.append(...modes.map((mode) => new Option(mode)));
+  if (select.value !== state.mode) select.value = state.mode;
+  set(part("summary"), state.summary);
+  figure("balance", money(state.balance));
+  figure("wrong", money(state.wronglyTaken), state.wronglyTaken > 0);
+  figure("counts", `${state.checkouts} / ${state.charges}`);
+  figure("lost", String(state.unsettled), state.unsettled > 0 && state.outcome ? true : undefined);
+  set(part("outcome"), state.outcome, !state.outcome.startsWith("Nothing"));
+  const more = state.markerCount - state.markers?.length;
+  figure("markers", (state.markers?.join(" ") || "none") + (more > 0 ? ` and ${more} more` : ""));
+  drawTimeline(part("timeline"), state.timeline);
+}
 
-  const timeline = lane.querySelector(".timeline");
-  timeline.replaceChildren(...state.timeline.map((entry) => {
+function drawTimeline(list, entries) {
+  const latest = JSON.stringify([entries.length, entries.at(-1)]);
+  if (list.dataset.latest === latest) return;
+  list.dataset.latest = latest;
+  list.replaceChildren(...entries.map((entry) => {
     const item = Object.assign(document.createElement("li"), { className: entry.kind });
     item.append(Object.assign(document.createElement("small"), { textContent: entry.at }), `${entry.who} ${entry.text}`);
     return item;
   }));
-  timeline.scrollTop = timeline.scrollHeight;
+  list.scrollTop = list.scrollHeight;
 }
 
-async function ask(path, options) {
-  const response = await fetch(path, options);
-  const text = await response.text();
-  if (!response.ok) throw new Error(text);
-  return text;
+function drawStatus({ text, busy, failed }) {
+  if (!busy && !failed) refusal = "";
+  set(document.querySelector("#status"), `${text} ${refusal}`.trim(), failed || undefined);
+  // The buttons are never disabled outright, which would lose the keyboard's place.
+  for (const button of buttons) button.setAttribute("aria-disabled", Boolean(busy));
 }
 
 async function refresh() {
-  const text = await ask("state");
-  if (text === shown) return;
-  shown = text;
-  const state = JSON.parse(text);
-  document.querySelector("#broker").textContent = "on " + state.broker;
-  state.lanes.forEach((lane, i) => draw(lanes[i], lane, state.modes));
-}
-
-// The buttons are never disabled outright, which would lose the keyboard's place.
-async function act(name) {
-  resetNext = busy && (resetNext || name === "reset");
-  if (busy) return;
-  const setBusy = (value) => buttons.forEach((button) => button.setAttribute("aria-disabled", (busy = value)));
-  setBusy(true);
-  status.textContent = "Running…";
   try {
-    await ask("actions/" + name, { method: "POST", body: chosen() });
-    await refresh();
-    status.textContent = "";
-  } catch (error) {
-    status.textContent = error.message;
+    const state = await (await fetch("state", { signal: AbortSignal.timeout(10_000) })).json();
+    set(document.querySelector("#broker"), "Running on " + state.brokerName);
+    state.lanes.forEach((lane, i) => drawLane(lanes[i], lane, state.modes));
+    drawStatus(state.status);
+  } catch {
+    drawStatus({ text: "The demo does not answer. This page goes on once it runs again.", failed: true });
   }
-  setBusy(false);
-  if (resetNext) act("reset");
 }
 
-for (const button of buttons) button.addEventListener("click", () => act(button.id));
+// Any other failure is in the next state.
+async function press(name, modes = {}) {
+  const response = await fetch("actions/" + name, { method: "POST", body: new URLSearchParams(modes) }).catch(() => {});
+  if (response?.status === 409) refusal = await response.text();
+}
+
+addEventListener("resize", () => {
+  for (const list of document.querySelectorAll(".timeline")) list.scrollTop = list.scrollHeight;
+});
+for (const button of buttons) button.addEventListener("click", () => press(button.id));
 for (;;) {
-  await refresh().catch((error) => (status.textContent = "The demo does not answer: " + error.message));
+  await refresh();
   await new Promise((resolve) => setTimeout(resolve, 200));
 }

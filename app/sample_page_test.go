@@ -1,0 +1,207 @@
+package app_test
+
+import (
+	"cmp"
+	"database/sql"
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+
+	"example.com/millrace/app/embedded"
+	"example.com/millrace/app/embedded/testenv"
+	"example.com/millrace/internal/browsertest"
+	"github.com/lib/pq"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// demoState is the page's /state.
+type demoState struct {
+	Status struct{ Busy, Failed bool }
+	Lanes  []demoLane
+}
+
+type demoLane struct {
+	Mode, Outcome string
+	demoFigures
+}
+
+type demoFigures struct{ Checkouts, Charges, WronglyTaken, Balance, Unsettled, MarkerCount int }
+
+// press returns the state after an action.
+func press(t *testing.T, web server, action string) (state demoState) {
+	t.Helper()
+	response, err := http.Post(web.url+"/actions/"+action, "", nil)
+	require.NoError(t, err)
+	require.NoError(t, response.Body.Close())
+	require.Equal(t, http.StatusOK, response.StatusCode, action)
+	response, err = http.Get(web.url + "/state")
+	require.NoError(t, err)
+	defer response.Body.Close()
+	require.NoError(t, json.NewDecoder(response.Body).Decode(&state))
+	return state
+}
+
+func TestTheDemoPageDoublesAChargeInOneLane(t *testing.T) {
+	testenv.Slow(t)
+	t.Parallel()
+	s, leftovers := inTempDir(t)
+	web := s.start("/state", "demo", "web", "--addr", "ADDR")
+	page := browsertest.Open(t, web.url)
+	page.AwaitText("#broker", "a Kafka-protocol broker")
+	for _, step := range [][3]string{
+		{"#none", "1 / 1", "$0.00"},
+		{"#producer-retry", "1 / 2", "$25.00"},
+		{"#crash-before-commit", "2 / 3", "$25.00"},
+		{"#race", "3 / 5", "$52.00"},
+		{"#crash-after-commit", "4 / 7", "$80.00"},
+	} {
+		page.Enter(step[0], "")
+		page.AwaitText("#left .counts", step[1])
+		page.Await(`!document.querySelector("[aria-disabled=true]")`)
+		page.AwaitText("#right .outcome", "Nothing")
+		page.AwaitText("#left .wrong", step[2])
+		page.AwaitText("#right .wrong", "$0.00")
+	}
+	page.AwaitText("#left .outcome", "Charged twice")
+	page.AwaitText("#right .timeline", "skips it")
+	page.AwaitText("#right .balance", "$894.00")
+	page.AwaitText("#right .markers", "and 1 more")
+	page.Look("demo", "#left .outcome", "#right .outcome")
+	page.Await(`document.documentElement.scrollHeight <= innerHeight`)
+	page.Await(`[...document.querySelectorAll(".timeline")].every((list) => {
+		const box = list.getBoundingClientRect()
+		return [...list.querySelectorAll(".action")].at(-1).getBoundingClientRect().top >= box.top &&
+			list.lastChild.getBoundingClientRect().bottom <= box.bottom
+	})`)
+
+	_, err := web.stop(os.Interrupt)
+	require.NoError(t, err)
+	assert.Empty(t, leftovers())
+}
+
+func TestEveryTabOfTheDemoPageStaysTrueThroughAnOutageAndARestart(t *testing.T) {
+	testenv.Slow(t)
+	t.Parallel()
+	database := testenv.Own(t, embedded.Postgres)
+	s := shell{t, []string{"DATABASE_URL=" + database.URL}}
+	web := s.start("/state", "demo", "web", "--broker", "sql", "--addr", "ADDR")
+	page := browsertest.Open(t, web.url)
+	awaitMode := func(mode string) { page.Await(`document.querySelector("#left select").value === "` + mode + `"`) }
+
+	press(t, web, "reset?left=at-most-once") // as another tab would
+	awaitMode("at-most-once")
+	press(t, web, "crash-before-commit")
+	page.AwaitText("#left .outcome", "Never charged, and the order is stuck.")
+	press(t, web, "producer-retry")
+	page.AwaitText("#left .outcome", "Charged once, and there are 2 orders, with 1 stuck.")
+
+	// Another tab's action is held up by a lock, while this one changes a mode.
+	db := testenv.Open(t, database.URL)
+	lock, err := db.BeginTx(t.Context(), nil)
+	require.NoError(t, err)
+	_, err = lock.Exec(testenv.Value[string](t, db, `
+		SELECT string_agg(format('LOCK %I.orders IN SHARE MODE', nspname), ';') FROM pg_namespace WHERE nspname LIKE 'demo%'`))
+	require.NoError(t, err)
+	var pressing sync.WaitGroup
+	pressing.Go(func() { press(t, web, "none") })
+	page.AwaitText("#status", "Placing an order")
+	page.Await(`(s = document.querySelector("#left select"), s.value = "idempotent", s.dispatchEvent(new Event("change")))`)
+	page.AwaitText("#status", "not taken")
+	awaitMode("at-most-once")
+	require.NoError(t, lock.Rollback())
+	pressing.Wait()
+	page.Await(`document.querySelector("#status").textContent === ""`)
+
+	database.Crash()
+	page.AwaitText("#status", "The database does not answer")
+	page.AwaitText("#left .wrong", "?")
+	page.Enter("#reset", "")
+	page.AwaitText("#status", "will start over by themselves")
+	page.Visit(web.url)
+	awaitMode("at-most-once")
+	page.Look("demo-outage")
+	require.NoError(t, database.Restart(t.Context()))
+	page.AwaitText("#status", "All is well again")
+	page.AwaitText("#left .counts", "0 / 0")
+
+	_, err = web.stop(os.Interrupt)
+	require.NoError(t, err)
+	page.AwaitText("#status", "The demo does not answer")
+	again := s.command("demo", "web", "--broker", "sql", "--addr", strings.TrimPrefix(web.url, "http://"))
+	require.NoError(t, again.Start())
+	awaitMode("at-least-once")
+	page.Await(`document.querySelector("#status").textContent === ""`)
+	require.NoError(t, cmp.Or(again.Process.Signal(os.Interrupt), again.Wait()))
+}
+
+// The first pair of modes gets enough presses to empty a wallet.
+func TestTheDemoPageAgreesWithTheDatabaseAfterAnyPresses(t *testing.T) {
+	testenv.Slow(t)
+	t.Parallel()
+	database := testenv.Own(t, embedded.Postgres)
+	db := testenv.Open(t, database.URL)
+	web := shell{t, []string{"DATABASE_URL=" + database.URL}}.start("/state", "demo", "web", "--addr", "ADDR")
+	actions := []string{"none", "producer-retry", "producer-retry", "crash-before-commit", "crash-after-commit", "race"}
+	random := rand.New(rand.NewPCG(7, 7))
+	for _, round := range []struct {
+		left, right string
+		presses     int
+	}{
+		{"at-least-once", "idempotent", testenv.Long(28, 50)},
+		{"at-most-once", "no-outbox", testenv.Long(6, 50)},
+		{"in-memory", "check-then-act", testenv.Long(6, 50)},
+		{"idempotent", "at-most-once", testenv.Long(0, 50)},
+	} {
+		press(t, web, "reset?left="+round.left+"&right="+round.right)
+		checkouts := 0
+		for range round.presses {
+			action := actions[random.IntN(len(actions))]
+			if action != "producer-retry" || checkouts == 0 {
+				checkouts++
+			}
+			state := press(t, web, action)
+			schemas := testenv.Value[pq.StringArray](t, db, `
+				SELECT ARRAY(SELECT nspname FROM pg_namespace WHERE nspname LIKE 'demo%' ORDER BY oid)::text[]`)
+			require.Len(t, schemas, 2)
+			for i, lane := range state.Lanes {
+				require.Equal(t, []string{round.left, round.right}[i], lane.Mode)
+				auditLane(t, db, schemas[i], checkouts, lane)
+			}
+		}
+	}
+}
+
+// auditLane reads only the sample's own tables. The nth checkout is for 24 + n dollars.
+func auditLane(t *testing.T, db *sql.DB, schema string, checkouts int, lane demoLane) {
+	count := func(query string, args ...any) int {
+		return testenv.Value[int](t, db, strings.ReplaceAll(query, "@", schema+"."), args...)
+	}
+	require.Zero(t, count(`SELECT count(*) FROM @payments WHERE status <> 'charged'`))
+	require.Equal(t, demoFigures{
+		Checkouts:    checkouts,
+		Charges:      count(`SELECT count(*) FROM @payments`),
+		WronglyTaken: count(`SELECT coalesce(sum(amount) - sum(DISTINCT amount), 0) FROM @payments`),
+		Balance:      count(`SELECT balance FROM @wallets`),
+		Unsettled:    count(`SELECT count(*) FROM @orders WHERE status <> 'paid'`),
+		MarkerCount:  count(`SELECT count(*) FROM @processed_messages WHERE consumer = 'payments.charge'`),
+	}, lane.demoFigures, lane.Mode)
+
+	latest := (24 + checkouts) * 100
+	charges := count(`SELECT count(*) FROM @payments WHERE amount = $1`, latest)
+	orders := count(`SELECT count(*) FROM @orders WHERE amount = $1`, latest)
+	stuck := count(`SELECT count(*) FROM @orders WHERE amount = $1 AND status <> 'paid'`, latest)
+	verdict, _, _ := strings.Cut(lane.Outcome, ".")
+	right := charges == 1 && orders == 1 && stuck == 0
+	require.Equal(t, right, strings.HasPrefix(verdict, "Nothing was doubled or lost"), verdict)
+	require.Equal(t, stuck > 0, strings.Contains(verdict, "stuck"), verdict)
+	words := map[int]string{0: "never charged", 1: "charged once", 2: "charged twice"}
+	require.Contains(t, strings.ToLower(verdict), cmp.Or(words[charges], fmt.Sprintf("charged %d times", charges)))
+	require.NotContains(t, lane.Outcome, "not expected")
+	require.True(t, right || lane.Mode != "idempotent")
+}
