@@ -14,6 +14,15 @@ import (
 
 // operate runs do for a command that needs the database.
 func (c *cli) operate(do func(*admin.Operator) error) error {
+	return c.withOperator(func(o *admin.Operator) error {
+		if err := o.Ping(context.Background()); err != nil {
+			return err
+		}
+		return do(o)
+	})
+}
+
+func (c *cli) withOperator(do func(*admin.Operator) error) error {
 	if c.Settings.DatabaseURL == "" {
 		return service.ErrNoDatabase
 	}
@@ -25,7 +34,7 @@ type statusCmd struct {
 }
 
 func (cmd statusCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error {
+	return c.withOperator(func(o *admin.Operator) error {
 		status, err := o.Status(ctx)
 		if err != nil {
 			printBacklogs(status)

@@ -113,6 +113,26 @@ func TestAnOperatorPausesAConsumerAndRunsAKeyNow(t *testing.T) {
 	l.awaitOnceInOrder()
 }
 
+func TestAnOperatorCancelsWaitsAndTimersFromTheCommandLine(t *testing.T) {
+	t.Parallel()
+	l := newLedger(t, "sql://")
+	l.obstruct("slow", "wait long")
+	l.send(l.next("slow", ""), l.next("slow", ""))
+	l.serve()
+	testenv.AwaitValue(t, l.db, 2, `SELECT count(*) FROM waiting_messages`)
+	assert.Contains(t, l.run("", "waiting", "cancel", "enter", "slow"), "2 parked")
+	l.obstruct("slow", "")
+	assert.Regexp(t, `^1 +applied.*\n2 +applied`, l.run("", "dead-letters", "replay", "--cause", "cancelled"))
+	l.awaitOnceInOrder()
+
+	testenv.Exec(t, l.db, `INSERT INTO timers SELECT n, now() + interval '1 day', 'out', '', '' FROM generate_series(1, 2) n`)
+	assert.Regexp(t, `\n2 .* out`, l.run("", "timers", "list"))
+	l.run("", "timers", "cancel", "1")
+	assert.Contains(t, l.fail("", "timers", "run", "1"), "no such timer")
+	l.run("", "timers", "run", "2")
+	testenv.AwaitValue(t, l.db, 1, `SELECT count(*) FROM broker_messages WHERE topic LIKE '%out'`)
+}
+
 // startsUntilParked starts the program again each time that it dies.
 func (l *ledger) startsUntilParked() (starts int) {
 	parked := func() bool { return testenv.Value[bool](l.t, l.db, `SELECT EXISTS (SELECT FROM dead_letters)`) }

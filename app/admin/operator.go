@@ -83,10 +83,18 @@ func (o *Operator) explain(err error) error {
 	switch {
 	case errors.Is(err, context.DeadlineExceeded), pq.As(err, pqerror.QueryCanceled) != nil:
 		return fmt.Errorf("%s did not answer in time; check that PostgreSQL is running, and not overloaded", name)
-	case postgres.IsTransient(err):
+	case postgres.IsRefused(err), errors.Is(err, postgres.ErrReadOnly):
 		return fmt.Errorf("%s cannot be used: %w", name, postgres.Explain(err))
+	case postgres.IsTransient(err):
+		return fmt.Errorf("%s is away or busy; check the address, and that PostgreSQL is running (%w)", name, err)
 	}
 	return err
+}
+
+// Ping returns within a few seconds, and names the database if it does not answer.
+func (o *Operator) Ping(ctx context.Context) error {
+	_, err := promptly(ctx, func(ctx context.Context) (struct{}, error) { return struct{}{}, o.db().PingContext(ctx) })
+	return o.explain(err)
 }
 
 // DecodedEvent is a parked message as its topic's format reads it.
