@@ -8,14 +8,23 @@ fail() {
   exit 1
 }
 
-bare=
-if [ "${1:-}" = --bare ]; then
-  bare=yes
+formats="confluent debezium masstransit watermill"
+bare= with=
+while [ "${1:-}" = --bare ] || [ "${1:-}" = --with ]; do
+  if [ "$1" = --bare ]; then
+    bare=yes
+  else
+    shift
+    [[ ${1:-} =~ ^(tests|${formats// /|})$ ]] || fail "--with takes one of these parts: $formats tests"
+    with="$with $1"
+  fi
   shift
-fi
+done
 if [ $# != 2 ] || [[ $2 = -* ]]; then
-  fail "usage: scripts/new.sh [--bare] MODULE DIR, like scripts/new.sh --bare example.com/acme/billing ../billing"
+  fail "usage: scripts/new.sh [--bare [--with PART]...] MODULE DIR, like scripts/new.sh --bare example.com/acme/billing ../billing"
 fi
+# has PART succeeds if the service gets that part. The template's tests need every format.
+has() { [ -z "$bare" ] || [[ "$with " = *" $1 "* || "$with " = *" tests "* ]]; }
 module=$1 target=$2 template=$(cd "$(dirname "$0")/.." && pwd)
 name=$(echo "$module" | sed -E 's|/v[0-9]+$||; s|.*/||' | tr '[:upper:].' '[:lower:]-')
 
@@ -42,25 +51,36 @@ mkdir "$work/service"
 (
   cd "$work/service"
   cp scripts/_new/README.md README.md
-  # A line whose last comment is "template" or "sample" belongs to that alone.
+  # A line whose last comment is "template", "sample" or "with:PART" belongs to that alone.
   drop=template
   if [ -n "$bare" ]; then
     drop='template|sample'
     rm -r app/demo app/sample*_test.go handlers/{orders,payments,shipping} docs/{duplicates,performance,sample,tutorial}.md docs/*.png
-    cp -R scripts/_new/bare/. .
   fi
+  for format in $formats; do
+    has "$format" || { rm -r "pubsub/format/$format" && drop="$drop|with:$format"; }
+  done
+  has confluent || has watermill || rm -r pubsub/format/internal/protodata
+  if ! has tests; then
+    drop="$drop|with:tests"
+    # The examples that the docs link to stay.
+    find . -name '*_test.go' ! -path './scripts/*' ! -path './handlers/example*' ! -path './idempotency/example*' -delete
+    rm -r internal/browsertest pubsub/format/internal/formattest
+    sed -E -e 's/ \(`Test[A-Za-z]+`\)//' -e 's/^(\|[^|]*\|)[^|]*\|/\1/' "$template/docs/guarantees.md" >docs/guarantees.md
+  fi
+  [ -z "$bare" ] || cp -R scripts/_new/bare/. .
   rm -r examples interop scripts/_new scripts/{new,update}.sh scripts/{new,update,released}_test.sh
 
   find . -type f ! -name '*.png' ! -name go.sum | while read -r file; do
-    sed -E -e "\\,(#|//|<!--) ($drop)( -->)?\$,d" -e 's, (#|//|<!--) sample( -->)?$,,' \
+    sed -E -e "\\,(#|//|<!--) ($drop)( -->)?\$,d" -e 's, +(#|//|<!--) (sample|with:[a-z]+)( -->)?$,,' \
       -e 's,example\.com/millrace,@MODULE@,g' -e 's,millrace_,@SNAKE@_,g' -e 's,[Mm]illrace,@NAME@,g' \
       -e "s,@MODULE@,$module,g" -e "s,@SNAKE@,${name//-/_},g" -e "s,@NAME@,$name,g" "$file" >"$work/edited"
     cat "$work/edited" >"$file"
   done
   go fmt ./... >/dev/null
   go mod tidy
-  printf '# This says where the service came from, for scripts/update.sh in the template.\ncommit=%s\nbare=%s\n' \
-    "$(git -C "$template" rev-parse HEAD 2>/dev/null || echo unknown)" "${bare:-no}" >.template
+  printf '# This says where the service came from, for scripts/update.sh in the template.\ncommit=%s\nbare=%s\nwith=%s\n' \
+    "$(git -C "$template" rev-parse HEAD 2>/dev/null || echo unknown)" "${bare:-no}" "${with# }" >.template
 
   git init -q
   git symbolic-ref HEAD refs/heads/main

@@ -3,7 +3,7 @@
 #
 # Tests use the servers in TEST_DATABASE_URL, TEST_KAFKA_URL and TEST_AMQP_URL,
 # or else start their own. Those that crash a server always start their own.
-# Apache Kafka comes from KAFKA_HOME, or else from scripts/kafka.sh.
+# Apache Kafka comes from KAFKA_HOME, or else from scripts/kafka.sh. # with:tests
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -16,11 +16,11 @@ need() { # a Debian package, then the places where its program may be
   missing+=("$1")
 }
 need postgresql postgres /usr/lib/postgresql/*/bin/postgres {/opt/homebrew,/usr/local}/opt/postgresql*/bin/postgres
-need pgbouncer pgbouncer /usr/sbin/pgbouncer
-need default-jre-headless java
-[ -n "${KAFKA_HOME:-}" ] || need maven mvn
-need rabbitmq-server rabbitmq-server /usr/lib/rabbitmq/bin/rabbitmq-server {/opt/homebrew,/usr/local}/sbin/rabbitmq-server
-need chromium "${TEST_BROWSER:-chromium}"
+need pgbouncer pgbouncer /usr/sbin/pgbouncer # with:tests
+need default-jre-headless java # with:tests
+[ -n "${KAFKA_HOME:-}" ] || need maven mvn # with:tests
+need rabbitmq-server rabbitmq-server /usr/lib/rabbitmq/bin/rabbitmq-server {/opt/homebrew,/usr/local}/sbin/rabbitmq-server # with:tests
+need chromium "${TEST_BROWSER:-chromium}" # with:tests
 need gcc cc # for the race detector
 
 if [ ${#missing[@]} -gt 0 ]; then
@@ -31,18 +31,14 @@ if [ ${#missing[@]} -gt 0 ]; then
     "${apt[@]}" update
     "${apt[@]}" install -y "${missing[@]}" >/dev/null
   else
-    trap 'echo "Tests that need these were skipped: ${missing[*]}. Install them with apt or brew; for Chrome, set TEST_BROWSER.$kafka"' EXIT
+    trap 'echo "Tests that need these were skipped: ${missing[*]}. Install them with apt or brew.${kafka:-}"' EXIT
   fi
 fi
 
-if [ -z "${KAFKA_HOME:-}" ] && command -v mvn >/dev/null; then
-  KAFKA_HOME=$(scripts/kafka.sh)
-  export KAFKA_HOME
-fi
-kafka=
-if [ -z "${KAFKA_HOME:-}" ] || ! command -v java >/dev/null; then
-  kafka=" Nothing ran on Apache Kafka: not the backend contract, the kill tests, TLS, SASL or ACLs."
-fi
+[ -n "${KAFKA_HOME:-}" ] || ! command -v mvn >/dev/null || KAFKA_HOME=$(scripts/kafka.sh) # with:tests
+export KAFKA_HOME # with:tests
+[ -n "${KAFKA_HOME:-}" ] && command -v java >/dev/null || # with:tests
+  kafka=" Nothing ran on Apache Kafka: not the backend contract, the kill tests, TLS, SASL or ACLs." # with:tests
 
 # One package at a time: each starts servers, and runs its own tests in parallel.
 go test -race -p 1 -parallel 4 -timeout 40m "$@" ./...

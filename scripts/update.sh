@@ -13,8 +13,13 @@ fail() {
   exit 1
 }
 
+added=
+while [ "${1:-}" = --with ] && [ $# -gt 1 ]; do
+  added="$added $2"
+  shift 2
+done
 if [ $# != 1 ] || [[ $1 = -* ]]; then
-  fail "usage: scripts/update.sh DIR, like scripts/update.sh ../billing"
+  fail "usage: scripts/update.sh [--with PART]... DIR, like scripts/update.sh ../billing"
 fi
 [ -f "$1/go.mod" ] || fail "$1 is not a service: it has no go.mod"
 service=$(cd "$1" && pwd)
@@ -29,9 +34,12 @@ recorded() { sed -n "s/^$1=//p" "$service/.template" | tr -d '\r'; }
 if [ -f "$service/.template" ]; then
   from=$(recorded commit)
   bare=$(recorded bare)
+  with=$(recorded with)
 else
   from=$first_release
   bare=yes
+  with=
+  added=tests # It had them, and they bring every other part.
   [ -z "$(git -C "$service" log -1 --format=%h -- app/demo)" ] || bare=no
 fi
 git -C "$template" cat-file -e "$from^{commit}" 2>/dev/null ||
@@ -42,17 +50,20 @@ module=$(cd "$service" && GOWORK=off go list -m)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# render COMMIT NAME makes the service as that commit's own new.sh would.
+# render COMMIT NAME PARTS makes the service as that commit's own new.sh would.
 render() {
-  local options=()
+  local options=() part
   [ "$bare" = no ] || options=(--bare)
+  for part in $3; do
+    options+=(--with "$part")
+  done
   git clone -q --no-checkout "$template" "$work/template-$2"
   git -C "$work/template-$2" checkout -q --detach "$1"
   "$work/template-$2/scripts/new.sh" ${options[@]+"${options[@]}"} "$module" "$work/$2" >/dev/null
   rm -rf "$work/$2/.git"
 }
-render "$from" base
-render "$to" theirs
+render "$from" base "$with"
+render "$to" theirs "$with $added"
 mkdir "$work/ours"
 (cd "$service" && git ls-files -z | tar -cf - --null -T -) | tar -xf - -C "$work/ours"
 

@@ -48,6 +48,12 @@ git -C bare commit -qm Update
 "$template/scripts/update.sh" bare
 test -z "$(git -C bare status --porcelain)"
 
+# A new bare service takes a format that it was made without.
+"$template/scripts/new.sh" --bare example.com/acme/bare later
+"$template/scripts/update.sh" --with debezium later
+grep -q Debezium later/docs/events.md
+(cd later && go vet ./pubsub/format && grep -q debezium.Format pubsub/format/format.go)
+
 edit 's/NewRelay(s.background/NewRelay(s.Runtime.DB/' clash/app/service/run.go
 git -C clash commit -qam "Change a line that the template changes too"
 refused clash "app/service/run.go"

@@ -7,14 +7,14 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"sync"
+	"sync" // with:confluent
 
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format/cloudevents"
-	"example.com/millrace/pubsub/format/confluent"
-	"example.com/millrace/pubsub/format/debezium"
-	"example.com/millrace/pubsub/format/masstransit"
-	"example.com/millrace/pubsub/format/watermill"
+	"example.com/millrace/pubsub/format/confluent"   // with:confluent
+	"example.com/millrace/pubsub/format/debezium"    // with:debezium
+	"example.com/millrace/pubsub/format/masstransit" // with:masstransit
+	"example.com/millrace/pubsub/format/watermill"   // with:watermill
 )
 
 // Settings are what formats take from the service's settings.
@@ -27,22 +27,23 @@ type Settings struct {
 type maker func() (event.Format, error)
 
 // builtin returns the formats that a module or TOPIC_FORMATS can name.
-func builtin(s Settings) map[string]maker {
+func (s Settings) builtin() map[string]maker {
+	withRegistry := func() (event.Format, error) { return confluent.New(s.SchemaRegistryURL, s.TopicPrefix) } // with:confluent
 	return map[string]maker{
 		"flat":               always(event.Flat),
 		"cloudevents":        always(cloudevents.Structured),
 		"cloudevents-binary": always(cloudevents.Binary),
-		"confluent":          sync.OnceValues(func() (event.Format, error) { return confluent.New(s.SchemaRegistryURL, s.TopicPrefix) }),
-		"debezium":           always(debezium.Format),
-		"masstransit":        always(masstransit.Format),
-		"watermill":          always(watermill.JSON),
-		"watermill-protobuf": always(watermill.Protobuf),
+		"confluent":          sync.OnceValues(withRegistry), // with:confluent
+		"debezium":           always(debezium.Format),       // with:debezium
+		"masstransit":        always(masstransit.Format),    // with:masstransit
+		"watermill":          always(watermill.JSON),        // with:watermill
+		"watermill-protobuf": always(watermill.Protobuf),    // with:watermill
 	}
 }
 
 // ForTopics makes each topic's format from its name, which may also be that of one of the owner's own.
 func ForTopics(names map[string]string, own []event.Format, s Settings) (map[string]event.Format, error) {
-	makers := builtin(s)
+	makers := s.builtin()
 	for _, f := range own {
 		if f.Name == "" || f.Read == nil || makers[f.Name] != nil {
 			return nil, fmt.Errorf("the format %q needs a Read function, and a Name that no other format has", f.Name)
@@ -53,7 +54,8 @@ func ForTopics(names map[string]string, own []event.Format, s Settings) (map[str
 	for topic, name := range names {
 		if makers[name] == nil {
 			known := strings.Join(slices.Sorted(maps.Keys(makers)), ", ")
-			return nil, fmt.Errorf("the topic %s: there is no format %q; choose from %s", topic, name, known)
+			return nil, fmt.Errorf("the topic %s: there is no format %q; choose from %s, or add it as docs/upgrading.md says",
+				topic, name, known)
 		}
 		f, err := makers[name]()
 		if err != nil {

@@ -9,7 +9,7 @@ import (
 type moduleSettings struct{}
 
 // modules lists what the service runs. Add yours here.
-func (moduleSettings) modules() ([]handlers.Module, error) { //nolint:unparam // the error is for a wrong setting, once there is one
+func (moduleSettings) modules() ([]handlers.Module, error) { //nolint:unparam // It may check settings.
 	return []handlers.Module{
 		notes.Module(),
 	}, nil
