@@ -1,7 +1,6 @@
 package app_test
 
 import (
-	"bytes"
 	"io/fs"
 	"os"
 	"regexp"
@@ -38,19 +37,43 @@ func TestTheConfigurationPageListsEverySettingWithItsDefault(t *testing.T) {
 	}
 }
 
-func TestEveryTestThatTheGuaranteesNameExists(t *testing.T) {
-	t.Parallel()
-	var source []byte
+// allTests returns the source of every test.
+func allTests(t *testing.T) string {
+	var source strings.Builder
 	require.NoError(t, fs.WalkDir(os.DirFS(".."), ".", func(path string, _ fs.DirEntry, err error) error {
 		if strings.HasSuffix(path, "_test.go") {
-			source = append(source, read(t, path)...)
+			source.WriteString(read(t, path))
 		}
 		return err
 	}))
+	return source.String()
+}
+
+func TestTheCodeInTheDocsIsCodeThatATestRuns(t *testing.T) {
+	t.Parallel()
+	words := func(code string) string { return strings.Join(strings.Fields(code), " ") }
+	source := words(allTests(t))
+	pages, err := fs.Glob(os.DirFS(".."), "docs/*.md")
+	require.NoError(t, err)
+	require.NotEmpty(t, pages)
+	pages = append(pages, "README.md") // template
+	for _, page := range pages {
+		if page == "docs/tutorial.md" { // It has a test of its own.
+			continue
+		}
+		for _, block := range regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read(t, page), -1) {
+			assert.True(t, strings.Contains(source, words(block[1])), "%s:\n%s", page, block[1])
+		}
+	}
+}
+
+func TestEveryTestThatTheGuaranteesNameExists(t *testing.T) {
+	t.Parallel()
+	source := allTests(t)
 	names := regexp.MustCompile("`(Test\\w+)`").FindAllStringSubmatch(read(t, "docs/guarantees.md"), -1)
 	require.NotEmpty(t, names)
 	for _, name := range names {
-		assert.True(t, bytes.Contains(source, []byte("func "+name[1]+"(")), name[1])
+		assert.True(t, strings.Contains(source, "func "+name[1]+"("), name[1])
 	}
 }
 

@@ -56,10 +56,11 @@ func ExampleWithCaller() {
 	post := func(ctx context.Context, tx *handlers.Tx, _ *http.Request, _ handlers.NoBody) (string, error) {
 		return handlers.CallerOf(ctx), subscribe(ctx, tx, Subscribed{handlers.CallerOf(ctx)})
 	}
-	kit, stop := start(serving(handlers.Post("/subscriptions", post).With(handlers.RouteOptions{
+	route := handlers.Post("/subscriptions", post).With(handlers.RouteOptions{
 		NoAPIToken: true,
 		Middleware: []func(http.Handler) http.Handler{authenticate},
-	})))
+	})
+	kit, stop := start(serving(route))
 	defer stop()
 
 	for _, token := range []string{"one", "two", "one", "stolen"} {
@@ -91,7 +92,8 @@ func ExampleWebhook() {
 	handle := func(ctx context.Context, tx *handlers.Tx, _ *http.Request, e Subscribed) error {
 		return subscribe(ctx, tx, e)
 	}
-	kit, stop := start(serving(handlers.Webhook("/webhooks/shop", verify, handle)))
+	route := handlers.Webhook("/webhooks/shop", verify, handle)
+	kit, stop := start(serving(route))
 	defer stop()
 
 	const body = `{ "customer": "cus_1" }`

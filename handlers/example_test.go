@@ -33,6 +33,36 @@ func ExamplePlain() {
 	// Output: 1
 }
 
+func openAccount(ctx context.Context, tx *handlers.Tx, e Subscribed) error {
+	_, err := tx.ExecContext(ctx, `INSERT INTO subscriptions VALUES ($1, 'active')`, e.Customer)
+	if err != nil {
+		return err
+	}
+	return tx.Emit("accounts", e.Customer, Welcomed{e})
+}
+
+func Example() {
+	consumer := handlers.Plain("accounts.open", "subscriptions", openAccount)
+	kit, stop := start(consuming(consumer))
+	defer stop()
+
+	emitted := kit.CheckRepeatable("accounts.open", Subscribed{"cus_1"})
+	fmt.Println(kit.Int(`SELECT count(*) FROM subscriptions`), emitted[0].Topic)
+	// Output: 1 accounts
+}
+
+func ExampleKeyedBy() {
+	byCustomer := handlers.KeyedBy(func(e Subscribed) string { return e.Customer })
+	consumer := handlers.Plain("subscribe", "subscriptions", subscribe, byCustomer)
+	kit, stop := start(consuming(consumer))
+	defer stop()
+
+	kit.Deliver("subscribe", Subscribed{"cus_1"})
+	kit.Deliver("subscribe", Subscribed{"cus_1"}) // The kit gives each delivery a new event id.
+	fmt.Println(kit.Int(`SELECT count(*) FROM subscriptions`))
+	// Output: 1
+}
+
 func ExampleBatch() {
 	subscribeAll := func(ctx context.Context, tx *handlers.BatchTx, events []Subscribed) error {
 		var customers []string
@@ -66,10 +96,11 @@ func ExampleExternal() {
 
 // Each member has business keys of its own, so both can go by the customer.
 func ExampleGroup() {
-	kit, stop := start(consuming(handlers.Group("track", "subscriptions",
+	consumer := handlers.Group("track", "subscriptions",
 		handlers.On(subscribe, handlers.KeyedBy(func(e Subscribed) string { return e.Customer })),
 		handlers.On(cancel, handlers.KeyedBy(func(e Cancelled) string { return e.Customer })),
-	)))
+	)
+	kit, stop := start(consuming(consumer))
 	defer stop()
 
 	kit.Deliver("track", Subscribed{"cus_1"})
@@ -92,7 +123,8 @@ func ExampleCall() {
 		_, err := tx.ExecContext(ctx, `INSERT INTO subscriptions VALUES ($1, $2)`, e.Customer, state)
 		return err
 	}
-	kit, stop := start(consuming(handlers.Call("open", "subscriptions", open, record)))
+	consumer := handlers.Call("open", "subscriptions", open, record)
+	kit, stop := start(consuming(consumer))
 	defer stop()
 
 	event := handlertest.Raw{Body: `{"eventId":"1","type":"Subscribed","customer":"cus_1"}`}
@@ -187,11 +219,12 @@ func ExampleOptions() {
 		<-ctx.Done()
 		return nil
 	}
-	kit, stop := start(consuming(handlers.Plain("hang", "subscriptions", hang).With(handlers.Options{
+	consumer := handlers.Plain("hang", "subscriptions", hang).With(handlers.Options{
 		Timeout:     50 * time.Millisecond,
 		MaxAttempts: 2,
 		Middleware:  []message.HandlerMiddleware{announce},
-	})))
+	})
+	kit, stop := start(consuming(consumer))
 	defer stop()
 
 	fmt.Println(kit.Parks("hang", Subscribed{"cus_1"}))
@@ -245,11 +278,8 @@ func ExampleWithSettings() {
 }
 
 func ExampleOptions_sharedTx() {
-	add := func(ctx context.Context, tx *handlers.Tx, e Subscribed) error {
-		_, err := tx.ExecContext(ctx, `INSERT INTO subscriptions VALUES ($1, 'active')`, e.Customer)
-		return err
-	}
-	kit, stop := start(consuming(handlers.Plain("subscribe", "subscriptions", add).With(handlers.Options{SharedTx: true})))
+	consumer := handlers.Plain("subscribe", "subscriptions", subscribe).With(handlers.Options{SharedTx: true})
+	kit, stop := start(consuming(consumer))
 	defer stop()
 
 	kit.CheckShared("subscribe", Subscribed{"cus_1"}, Subscribed{"cus_2"}, Subscribed{"cus_3"})

@@ -45,9 +45,10 @@ func ExampleRetry() {
 	fail := func(ctx context.Context, _ *handlers.Tx, _ Subscribed) error {
 		return fmt.Errorf("attempt %d failed", handlers.MetaOf(ctx).Attempt)
 	}
-	kit, stop := start(consuming(handlers.Plain("fail", "subscriptions", fail).With(handlers.Options{
+	consumer := handlers.Plain("fail", "subscriptions", fail).With(handlers.Options{
 		Retry: handlers.Retry{First: time.Hour, Longest: 12 * time.Hour, MaxAge: 48 * time.Hour},
-	})))
+	})
+	kit, stop := start(consuming(consumer))
 	defer stop()
 
 	kit.Waits("fail", Subscribed{"cus_1"})
