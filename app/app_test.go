@@ -225,7 +225,7 @@ func TestAModulesSettingsAreFlagsAndVariables(t *testing.T) {
 func TestDevKeepsItsDataPortsAndPasswords(t *testing.T) {
 	testenv.Slow(t)
 	t.Parallel()
-	for _, broker := range []string{"kafka", "apache-kafka", "rabbitmq"} {
+	for _, broker := range testenv.Long([]string{"kafka"}, []string{"kafka", "apache-kafka", "rabbitmq"}) {
 		t.Run(broker, func(t *testing.T) {
 			dev := []string{"dev", "--broker", broker, "--data", filepath.Join(t.TempDir(), "new", "data")}
 			testenv.URL(t, broker) // This skips the test if the broker is not installed.

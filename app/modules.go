@@ -17,7 +17,8 @@ type moduleSettings struct {
 
 // modules lists what the service runs. Add yours here.
 func (s moduleSettings) modules() ([]handlers.Module, error) {
-	if u, err := url.Parse(s.ReceiptURL); s.ReceiptURL != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https") {
+	u, err := url.Parse(s.ReceiptURL)
+	if s.ReceiptURL != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https") {
 		return nil, errors.New("RECEIPT_URL must be a URL like https://receipts.example.com/v1/receipts")
 	}
 	return []handlers.Module{

@@ -84,7 +84,8 @@ func (p publishCmd) message(ctx context.Context, s *service.Service, object []by
 	convert := false
 	if err != nil || e.ID == "" {
 		if flat, flatErr := event.Flat.Decode(ctx, msg, nil); flatErr == nil && topicFormat.Write != nil {
-			e, err, convert = flat, nil, true
+			e, err = flat, nil
+			convert = true
 		}
 	}
 	if err != nil {

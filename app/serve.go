@@ -1,6 +1,7 @@
 package app
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -32,18 +33,21 @@ func (c *cli) serve(ctx context.Context, ready func()) error {
 // startTracing exports spans over OTLP/HTTP if the standard variables ask for it.
 func startTracing(ctx context.Context, serviceName string) (flush func(), err error) {
 	exporterName := os.Getenv("OTEL_TRACES_EXPORTER")
-	wanted := exporterName == "otlp" || exporterName == "" && os.Getenv("OTEL_EXPORTER_OTLP_ENDPOINT")+os.Getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") != ""
+	endpoint := cmp.Or(os.Getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"), os.Getenv("OTEL_EXPORTER_OTLP_ENDPOINT"))
+	wanted := exporterName == "otlp" || exporterName == "" && endpoint != ""
 	if !wanted || os.Getenv("OTEL_SDK_DISABLED") == "true" {
 		return func() {}, nil
 	}
 	if os.Getenv("OTEL_EXPORTER_OTLP_PROTOCOL") == "grpc" {
-		return nil, fmt.Errorf("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, with an endpoint like http://localhost:4318")
+		return nil, fmt.Errorf("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, " +
+			"with an endpoint like http://localhost:4318")
 	}
 	exporter, err := otlptracehttp.New(ctx)
 	if err != nil {
 		return nil, err
 	}
-	about, err := resource.New(ctx, resource.WithAttributes(attribute.String("service.name", serviceName)), resource.WithFromEnv())
+	about, err := resource.New(ctx,
+		resource.WithAttributes(attribute.String("service.name", serviceName)), resource.WithFromEnv())
 	if err != nil {
 		return nil, fmt.Errorf("OTEL_RESOURCE_ATTRIBUTES: %w", err)
 	}

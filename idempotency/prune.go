@@ -13,19 +13,22 @@ import (
 const (
 	myTurn = `(SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' pruning', 0)))`
 	cutoff = `now() - make_interval(secs => $1)`
-	oldest = `FROM processed_messages WHERE ` + myTurn + ` AND NOT forever AND greatest(processed_at, occurred_at) < ` + cutoff + `
+	oldest = `FROM processed_messages WHERE ` + myTurn + ` AND NOT forever
+		AND greatest(processed_at, occurred_at) < ` + cutoff + `
 		ORDER BY greatest(processed_at, occurred_at) LIMIT 2000`
 
 	raiseHorizons = `
 		INSERT INTO prune_horizons AS h
-		SELECT consumer, max(date) FROM (SELECT consumer, coalesce(occurred_at, processed_at) AS date ` + oldest + `) old GROUP BY consumer
+		SELECT consumer, max(date)
+			FROM (SELECT consumer, coalesce(occurred_at, processed_at) AS date ` + oldest + `) old GROUP BY consumer
 		ON CONFLICT (consumer) DO UPDATE SET horizon = excluded.horizon WHERE excluded.horizon > h.horizon`
 	deleteMarkers = `
 		DELETE FROM processed_messages p WHERE ctid = ANY(ARRAY(SELECT ctid ` + oldest + ` FOR UPDATE SKIP LOCKED))
 		AND coalesce(occurred_at, processed_at) <= (SELECT horizon FROM prune_horizons WHERE consumer = p.consumer)`
 	deleteKeys = `
 		DELETE FROM idempotency_keys WHERE ctid = ANY(ARRAY(
-			SELECT ctid FROM idempotency_keys WHERE ` + myTurn + ` AND created_at < ` + cutoff + ` ORDER BY created_at LIMIT 2000))`
+			SELECT ctid FROM idempotency_keys WHERE ` + myTurn + ` AND created_at < ` + cutoff + `
+				ORDER BY created_at LIMIT 2000))`
 )
 
 // Prune deletes markers and HTTP keys that are older than retention, and
@@ -57,7 +60,8 @@ func Prune(ctx context.Context, db *sql.DB, retention time.Duration) (total int6
 func checkHorizon(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) error {
 	var earliest Marker
 	for _, m := range markers {
-		if !m.Forever && !m.Force && !m.OccurredAt.IsZero() && (earliest.ID == "" || m.OccurredAt.Before(earliest.OccurredAt)) {
+		checked := !m.Forever && !m.Force && !m.OccurredAt.IsZero()
+		if checked && (earliest.ID == "" || m.OccurredAt.Before(earliest.OccurredAt)) {
 			earliest = m
 		}
 	}

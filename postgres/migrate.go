@@ -97,7 +97,8 @@ func migrate(ctx context.Context, db *sql.DB, schema Schema) error {
 	return err
 }
 
-var concurrentIndex = regexp.MustCompile(`(?i)CREATE\s+(?:UNIQUE\s+)?INDEX\s+CONCURRENTLY\s+IF\s+NOT\s+EXISTS\s+("[^"]+"|\w+)`)
+var concurrentIndex = regexp.MustCompile(
+	`(?i)CREATE\s+(?:UNIQUE\s+)?INDEX\s+CONCURRENTLY\s+IF\s+NOT\s+EXISTS\s+("[^"]+"|\w+)`)
 
 // dropHalfBuiltIndexes removes what an interrupted run of a migration left. Otherwise
 // IF NOT EXISTS would accept the invalid index, and the migration would count as applied.

@@ -17,19 +17,26 @@ func walletID(n int) string { return fmt.Sprint("wal_", n) }
 
 func (s *stage) openWallets(ctx context.Context, n int, opening int64) error {
 	_, err := s.db.ExecContext(ctx, `
-		WITH opened AS (INSERT INTO demo_wallets SELECT 'wal_' || n, $2 FROM generate_series(0, $1 - 1) n RETURNING id, opening)
+		WITH opened AS (INSERT INTO demo_wallets
+			SELECT 'wal_' || n, $2 FROM generate_series(0, $1 - 1) n RETURNING id, opening)
 		INSERT INTO wallets (id, balance) TABLE opened`, n, opening)
 	return err
 }
 
 func checkout(wallet int, amount int64) body {
-	return body{EventID: fmt.Sprintf("chk_%d_%d", wallet, amount), Type: "CheckoutCompleted", WalletID: walletID(wallet), Amount: amount}
+	return body{
+		EventID:  fmt.Sprintf("chk_%d_%d", wallet, amount),
+		Type:     "CheckoutCompleted",
+		WalletID: walletID(wallet),
+		Amount:   amount,
+	}
 }
 
 // expect records checkouts that must each end as one settled order.
 func (s *stage) expect(ctx context.Context, checkouts ...body) error {
 	wallets, amounts := columnsOf(checkouts)
-	_, err := s.db.ExecContext(ctx, `INSERT INTO demo_checkouts SELECT * FROM unnest($1::text[], $2::bigint[])`, wallets, amounts)
+	_, err := s.db.ExecContext(ctx,
+		`INSERT INTO demo_checkouts SELECT * FROM unnest($1::text[], $2::bigint[])`, wallets, amounts)
 	return err
 }
 
@@ -59,19 +66,32 @@ type books struct {
 // audit covers one wallet, or all if wallet is empty.
 func (s *stage) audit(ctx context.Context, wallet string) (b books, err error) {
 	err = s.db.QueryRowContext(ctx, `
-		WITH o AS (SELECT wallet_id, amount, count(*) AS orders, bool_or(status <> 'pending') AS settled FROM orders GROUP BY 1, 2),
-		     p AS (SELECT wallet_id, amount, count(*) AS charges FROM payments WHERE status = 'charged' GROUP BY 1, 2),
-		     c AS (SELECT wallet_id, amount, 1 AS due FROM demo_checkouts),
-		     t AS (SELECT amount, coalesce(due, 0) AS due, coalesce(orders, 0) AS orders, coalesce(charges, 0) AS charges, settled
-		           FROM c FULL JOIN o USING (wallet_id, amount) FULL JOIN p USING (wallet_id, amount) WHERE $1 IN ('', wallet_id)),
-		     w AS (SELECT sum(opening - balance) AS taken, sum(balance) AS balance FROM demo_wallets JOIN wallets USING (id) WHERE $1 IN ('', id))
+		WITH expected AS (SELECT wallet_id, amount, 1 AS due FROM demo_checkouts),
+		placed AS (
+			SELECT wallet_id, amount, count(*) AS orders, bool_or(status <> 'pending') AS settled
+			FROM orders GROUP BY 1, 2),
+		charged AS (SELECT wallet_id, amount, count(*) AS charges FROM payments WHERE status = 'charged' GROUP BY 1, 2),
+		checkouts AS (
+			SELECT amount, settled,
+			       coalesce(due, 0) AS due, coalesce(orders, 0) AS orders, coalesce(charges, 0) AS charges
+			FROM expected FULL JOIN placed USING (wallet_id, amount) FULL JOIN charged USING (wallet_id, amount)
+			WHERE $1 IN ('', wallet_id)),
+		money AS (
+			SELECT sum(opening - balance) AS taken, sum(balance) AS balance
+			FROM demo_wallets JOIN wallets USING (id) WHERE $1 IN ('', id))
 		SELECT coalesce(sum(due), 0), coalesce(sum(orders), 0), coalesce(sum(charges), 0),
 		       coalesce(sum(greatest(orders - due, 0) + greatest(charges - due, 0)), 0),
 		       count(*) FILTER (WHERE due = 1 AND settled IS NOT TRUE),
-		       coalesce(sum(due * amount), 0), (SELECT taken FROM w), coalesce(sum(greatest(charges - due, 0) * amount), 0), (SELECT balance FROM w),
+		       coalesce(sum(due * amount), 0), (SELECT taken FROM money),
+		       coalesce(sum(greatest(charges - due, 0) * amount), 0), (SELECT balance FROM money),
 		       (SELECT count(*) FROM dead_letters), (SELECT count(*) FROM outbox)
-		FROM t`, wallet).
-		Scan(&b.Checkouts, &b.Orders, &b.Charges, &b.Doubled, &b.Lost, &b.Expected, &b.Taken, &b.Surplus, &b.Balance, &b.Parked, &b.Unsent)
+		FROM checkouts`, wallet).Scan(
+		&b.Checkouts, &b.Orders, &b.Charges,
+		&b.Doubled,
+		&b.Lost,
+		&b.Expected, &b.Taken,
+		&b.Surplus, &b.Balance,
+		&b.Parked, &b.Unsent)
 	return b, err
 }
 

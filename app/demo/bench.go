@@ -41,7 +41,9 @@ var parts = []struct {
 	entrants []entrant
 }{
 	{"pipeline", []entrant{{tunedStock, 10}, {otherBuild, 10}, {sample, 2}}},
-	{"drain", []entrant{{stock, 20}, {tunedStock, 4}, {otherBuild, 1}, {plainHandler, 4}, {sharedHandler, 2}, {batchHandler, 1}}},
+	{"drain", []entrant{
+		{stock, 20}, {tunedStock, 4}, {otherBuild, 1}, {plainHandler, 4}, {sharedHandler, 2}, {batchHandler, 1},
+	}},
 	{"hot-key", []entrant{{stock, 20}, {otherBuild, 20}, {plainHandler, 20}, {sharedHandler, 5}, {batchHandler, 2}}},
 	{"latency", []entrant{{plainHandler, 10}, {sharedHandler, 10}, {batchHandler, 10}}},
 	{"delay", []entrant{{stock, 100}, {tunedStock, 10}, {plainHandler, 10}, {sharedHandler, 10}, {batchHandler, 1}}},
@@ -79,7 +81,8 @@ func (cmd benchCmd) Run(ctx context.Context, parent *Command, settings service.S
 		return errors.New("--orders must be from 1000 to 1000000, and --runs from 1 to 9")
 	}
 	if strings.Contains(parent.Broker, "://") {
-		return errors.New("the benchmark loads only servers that it starts: use --broker kafka, apache-kafka, rabbitmq or sql")
+		return errors.New("the benchmark loads only servers that it starts: " +
+			"use --broker kafka, apache-kafka, rabbitmq or sql")
 	}
 	settings.DatabaseURL = ""
 	on, err := startServers(ctx, settings, parent.Broker)

@@ -26,7 +26,8 @@ func (t *trial) audit(ctx context.Context, s *stage) (first time.Time, err error
 		return first, err
 	}
 	if due := int64(t.Orders) * int64(t.Orders+1) / 2; payments != t.Orders || orders != t.Orders || taken != due {
-		return first, fmt.Errorf("the audit failed: %d payments for %d of %d orders took %s", payments, orders, t.Orders, money(taken))
+		return first, fmt.Errorf("the audit failed: %d payments for %d of %d orders took %s",
+			payments, orders, t.Orders, money(taken))
 	}
 	if t.Part == "hot-key" {
 		if err := t.auditPublished(ctx, s); err != nil {

@@ -31,7 +31,8 @@ func (c contender) isStock() bool { return c == stock || c == tunedStock }
 
 // debit is the business work of every contender but the batch handler, which is the sample's own.
 func debit(ctx context.Context, tx handlers.SQL, o payments.OrderPlaced) error {
-	result, err := tx.ExecContext(ctx, `UPDATE wallets SET balance = balance - $2 WHERE id = $1 AND balance >= $2`, o.WalletID, o.Amount)
+	result, err := tx.ExecContext(ctx,
+		`UPDATE wallets SET balance = balance - $2 WHERE id = $1 AND balance >= $2`, o.WalletID, o.Amount)
 	if err != nil {
 		return err
 	}
@@ -39,7 +40,8 @@ func debit(ctx context.Context, tx handlers.SQL, o payments.OrderPlaced) error {
 	if n, _ := result.RowsAffected(); n == 1 {
 		status = "charged"
 	}
-	_, err = tx.ExecContext(ctx, `INSERT INTO payments (order_id, wallet_id, amount, status) VALUES ($1, $2, $3, $4)`, o.OrderID, o.WalletID, o.Amount, status)
+	_, err = tx.ExecContext(ctx, `INSERT INTO payments (order_id, wallet_id, amount, status) VALUES ($1, $2, $3, $4)`,
+		o.OrderID, o.WalletID, o.Amount, status)
 	return err
 }
 

@@ -53,7 +53,8 @@ func runStock(ctx context.Context, j job, p *parent) error {
 		}
 		step := stockSteps[consumer]
 		for i := range subscriptions {
-			router.AddHandler(fmt.Sprint(consumer, i), prefix+step.from, subscriber, prefix+step.to, publisher, inTransaction(db, step.handle))
+			router.AddHandler(fmt.Sprint(consumer, i), prefix+step.from, subscriber,
+				prefix+step.to, publisher, inTransaction(db, step.handle))
 		}
 	}
 	p.report(step{}, ready)
@@ -72,7 +73,8 @@ var stockSteps = map[string]stockStep{
 	placer: {"checkouts", "orders", func(ctx context.Context, tx *sql.Tx, b *body) error {
 		b.Type = "OrderPlaced"
 		b.OrderID = "ord_" + rand.Text()
-		_, err := tx.ExecContext(ctx, `INSERT INTO orders (id, wallet_id, amount) VALUES ($1, $2, $3)`, b.OrderID, b.WalletID, b.Amount)
+		_, err := tx.ExecContext(ctx, `INSERT INTO orders (id, wallet_id, amount) VALUES ($1, $2, $3)`,
+			b.OrderID, b.WalletID, b.Amount)
 		return err
 	}},
 	charger: {"orders", "payments", func(ctx context.Context, tx *sql.Tx, b *body) error {

@@ -53,13 +53,15 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings service.S
 		for _, kind := range slices.Sorted(maps.Keys(result.ByKind)) {
 			fmt.Printf("  %4d  %s\n", result.ByKind[kind], kind)
 		}
-		fmt.Printf("checkouts %d (%d settled while faults went on), orders %d, charges %d\n", result.Checkouts, result.Settled, result.Orders, result.Charges)
+		fmt.Printf("checkouts %d (%d settled while faults went on), orders %d, charges %d\n",
+			result.Checkouts, result.Settled, result.Orders, result.Charges)
 		fmt.Printf("money expected %s, taken %s\n", money(result.Expected), money(result.Taken))
 		if t := result.timeBooks; cmd.Mode == idempotent {
 			fmt.Printf("messages that waited %d, timers fired %d; not once %d, out of order %d, left over %d\n",
 				t.Waited, t.Fired, t.NotOnce, t.OutOfOrder, t.Left)
 		}
-		fmt.Printf("doubled %d, lost %d, parked %d, in the outbox %d: %s\n", result.Doubled, result.Lost, result.Parked, result.Unsent, result.Verdict)
+		fmt.Printf("doubled %d, lost %d, parked %d, in the outbox %d: %s\n",
+			result.Doubled, result.Lost, result.Parked, result.Unsent, result.Verdict)
 	}
 	if result.Verdict != correct {
 		return errors.New("the audit failed: " + result.Verdict)
@@ -82,7 +84,8 @@ func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResu
 		addrs = append(addrs, r.job.Settings.HTTPAddr)
 	}
 
-	bounded, cancel := context.WithTimeoutCause(ctx, 2*cmd.Duration+5*time.Minute, errors.New("the checkouts were not all accepted in time"))
+	bounded, cancel := context.WithTimeoutCause(ctx, 2*cmd.Duration+5*time.Minute,
+		errors.New("the checkouts were not all accepted in time"))
 	defer cancel()
 	group, running := errgroup.WithContext(bounded)
 	group.Go(func() error { return c.offerLoad(running, addrs, checkouts, cmd.Rate) })
@@ -93,7 +96,8 @@ func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResu
 			}
 		}
 		progress("The faults are over; waiting for the backlog")
-		_ = s.db.QueryRowContext(running, `SELECT count(*) FROM orders WHERE status <> 'pending'`).Scan(&result.Settled) // only for the report
+		_ = s.db.QueryRowContext(running,
+			`SELECT count(*) FROM orders WHERE status <> 'pending'`).Scan(&result.Settled) // only for the report
 		return nil
 	})
 	if err := group.Wait(); err != nil {
@@ -128,7 +132,8 @@ func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResu
 	if b, err = s.audit(ctx, ""); err != nil {
 		return result, err
 	}
-	result.run, result.ByKind = run{Mode: cmd.Mode, Fault: "chaos", Verdict: b.verdict(), books: b, Kills: c.fired["SIGKILL"]}, c.fired
+	result.ByKind = c.fired
+	result.run = run{Mode: cmd.Mode, Fault: "chaos", Verdict: b.verdict(), books: b, Kills: c.fired["SIGKILL"]}
 	if result.Verdict == correct && !result.clean() {
 		result.Verdict = "wrong"
 	}

@@ -59,7 +59,8 @@ func (s *stage) auditTime(ctx context.Context) (b timeBooks, err error) {
 		SELECT (SELECT count(*) FROM reminders WHERE waited),
 		       (SELECT count(*) FROM reminders WHERE step = 'fired'),
 		       (SELECT count(*) FROM orders LEFT JOIN (
-		            SELECT order_id AS id, string_agg(step, ' ' ORDER BY reminders.id) AS steps FROM reminders GROUP BY 1) r USING (id)
+		            SELECT order_id AS id, string_agg(step, ' ' ORDER BY reminders.id) AS steps
+		            	FROM reminders GROUP BY 1) r USING (id)
 		        WHERE steps IS DISTINCT FROM 'set fired'),
 		       (SELECT count(*) FROM (
 		            SELECT id < lag(id) OVER (PARTITION BY wallet_id ORDER BY created_at) AS early

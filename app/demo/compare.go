@@ -36,7 +36,8 @@ func (cmd compareCmd) Run(ctx context.Context, parent *Command, settings service
 		Stories  [2]books `json:"customerRuns"`
 	}
 	for i, m := range []mode{atLeastOnce, idempotent} {
-		progress("%s: %d checkouts, every %dth sent twice, and a worker killed %d times between commit and ack", m, customers, retryEvery, crashes)
+		progress("%s: %d checkouts, every %dth sent twice, and a worker killed %d times between commit and ack",
+			m, customers, retryEvery, crashes)
 		err := perform(ctx, on, job{Mode: m}, customers, func(ctx context.Context, s *stage) (err error) {
 			if err := s.playMixed(ctx); err != nil {
 				return err
@@ -45,7 +46,8 @@ func (cmd compareCmd) Run(ctx context.Context, parent *Command, settings service
 				return err
 			}
 			if result.Customer == "" {
-				err := s.db.QueryRowContext(ctx, `SELECT wallet_id FROM payments GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1`).Scan(&result.Customer)
+				err := s.db.QueryRowContext(ctx, `SELECT wallet_id FROM payments GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1`).
+					Scan(&result.Customer)
 				if err != nil {
 					return err
 				}
@@ -79,7 +81,8 @@ func (s *stage) playMixed(ctx context.Context) error {
 		var once, sent []body
 		for n := round * perRound; n < (round+1)*perRound; n++ {
 			c := checkout(n, int64(5_00+n*7%46*100))
-			once, sent = append(once, c), append(sent, c)
+			once = append(once, c)
+			sent = append(sent, c)
 			if n%retryEvery == 0 {
 				sent = append(sent, c)
 			}

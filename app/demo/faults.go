@@ -96,7 +96,9 @@ func (s *stage) race(ctx context.Context, c body) error {
 	})))
 
 	j := s.job
-	j.Settings.ServiceName, j.Settings.Consumers, s.rivalled = s.rivalName(), []string{charger}, true
+	j.Settings.ServiceName = s.rivalName()
+	j.Settings.Consumers = []string{charger}
+	s.rivalled = true
 	rival, err := s.launch(ctx, "B", j)
 	if err != nil {
 		return err
@@ -109,7 +111,8 @@ func (s *stage) race(ctx context.Context, c body) error {
 }
 
 func (s *stage) someoneBlocked(ctx context.Context) (blocked bool) {
-	err := s.db.QueryRowContext(ctx, `SELECT EXISTS (SELECT FROM pg_stat_activity WHERE application_name = $1 AND wait_event = 'transactionid')`,
+	err := s.db.QueryRowContext(ctx,
+		`SELECT EXISTS (SELECT FROM pg_stat_activity WHERE application_name = $1 AND wait_event = 'transactionid')`,
 		s.job.Settings.TopicPrefix).Scan(&blocked)
 	return err == nil && blocked
 }

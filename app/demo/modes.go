@@ -41,7 +41,10 @@ var modeSummaries = map[mode]string{
 
 // assemble builds a mode around handler. committed is a checkpoint, to be
 // placed right after the transaction.
-func assemble(m mode, s *service.Service, c handlers.Consumer, standard, committed message.HandlerMiddleware, handler message.HandlerFunc) message.HandlerFunc {
+func assemble(
+	m mode, s *service.Service, c handlers.Consumer,
+	standard, committed message.HandlerMiddleware, handler message.HandlerFunc,
+) message.HandlerFunc {
 	if m != idempotent {
 		handler = withRandomIDs(handler)
 	}
@@ -66,7 +69,8 @@ func assemble(m mode, s *service.Service, c handlers.Consumer, standard, committ
 		record := inTransaction(db, ifFresh(c, func(*message.Message) ([]*message.Message, error) { return nil, nil }))
 		return func(msg *message.Message) ([]*message.Message, error) {
 			var seen bool
-			err := db.QueryRowContext(msg.Context(), `SELECT EXISTS (SELECT FROM processed_messages WHERE consumer = $1 AND message_id = $2)`,
+			err := db.QueryRowContext(msg.Context(),
+				`SELECT EXISTS (SELECT FROM processed_messages WHERE consumer = $1 AND message_id = $2)`,
 				c.Name, handlers.MarkerOf(msg).ID).Scan(&seen)
 			if err != nil || seen {
 				return nil, err

@@ -36,7 +36,11 @@ func spawn(j job, direct director) (*process, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &process{cmd: exec.Command(cmp.Or(j.Program, self), "demo", "worker"), ready: make(chan struct{}), exited: make(chan struct{})}
+	p := &process{
+		cmd:    exec.Command(cmp.Or(j.Program, self), "demo", "worker"),
+		ready:  make(chan struct{}),
+		exited: make(chan struct{}),
+	}
 	p.cmd.Env = append(os.Environ(), "PGAPPNAME="+j.Settings.TopicPrefix)
 	p.cmd.Stderr = &p.log
 	if j.Settings.LogLevel <= slog.LevelDebug {

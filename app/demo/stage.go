@@ -28,7 +28,7 @@ const (
 	settler = "orders.settle"
 )
 
-// stage is one run's own schema, topics and workers.
+// stage is where one run takes place: a schema, topics and workers of its own.
 type stage struct {
 	job     job
 	service *service.Service // never run: for its pool, its broker and its names
@@ -41,7 +41,7 @@ type stage struct {
 	rivalled  bool // the rival's group exists
 	kills     int
 
-	direct atomic.Pointer[director]
+	direct atomic.Pointer[director]          // decides where the workers are held
 	watch  func(worker, what string, s step) // optional; set before the first worker
 }
 
@@ -49,8 +49,11 @@ func newStage(ctx context.Context, on *servers, j job) (_ *stage, err error) {
 	name := "demo-" + strings.ToLower(rand.Text()[:8])
 	j.Settings = on.settings
 	c := &j.Settings
-	c.ServiceName, c.TopicPrefix, c.Consumers = name, name+".", nil
-	c.HTTPAddr, c.AdminAddr, c.APIToken, c.AdminToken = "127.0.0.1:0", "127.0.0.1:0", "", ""
+	c.ServiceName = name
+	c.TopicPrefix = name + "."
+	c.Consumers = nil
+	c.HTTPAddr, c.AdminAddr = "127.0.0.1:0", "127.0.0.1:0"
+	c.APIToken, c.AdminToken = "", ""
 	s := &stage{}
 	if c.DatabaseURL, s.drop, err = embedded.NewSchema(ctx, c.DatabaseURL, "demo"); err != nil {
 		return nil, fmt.Errorf("DATABASE_URL: %w", err)
@@ -143,7 +146,9 @@ func (s *stage) crash(ctx context.Context) error {
 }
 
 // trap holds the nth step that matches, until release is called or ctx ends.
-func (s *stage) trap(ctx context.Context, consumer string, at point, nth int64) (caught <-chan struct{}, release func()) {
+func (s *stage) trap(
+	ctx context.Context, consumer string, at point, nth int64,
+) (caught <-chan struct{}, release func()) {
 	held, release := context.WithCancel(ctx)
 	signal := make(chan struct{})
 	var seen atomic.Int64
@@ -182,7 +187,9 @@ func (s *stage) send(ctx context.Context, topic string, bodies ...body) error {
 
 // waiting counts the outbox's rows, the stored messages and the backlogs, but for one consumer's.
 func (s *stage) waiting(ctx context.Context, except string) (total int64, err error) {
-	if err := s.db.QueryRowContext(ctx, `SELECT (SELECT count(*) FROM outbox) + (SELECT count(*) FROM waiting_messages)`).Scan(&total); err != nil {
+	err = s.db.QueryRowContext(ctx, `SELECT (SELECT count(*) FROM outbox) + (SELECT count(*) FROM waiting_messages)`).
+		Scan(&total)
+	if err != nil {
 		return 0, err
 	}
 	for _, c := range s.service.Operator.Consumers {
@@ -214,10 +221,12 @@ func (s *stage) settle(ctx context.Context, held int64, except string) error {
 		var steps, busy int64
 		for _, p := range s.processes {
 			if !p.gone() {
-				steps, busy = steps+p.steps.Load(), busy+p.busy.Load()
+				steps += p.steps.Load()
+				busy += p.busy.Load()
 			}
 		}
-		if quiet++; waiting > 0 || busy > held || steps != lastSteps {
+		quiet++
+		if waiting > 0 || busy > held || steps != lastSteps {
 			quiet = 0
 		}
 		lastSteps = steps
@@ -244,7 +253,8 @@ func (s *stage) finish(ctx context.Context) error {
 
 // perform runs script on a new stage with one worker and some wallets, and cleans up.
 func perform(ctx context.Context, on *servers, j job, wallets int, script func(context.Context, *stage) error) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, 2*time.Minute, errors.New("a run did not finish in two minutes; LOG_LEVEL=debug shows the workers' logs"))
+	ctx, cancel := context.WithTimeoutCause(ctx, 2*time.Minute,
+		errors.New("a run did not finish in two minutes; LOG_LEVEL=debug shows the workers' logs"))
 	defer cancel()
 	j.Checkpoints = true
 	s, err := newStage(ctx, on, j)

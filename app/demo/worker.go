@@ -86,7 +86,8 @@ func (workerCmd) Run(ctx context.Context) error {
 		s.Runtime.Guard = func(c handlers.Consumer, standard message.HandlerMiddleware) message.HandlerMiddleware {
 			return func(handler message.HandlerFunc) message.HandlerFunc {
 				if !j.Checkpoints {
-					return assemble(j.Mode, s, c, standard, func(next message.HandlerFunc) message.HandlerFunc { return next }, handler)
+					noCheckpoint := func(next message.HandlerFunc) message.HandlerFunc { return next }
+					return assemble(j.Mode, s, c, standard, noCheckpoint, handler)
 				}
 				return p.aroundAll(c, assemble(j.Mode, s, c, standard, p.afterCommit, p.aroundHandler(handler)))
 			}
@@ -119,7 +120,9 @@ func (p *parent) report(s step, at point) reply {
 	answer := make(chan reply, 1)
 	p.mu.Lock()
 	p.seq++
-	s.Seq, s.Point, p.waiting[p.seq] = p.seq, at, answer
+	s.Seq = p.seq
+	s.Point = at
+	p.waiting[p.seq] = answer
 	_ = p.output.Encode(s) // listen notices if the parent is gone
 	p.mu.Unlock()
 	return <-answer

@@ -51,10 +51,11 @@ func init() {
 	if !ok {
 		return
 	}
-	_, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.DataDir("data"), kfake.ListenFn(func(network, _ string) (net.Listener, error) {
-		listener, err := net.Listen(network, addr)
-		return advertising{listener, advertised}, err
-	}))
+	_, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.DataDir("data"),
+		kfake.ListenFn(func(network, _ string) (net.Listener, error) {
+			listener, err := net.Listen(network, addr)
+			return advertising{listener, advertised}, err
+		}))
 	if err != nil {
 		log.Fatal(err)
 	}

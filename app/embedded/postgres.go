@@ -113,9 +113,11 @@ func PostgresBin(ctx context.Context) (string, error) {
 		return filepath.Dir(server), nil
 	}
 	fmt.Fprintln(os.Stderr, "No PostgreSQL is installed. Using a downloaded one, which takes a moment the first time.")
-	installation, err := download.DownloadProvider{}.Acquire(ctx, download.BinaryRequest{Version: download.V18, GOOS: runtime.GOOS, GOARCH: runtime.GOARCH})
+	installation, err := download.DownloadProvider{}.Acquire(ctx,
+		download.BinaryRequest{Version: download.V18, GOOS: runtime.GOOS, GOARCH: runtime.GOARCH})
 	if err != nil {
-		return "", fmt.Errorf("PostgreSQL is %w (apt install postgresql, or brew install postgresql), and the download failed: %w", ErrNotInstalled, err)
+		return "", fmt.Errorf("PostgreSQL is %w (apt install postgresql, or brew install postgresql), and the download failed: %w",
+			ErrNotInstalled, err)
 	}
 	return filepath.Join(installation.Dir, "bin"), nil // in use until this process ends
 }
@@ -135,7 +137,8 @@ func NewSchema(ctx context.Context, databaseURL, prefix string) (string, func() 
 		scoped = u.String()
 	}
 	return scoped, func() error {
-		return execute(context.WithoutCancel(ctx), databaseURL, postgres.Options{Primary: true}, "DROP SCHEMA "+name+" CASCADE")
+		return execute(context.WithoutCancel(ctx), databaseURL, postgres.Options{Primary: true},
+			"DROP SCHEMA "+name+" CASCADE")
 	}, nil
 }
 

@@ -33,10 +33,14 @@ func (h Home) rabbitMQ(ctx context.Context, config string) (*Server, error) {
 		env := append(os.Environ(),
 			"HOME="+s.dir, "ERL_EPMD_PORT="+epmdPort, "ERL_EPMD_ADDRESS=127.0.0.1", "ERL_CRASH_DUMP_SECONDS=0",
 			"RABBITMQ_NODENAME=rabbit@localhost", "RABBITMQ_DIST_PORT="+port(FreeAddr()),
-			"RABBITMQ_CONF_ENV_FILE="+in("none"), "RABBITMQ_ADVANCED_CONFIG_FILE="+in("none.config"), "RABBITMQ_CONFIG_FILE="+in("rabbitmq.conf"),
-			"RABBITMQ_ENABLED_PLUGINS_FILE="+in("plugins"), "RABBITMQ_MNESIA_BASE="+in("data"), "RABBITMQ_LOG_BASE="+s.dir, "RABBITMQ_LOGS=-",
+			"RABBITMQ_CONF_ENV_FILE="+in("none"),
+			"RABBITMQ_ADVANCED_CONFIG_FILE="+in("none.config"),
+			"RABBITMQ_CONFIG_FILE="+in("rabbitmq.conf"),
+			"RABBITMQ_ENABLED_PLUGINS_FILE="+in("plugins"), "RABBITMQ_MNESIA_BASE="+in("data"),
+			"RABBITMQ_LOG_BASE="+s.dir, "RABBITMQ_LOGS=-",
 			// Erlang's schedulers would otherwise spin on the cores that everything else here needs.
-			"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=+sbwt none +sbwtdcpu none +sbwtdio none -kernel inet_dist_use_interface {127,0,0,1}")
+			"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=+sbwt none +sbwtdcpu none +sbwtdio none "+
+				"-kernel inet_dist_use_interface {127,0,0,1}")
 		s.URL = "amqp://guest:guest@" + s.addr
 		s.commands = func() []*exec.Cmd {
 			// RabbitMQ would start epmd as a daemon, which nothing stops.

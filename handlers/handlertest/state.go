@@ -18,10 +18,12 @@ type table struct{ name, writable, compared string }
 
 func (k *Kit) tables() []table {
 	k.t.Helper()
-	tables, err := postgres.Select(k.t.Context(), k.DB, func(t *table) []any { return []any{&t.name, &t.writable, &t.compared} }, `
+	tables, err := postgres.Select(k.t.Context(), k.DB,
+		func(t *table) []any { return []any{&t.name, &t.writable, &t.compared} }, `
 		SELECT c.oid::regclass::text,
 		       string_agg(quote_ident(attname), ',') FILTER (WHERE attgenerated = ''),
-		       coalesce(string_agg(quote_ident(attname), ',') FILTER (WHERE atttypid NOT IN ('timestamp'::regtype, 'timestamptz'::regtype)), '')
+		       coalesce(string_agg(quote_ident(attname), ',')
+		       	FILTER (WHERE atttypid NOT IN ('timestamp'::regtype, 'timestamptz'::regtype)), '')
 		FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
 		WHERE relnamespace = current_schema()::regnamespace AND relkind = 'r' AND relname NOT LIKE '%\_migrations'
 		GROUP BY c.oid`)
@@ -38,7 +40,8 @@ func (k *Kit) snapshot() (restore func()) {
 	for i, t := range k.tables() {
 		names = append(names, t.name)
 		rows = append(rows, k.Text(`SELECT coalesce(array_agg((t.*)::`+t.name+`), '{}')::text FROM `+t.name+` t`))
-		inserts = append(inserts, fmt.Sprintf(`t%[1]d AS (INSERT INTO %[2]s (%[3]s) OVERRIDING SYSTEM VALUE SELECT %[3]s FROM unnest($%[1]d::%[2]s[]))`,
+		inserts = append(inserts, fmt.Sprintf(
+			`t%[1]d AS (INSERT INTO %[2]s (%[3]s) OVERRIDING SYSTEM VALUE SELECT %[3]s FROM unnest($%[1]d::%[2]s[]))`,
 			i+1, t.name, t.writable))
 	}
 	triggers := func(state string) string {
@@ -62,7 +65,8 @@ func (k *Kit) state(emitted []Emitted) state {
 	s := state{}
 	for _, t := range k.tables() {
 		var rows []row
-		require.NoError(k.t, json.Unmarshal([]byte(k.Text(`SELECT coalesce(jsonb_agg(to_jsonb(t.*)), '[]') FROM (SELECT `+t.compared+` FROM `+t.name+`) t`)), &rows))
+		text := k.Text(`SELECT coalesce(jsonb_agg(to_jsonb(t.*)), '[]') FROM (SELECT ` + t.compared + ` FROM ` + t.name + `) t`)
+		require.NoError(k.t, json.Unmarshal([]byte(text), &rows))
 		s[t.name] = rows
 	}
 	for _, e := range emitted {

@@ -22,7 +22,8 @@ func Module() handlers.Module {
 		Migrations: migrations,
 		Consumers: []handlers.Consumer{
 			handlers.Plain("orders.place", "checkouts", place).With(shared),
-			handlers.Plain("orders.settle", "payments", settle, handlers.Types[decision]("PaymentCharged", "PaymentDeclined")).With(shared),
+			handlers.Plain("orders.settle", "payments", settle,
+				handlers.Types[decision]("PaymentCharged", "PaymentDeclined")).With(shared),
 		},
 		Routes: []handlers.Route{
 			handlers.Post("/orders", postOrder),

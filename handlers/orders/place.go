@@ -13,7 +13,9 @@ func place(ctx context.Context, tx *handlers.Tx, e CheckoutCompleted) error {
 
 func createOrder(ctx context.Context, tx *handlers.Tx, e CheckoutCompleted) (id string, err error) {
 	id = tx.NewID("ord_")
-	if _, err := tx.ExecContext(ctx, `INSERT INTO orders (id, wallet_id, amount) VALUES ($1, $2, $3)`, id, e.WalletID, e.Amount); err != nil {
+	_, err = tx.ExecContext(ctx, `INSERT INTO orders (id, wallet_id, amount) VALUES ($1, $2, $3)`,
+		id, e.WalletID, e.Amount)
+	if err != nil {
 		return "", err
 	}
 	return id, tx.Emit("orders", e.WalletID, OrderPlaced{id, e})

@@ -26,7 +26,8 @@ func getOrder(ctx context.Context, db handlers.SQL, r *http.Request) (order, err
 	if err := handlers.CheckID("id", o.ID); err != nil {
 		return o, handlers.Problem(http.StatusBadRequest, err.Error())
 	}
-	err := db.QueryRowContext(ctx, `SELECT wallet_id, amount, status FROM orders WHERE id = $1`, o.ID).Scan(&o.WalletID, &o.Amount, &o.Status)
+	err := db.QueryRowContext(ctx, `SELECT wallet_id, amount, status FROM orders WHERE id = $1`, o.ID).
+		Scan(&o.WalletID, &o.Amount, &o.Status)
 	if errors.Is(err, sql.ErrNoRows) {
 		return o, handlers.Problem(http.StatusNotFound, "There is no such order.")
 	}

@@ -15,7 +15,9 @@ func charge(ctx context.Context, tx *handlers.BatchTx, orders []OrderPlaced) err
 	var orderIDs, walletIDs, statuses []string
 	var amounts []int64
 	for _, o := range orders {
-		orderIDs, walletIDs, amounts = append(orderIDs, o.OrderID), append(walletIDs, o.WalletID), append(amounts, o.Amount)
+		orderIDs = append(orderIDs, o.OrderID)
+		walletIDs = append(walletIDs, o.WalletID)
+		amounts = append(amounts, o.Amount)
 	}
 	balances, err := lockWallets(ctx, tx, walletIDs)
 	if err != nil {
@@ -47,7 +49,8 @@ func charge(ctx context.Context, tx *handlers.BatchTx, orders []OrderPlaced) err
 	}
 	_, err = tx.ExecContext(ctx, `
 		WITH debited AS (
-			UPDATE wallets SET balance = w.balance FROM unnest($1::text[], $2::bigint[]) AS w (id, balance) WHERE wallets.id = w.id)
+			UPDATE wallets SET balance = w.balance
+				FROM unnest($1::text[], $2::bigint[]) AS w (id, balance) WHERE wallets.id = w.id)
 		INSERT INTO payments (order_id, wallet_id, amount, status)
 		SELECT * FROM unnest($3::text[], $4::text[], $5::bigint[], $6::text[])`,
 		locked, left, orderIDs, walletIDs, amounts, statuses)

@@ -59,11 +59,13 @@ func (s settings) record(ctx context.Context, tx *handlers.Tx, e PaymentCharged,
 	if err := tx.Emit("shipments", e.OrderID, booked); err != nil {
 		return err
 	}
-	return tx.Schedule(timerOf(e.OrderID), time.Now().Add(s.DeliveryDeadline), "shipments", e.OrderID, DeliveryDue{e.OrderID})
+	deadline := time.Now().Add(s.DeliveryDeadline)
+	return tx.Schedule(timerOf(e.OrderID), deadline, "shipments", e.OrderID, DeliveryDue{e.OrderID})
 }
 
 // markOverdue checks the status, because the timer may have fired just before it was cancelled.
 func markOverdue(ctx context.Context, tx *handlers.Tx, e DeliveryDue) error {
-	_, err := tx.ExecContext(ctx, `UPDATE shipments SET status = 'overdue' WHERE order_id = $1 AND status = 'booked'`, e.OrderID)
+	_, err := tx.ExecContext(ctx,
+		`UPDATE shipments SET status = 'overdue' WHERE order_id = $1 AND status = 'booked'`, e.OrderID)
 	return err
 }

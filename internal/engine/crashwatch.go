@@ -74,7 +74,8 @@ func readCrash(name string) (crash string, readable bool) {
 	text, err := io.ReadAll(io.LimitReader(file, 4096))
 	line, _, _ := strings.Cut(strings.TrimSpace(string(text)), "\n")
 	switch {
-	case strings.Contains(string(text), "runtime.newstack()"): // The runtime leaves a fatal error's own line out of this file.
+	case strings.Contains(string(text), "runtime.newstack()"):
+		// The runtime leaves a fatal error's own line out of this file.
 		line = "stack overflow"
 	case strings.HasPrefix(line, "goroutine ") || strings.HasPrefix(line, "runtime stack"):
 		line = "a fatal error in the Go runtime; its stack is in the log"

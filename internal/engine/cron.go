@@ -41,7 +41,8 @@ func Scheduled(c Consumer, line string) Consumer {
 	if !strings.HasPrefix(line, "TZ=") && !strings.HasPrefix(line, "CRON_TZ=") {
 		line = "CRON_TZ=UTC " + line
 	}
-	parser := cron.NewParser(cron.SecondOptional | cron.Minute | cron.Hour | cron.Dom | cron.Month | cron.Dow | cron.Descriptor)
+	parser := cron.NewParser(
+		cron.SecondOptional | cron.Minute | cron.Hour | cron.Dom | cron.Month | cron.Dow | cron.Descriptor)
 	c.cron = &cronLine{zone: time.UTC}
 	c.cron.schedule, c.cron.err = parser.Parse(line + " ") // The parser panics on a zone with no space after it.
 	if spec, ok := c.cron.schedule.(*cron.SpecSchedule); ok {
@@ -135,11 +136,13 @@ func StoreTicks(ctx context.Context, p *Pipeline, db *sql.DB, now time.Time) (ne
 			return next, err
 		}
 	}
-	if _, err := tx.ExecContext(ctx, `UPDATE cron_ticks SET tick = $2 WHERE consumer = $1`, p.consumer.Name, last); err != nil {
+	_, err = tx.ExecContext(ctx, `UPDATE cron_ticks SET tick = $2 WHERE consumer = $1`, p.consumer.Name, last)
+	if err != nil {
 		return next, err
 	}
 	if skipped > 0 {
-		p.rt.log().Error("a schedule missed too many ticks, and skips the earliest", "consumer", p.consumer.Name, "skipped", skipped)
+		p.rt.log().Error("a schedule missed too many ticks, and skips the earliest",
+			"consumer", p.consumer.Name, "skipped", skipped)
 	}
 	if next.IsZero() { // The parser looks five years ahead.
 		next = now.AddDate(1, 0, 0)

@@ -29,7 +29,7 @@ type Module struct {
 	Routes    []Route
 
 	// TopicFormats names the format of each topic that this module reads or writes, and that
-	// does not have the default one, such as {"users": "debezium"}. TOPIC_FORMATS goes over it.
+	// does not have the default one, such as {"users": "cloudevents"}. TOPIC_FORMATS goes over it.
 	TopicFormats map[string]string
 
 	// Formats are formats of your own, which TopicFormats and TOPIC_FORMATS can then name.

@@ -152,7 +152,8 @@ func (p *Pipeline) reserveRoom(ctx context.Context, size int) (err error) {
 		u.countedAt = time.Now()
 	}
 	if u.messages >= int64(p.options.MaxWaiting) || u.bytes >= maxWaitingBytes {
-		return fmt.Errorf("too much is waiting: the limit is %d messages or 1 GiB, so more stay on the broker", p.options.MaxWaiting)
+		return fmt.Errorf("too much is waiting: the limit is %d messages or 1 GiB, so more stay on the broker",
+			p.options.MaxWaiting)
 	}
 	u.messages++
 	u.bytes += int64(size)

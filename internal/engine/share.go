@@ -45,7 +45,8 @@ func (p *Pipeline) handleTogether(ctx context.Context, msgs []*message.Message) 
 	slices.SortStableFunc(calls, func(a, b *call) int { return cmp.Compare(a.delivery[0].waitKey, b.delivery[0].waitKey) })
 
 	timeout := min(p.options.Timeout, sharedTimeout)
-	if _, err := idempotency.Tx(ctx).ExecContext(ctx, fmt.Sprint("SET LOCAL statement_timeout = ", timeout.Milliseconds())); err != nil {
+	limit := fmt.Sprint("SET LOCAL statement_timeout = ", timeout.Milliseconds())
+	if _, err := idempotency.Tx(ctx).ExecContext(ctx, limit); err != nil {
 		return nil, err
 	}
 	return runWithTimeout(ctx, p, timeout,

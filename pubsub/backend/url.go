@@ -114,7 +114,8 @@ func (u URL) Explain(err error) error {
 	case errors.As(err, new(*tls.CertificateVerificationError)):
 		return fmt.Errorf("%w: %w; check the host name, and for a private CA add ?ca=/path/to/ca.pem", ErrRefused, err)
 	case network != nil && network.Op == "remote error":
-		return fmt.Errorf("%w: %w; the broker may want a client certificate: add ?cert=/path/to/cert.pem&key=/path/to/key.pem", ErrRefused, err)
+		return fmt.Errorf("%w: %w; the broker may want a client certificate: "+
+			"add ?cert=/path/to/cert.pem&key=/path/to/key.pem", ErrRefused, err)
 	case network != nil && network.Op == "dial":
 		return fmt.Errorf("%w; check the address, and that the broker is running", err)
 	case errors.Is(err, os.ErrDeadlineExceeded):

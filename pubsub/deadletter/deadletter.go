@@ -137,7 +137,8 @@ func Release(ctx context.Context, tx *sql.Tx, consumer string, digests [][]byte)
 	var discarded, raced bool
 	err = tx.QueryRowContext(ctx, `
 		WITH released AS (DELETE FROM dead_letters`+these+` RETURNING id)
-		SELECT EXISTS (SELECT FROM dead_letters WHERE consumer = $1) OR EXISTS (SELECT FROM discarded_letters WHERE consumer = $1),
+		SELECT EXISTS (SELECT FROM dead_letters WHERE consumer = $1)
+			OR EXISTS (SELECT FROM discarded_letters WHERE consumer = $1),
 		       EXISTS (SELECT FROM discarded_letters`+these+`),
 		       (SELECT count(*) FROM released) < (SELECT count(*) FROM dead_letters`+these+`)`,
 		consumer, pq.ByteaArray(digests)).Scan(&some, &discarded, &raced)
@@ -154,7 +155,8 @@ func Get(ctx context.Context, db *sql.DB, id int64) (Letter, *message.Message, e
 		headers string
 		body    []byte
 	)
-	err := db.QueryRowContext(ctx, `SELECT `+columns+`, headers, body FROM dead_letters WHERE id = $1`, id).Scan(append(l.columns(), &headers, &body)...)
+	err := db.QueryRowContext(ctx, `SELECT `+columns+`, headers, body FROM dead_letters WHERE id = $1`, id).
+		Scan(append(l.columns(), &headers, &body)...)
 	if errors.Is(err, sql.ErrNoRows) {
 		err = ErrNotFound
 	}

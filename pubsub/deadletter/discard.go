@@ -53,7 +53,8 @@ func onIdleLetter(ctx context.Context, db *sql.DB, statement string, args ...any
 		return err
 	}
 	var exists bool
-	if err := db.QueryRowContext(ctx, `SELECT EXISTS (SELECT FROM dead_letters WHERE id = $1)`, args[0]).Scan(&exists); err != nil {
+	err = db.QueryRowContext(ctx, `SELECT EXISTS (SELECT FROM dead_letters WHERE id = $1)`, args[0]).Scan(&exists)
+	if err != nil {
 		return err
 	}
 	if exists {

@@ -85,7 +85,8 @@ func notSwitchedOn(msg *message.Message) error {
 	default:
 		return nil
 	}
-	advice := fmt.Errorf("the message looks like the format %s; to read it, add TOPIC=%[1]s to TOPIC_FORMATS and replay it", name)
+	advice := fmt.Errorf("the message looks like the format %s; "+
+		"to read it, add TOPIC=%[1]s to TOPIC_FORMATS and replay it", name)
 	if bodyErr != nil {
 		return fmt.Errorf("%w: %w", bodyErr, advice)
 	}

@@ -51,7 +51,8 @@ func readFlat(msg *message.Message) flat {
 		err:      cmp.Or(bodyErr, idErr),
 	}
 	if id == "" && idErr == nil {
-		f.ID = cmp.Or(cloudEventID(exactAttribute(msg, "source"), exactAttribute(msg, "id")), msg.Metadata[MessageID], msg.UUID)
+		fromCloudEvent := cloudEventID(exactAttribute(msg, "source"), exactAttribute(msg, "id"))
+		f.ID = cmp.Or(fromCloudEvent, msg.Metadata[MessageID], msg.UUID)
 	}
 	if f.Type == "" {
 		f.Type = exactAttribute(msg, "type")

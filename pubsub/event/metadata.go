@@ -43,7 +43,8 @@ var validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$`)
 // CheckName refuses a topic, consumer or service name that some broker could not hold.
 func CheckName(name string) error {
 	if !validName.MatchString(name) {
-		return fmt.Errorf("%.120q is not a valid name: use up to 100 letters, digits, dots, dashes and underscores, starting with a letter or digit", name)
+		return fmt.Errorf("%.120q is not a valid name: "+
+			"use up to 100 letters, digits, dots, dashes and underscores, starting with a letter or digit", name)
 	}
 	return nil
 }
@@ -92,7 +93,8 @@ func CheckHeaders(headers map[string]string) error {
 // isHeader is false for the names under which metadata holds what is not a header.
 func isHeader(name string) bool {
 	switch name {
-	case Topic, Key, Timestamp, Timer, TimerDue, MessageID, TypeProperty, ContentType, ContentEncoding, RoutingKey, uuidHeader:
+	case Topic, Key, Timestamp, Timer, TimerDue, MessageID,
+		TypeProperty, ContentType, ContentEncoding, RoutingKey, uuidHeader:
 		return false
 	}
 	return true

@@ -168,7 +168,8 @@ func (c *cluster) explain(err error) error {
 	case kerr.SaslAuthenticationFailed, kerr.UnsupportedSaslMechanism, kerr.IllegalSaslState:
 		return fmt.Errorf("%w: %w; check the user, the password and ?sasl=plain, scram-sha-256 or scram-sha-512",
 			backend.ErrRefused, err)
-	case kerr.TopicAuthorizationFailed, kerr.ClusterAuthorizationFailed, kerr.GroupAuthorizationFailed, kerr.PolicyViolation:
+	case kerr.TopicAuthorizationFailed, kerr.ClusterAuthorizationFailed, kerr.GroupAuthorizationFailed,
+		kerr.PolicyViolation:
 		return fmt.Errorf("%w: %w; have the topic created, and grant this user Describe, Read and Write on it "+
 			"and Read on the group", backend.ErrRefused, err)
 	case kerr.InvalidTopicException:

@@ -27,9 +27,13 @@ func Add(ctx context.Context, tx *sql.Tx, msgs ...*message.Message) error {
 	if len(msgs) == 0 {
 		return nil
 	}
-	topics, headers, payloads := make(pq.StringArray, len(msgs)), make(pq.StringArray, len(msgs)), make(pq.ByteaArray, len(msgs))
+	topics := make(pq.StringArray, len(msgs))
+	headers := make(pq.StringArray, len(msgs))
+	payloads := make(pq.ByteaArray, len(msgs))
 	for i, msg := range msgs {
-		topics[i], headers[i], payloads[i] = msg.Metadata[event.Topic], event.PackHeaders(msg), append([]byte{}, msg.Payload...)
+		topics[i] = msg.Metadata[event.Topic]
+		headers[i] = event.PackHeaders(msg)
+		payloads[i] = append([]byte{}, msg.Payload...)
 		if i == 0 || topics[i] != topics[i-1] {
 			if err := event.CheckTopic(topics[i]); err != nil {
 				return fmt.Errorf("topic: %w", err)
@@ -44,7 +48,8 @@ func Add(ctx context.Context, tx *sql.Tx, msgs ...*message.Message) error {
 	if len(msgs) == 1 { // a statement over arrays is planned anew each time
 		_, err = tx.ExecContext(ctx, into+`VALUES ($1, $2, $3)`, topics[0], headers[0], payloads[0])
 	} else {
-		_, err = tx.ExecContext(ctx, into+`SELECT * FROM unnest($1::text[], $2::text[], $3::bytea[])`, topics, headers, payloads)
+		_, err = tx.ExecContext(ctx, into+`SELECT * FROM unnest($1::text[], $2::text[], $3::bytea[])`,
+			topics, headers, payloads)
 	}
 	if err != nil {
 		return fmt.Errorf("write to the outbox: %w", err)
@@ -63,7 +68,9 @@ type Waiting struct {
 
 // Inspect lists the topics that have unsent rows.
 func Inspect(ctx context.Context, db *sql.DB) ([]Waiting, error) {
-	return postgres.Select(ctx, db, func(w *Waiting) []any { return []any{&w.Topic, &w.Rows, &w.OldestSeconds, &w.Failed, &w.Error} }, `
-		SELECT topic, count(*), greatest(extract(epoch FROM now() - min(created_at)), 0), count(last_error), coalesce(min(last_error), '')
+	columns := func(w *Waiting) []any { return []any{&w.Topic, &w.Rows, &w.OldestSeconds, &w.Failed, &w.Error} }
+	return postgres.Select(ctx, db, columns, `
+		SELECT topic, count(*), greatest(extract(epoch FROM now() - min(created_at)), 0),
+			count(last_error), coalesce(min(last_error), '')
 		FROM outbox GROUP BY topic ORDER BY topic`)
 }

@@ -58,11 +58,13 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 	}
 
 	s := r.send(ctx, topic, rows)
-	if _, err := tx.ExecContext(ctx, `DELETE FROM outbox WHERE topic = $1 AND id = ANY($2)`, topic, s.confirmed); err != nil {
+	if _, err := tx.ExecContext(ctx,
+		`DELETE FROM outbox WHERE topic = $1 AND id = ANY($2)`, topic, s.confirmed); err != nil {
 		return 0, false, err
 	}
 	for cause, ids := range s.failed {
-		if _, err := tx.ExecContext(ctx, `UPDATE outbox SET last_error = $3 WHERE topic = $1 AND id = ANY($2) AND last_error IS DISTINCT FROM $3`,
+		if _, err := tx.ExecContext(ctx,
+			`UPDATE outbox SET last_error = $3 WHERE topic = $1 AND id = ANY($2) AND last_error IS DISTINCT FROM $3`,
 			topic, ids, strings.ToValidUTF8(cause, "?")); err != nil {
 			return 0, false, err
 		}

@@ -32,7 +32,8 @@ func (s *server) findTheirs(ctx context.Context, topic, group string, b backend.
 	if _, known := s.known.queue(topic, group); known && s.known.markDeleted(name) {
 		s.report.Lost(group, 1, "the "+name+" was deleted")
 	}
-	return fmt.Errorf("%w: the %s, which the consumer's Binding needs, does not exist; have it made", backend.ErrRefused, name)
+	return fmt.Errorf("%w: the %s, which the consumer's Binding needs, does not exist; have it made",
+		backend.ErrRefused, name)
 }
 
 // declareBound is Declare for a group that has a binding.

@@ -95,7 +95,10 @@ func (s *server) dial(ctx context.Context) (conn *amqp.Connection, err error) {
 	for _, address := range s.addresses {
 		tried = time.Now()
 		conn, err = amqp.DialConfig(s.url.Scheme+"://"+address, amqp.Config{
-			SASL:            []amqp.Authentication{&amqp.PlainAuth{Username: cmp.Or(s.url.User, "guest"), Password: cmp.Or(s.url.Password, "guest")}},
+			SASL: []amqp.Authentication{&amqp.PlainAuth{
+				Username: cmp.Or(s.url.User, "guest"),
+				Password: cmp.Or(s.url.Password, "guest"),
+			}},
 			Vhost:           cmp.Or(s.url.Path, "/"),
 			Heartbeat:       s.heartbeat,
 			TLSClientConfig: s.tls.Clone(),
@@ -117,12 +120,15 @@ func (s *server) dial(ctx context.Context) (conn *amqp.Connection, err error) {
 		return nil, s.url.Explain(fmt.Errorf("log in: %w", os.ErrDeadlineExceeded))
 	case errors.Is(err, amqp.ErrCredentials), errors.Is(err, amqp.ErrVhost), hasCode(err, amqp.NotAllowed):
 		// The client also reports a connection that was cut mid-handshake this way.
-		return nil, fmt.Errorf("%w: %w; check the user, the password and the virtual host (the URL's path)", backend.ErrRefused, err)
-	case hasCode(err, amqp.FrameError), errors.Is(err, amqp.ErrClosed), errors.Is(err, net.ErrClosed): // as the client's reader or writer notices first
+		return nil, fmt.Errorf("%w: %w; check the user, the password and the virtual host (the URL's path)",
+			backend.ErrRefused, err)
+	case hasCode(err, amqp.FrameError), errors.Is(err, amqp.ErrClosed), errors.Is(err, net.ErrClosed):
+		// Which of these it is depends on whether the client's reader or its writer notices first.
 		if s.tls == nil {
 			return nil, fmt.Errorf("%w; the broker may want TLS (amqps://)", err)
 		}
-		return nil, fmt.Errorf("%w; the broker may want a client certificate: add ?cert=/path/to/cert.pem&key=/path/to/key.pem", err)
+		return nil, fmt.Errorf("%w; the broker may want a client certificate: "+
+			"add ?cert=/path/to/cert.pem&key=/path/to/key.pem", err)
 	}
 	return nil, s.url.Explain(err)
 }
@@ -168,7 +174,8 @@ func (s *server) Close() error {
 func explain(err error) error {
 	switch {
 	case hasCode(err, amqp.AccessRefused):
-		return fmt.Errorf("%w: %w; have the exchange and queue created and bound, or grant this user the permission", backend.ErrRefused, err)
+		return fmt.Errorf("%w: %w; have the exchange and queue created and bound, "+
+			"or grant this user the permission", backend.ErrRefused, err)
 	case hasCode(err, amqp.PreconditionFailed) && strings.Contains(err.Error(), "message size"):
 		return fmt.Errorf("%w: %w", backend.ErrTooLarge, err)
 	case hasCode(err, amqp.PreconditionFailed) && strings.Contains(err.Error(), "timed out"):

@@ -27,7 +27,8 @@ func (p *producer) SendRun(ctx context.Context, msgs []*message.Message) error {
 		return errors.ErrUnsupported
 	}
 	for _, msg := range msgs {
-		if _, apart := msg.Metadata[event.RoutingKey]; apart { // One of a key's messages might find a queue, and another none.
+		if _, apart := msg.Metadata[event.RoutingKey]; apart {
+			// One of a key's messages might find a queue, and another none.
 			return errors.ErrUnsupported
 		}
 	}

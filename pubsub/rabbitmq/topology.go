@@ -134,7 +134,8 @@ func (s *server) createQueue(ctx context.Context, group string) error {
 		"x-consumer-timeout": (21 * 24 * time.Hour).Milliseconds(),
 	}
 	return s.onChannel(ctx, func(ch *amqp.Channel) error {
-		return cfg.TopologyBuilder.BuildTopology(ch, wamqp.BuildTopologyParams{QueueName: s.queueOf(group)}, cfg, watermill.NopLogger{})
+		params := wamqp.BuildTopologyParams{QueueName: s.queueOf(group)}
+		return cfg.TopologyBuilder.BuildTopology(ch, params, cfg, watermill.NopLogger{})
 	})
 }
 

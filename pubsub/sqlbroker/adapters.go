@@ -31,7 +31,8 @@ func (*schema) InsertQuery(p wsql.InsertQueryParams) (wsql.Query, error) {
 		WITH topic AS (
 			INSERT INTO broker_topics AS t VALUES ($1, $2) ON CONFLICT (topic) DO UPDATE SET head = t.head + $2 RETURNING head)
 		INSERT INTO broker_messages (topic, position, headers, body)
-		SELECT $1, head - $2 + n, headers, body FROM topic, unnest($3::text[], $4::bytea[]) WITH ORDINALITY AS m (headers, body, n)`}, nil
+		SELECT $1, head - $2 + n, headers, body
+			FROM topic, unnest($3::text[], $4::bytea[]) WITH ORDINALITY AS m (headers, body, n)`}, nil
 }
 
 // SelectQuery reads the next page, or nothing while another replica has the turn.
@@ -40,10 +41,12 @@ func (s *schema) SelectQuery(p wsql.SelectQueryParams) (wsql.Query, error) {
 		WITH turn AS (
 			SELECT position FROM broker_offsets WHERE topic = $1 AND consumer_group = $2 AND $5),
 		start AS (
-			SELECT position FROM broker_messages WHERE topic = $1 AND position > (SELECT position FROM turn) ORDER BY position LIMIT 1),
+			SELECT position FROM broker_messages WHERE topic = $1 AND position > (SELECT position FROM turn)
+				ORDER BY position LIMIT 1),
 		page AS (
 			SELECT position, headers, body, published_at,
-			       sum(length(body) + octet_length(headers)) OVER (ORDER BY position) - length(body) - octet_length(headers) AS bytes_before
+			       sum(length(body) + octet_length(headers)) OVER (ORDER BY position)
+			       	- length(body) - octet_length(headers) AS bytes_before
 			FROM broker_messages WHERE topic = $1 AND position >= (TABLE start) AND position < (TABLE start) + $3)
 		SELECT max(position), array_agg(headers ORDER BY position), array_agg(body ORDER BY position),
 		       (array_agg(published_at ORDER BY position DESC))[1]

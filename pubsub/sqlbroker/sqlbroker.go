@@ -76,7 +76,8 @@ func (d *database) Backlog(ctx context.Context, topic, group string) (backlog in
 
 func (d *database) Delete(ctx context.Context, topic string, _ []string) error {
 	_, err := d.db.ExecContext(ctx, `
-		WITH messages AS (DELETE FROM broker_messages WHERE topic = $1), offsets AS (DELETE FROM broker_offsets WHERE topic = $1)
+		WITH messages AS (DELETE FROM broker_messages WHERE topic = $1),
+			offsets AS (DELETE FROM broker_offsets WHERE topic = $1)
 		DELETE FROM broker_topics WHERE topic = $1`, topic)
 	return err
 }
@@ -90,7 +91,8 @@ type producer struct {
 }
 
 func (d *database) Producer(_ context.Context, topic string) (backend.Producer, error) {
-	publisher, err := wsql.NewPublisher(wsql.BeginnerFromStdSQL(d.db), wsql.PublisherConfig{SchemaAdapter: &schema{}}, watermill.NopLogger{})
+	publisher, err := wsql.NewPublisher(wsql.BeginnerFromStdSQL(d.db),
+		wsql.PublisherConfig{SchemaAdapter: &schema{}}, watermill.NopLogger{})
 	if err != nil {
 		return nil, err
 	}

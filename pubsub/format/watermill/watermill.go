@@ -92,7 +92,8 @@ func findSchema(name string) (protoreflect.MessageType, error) {
 		found = schemas()[event.LastPart(name)]
 	}
 	if len(found) != 1 {
-		return nil, fmt.Errorf("%d imported Protobuf messages are named %.100q; import exactly one's generated package", len(found), name)
+		return nil, fmt.Errorf("%d imported Protobuf messages are named %.100q; import exactly one's generated package",
+			len(found), name)
 	}
 	return found[0], nil
 }
