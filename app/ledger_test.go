@@ -109,10 +109,10 @@ func (l *ledger) replica(name string) shell {
 }
 
 // next returns the line of a key's next event.
-func (l *ledger) next(key, does string) string {
+func (l *ledger) next(key string) string {
 	n := l.sent[key]
 	l.sent[key]++
-	return fmt.Sprintf(`{"eventId":"%s/%d","type":"Entered","key":%[1]q,"n":%[2]d,"does":%q}`+"\n", key, n, does)
+	return fmt.Sprintf(`{"eventId":"%s/%d","type":"Entered","key":%[1]q,"n":%[2]d}`+"\n", key, n)
 }
 
 func (l *ledger) send(lines ...string) {

@@ -24,10 +24,10 @@ func TestAWaitingKeyKeepsItsOrderThroughAKillAndASecondReplica(t *testing.T) {
 		l.obstruct("slow", "wait")
 		var lines []string
 		for range 5001 {
-			lines = append(lines, l.next("slow", ""))
+			lines = append(lines, l.next("slow"))
 		}
 		for n := range 100 {
-			lines = append(lines, l.next(fmt.Sprint("other ", n), ""))
+			lines = append(lines, l.next(fmt.Sprint("other ", n)))
 		}
 		l.send(lines...)
 		first := l.replica("a").serve()
@@ -37,14 +37,14 @@ func TestAWaitingKeyKeepsItsOrderThroughAKillAndASecondReplica(t *testing.T) {
 		// One kill comes while the key waits, and one while it runs. Later events keep arriving.
 		_, _ = first.stop(os.Kill)
 		l.obstruct("slow", "")
-		l.send(l.next("slow", ""))
+		l.send(l.next("slow"))
 		first = l.replica("a").serve()
 		testenv.AwaitValue(t, l.db, true, `SELECT count(*) > 500 FROM ledger`)
 		l.replica("b").serve()
-		l.send(l.next("slow", ""))
+		l.send(l.next("slow"))
 		_, _ = first.stop(os.Kill)
 		l.replica("a").serve()
-		l.send(l.next("slow", ""))
+		l.send(l.next("slow"))
 		l.awaitOnceInOrder()
 	})
 }
@@ -62,7 +62,7 @@ func TestAnyMixOfWaitsAndFaultsAppliesEachKeyOnceInOrder(t *testing.T) {
 		for range 40 {
 			var lines []string
 			for range 10 {
-				sent = append(sent, l.next(anyKey(), ""))
+				sent = append(sent, l.next(anyKey()))
 				lines = append(lines, sent[len(sent)-1], sent[random.IntN(len(sent))])
 			}
 			l.send(lines...)
@@ -93,7 +93,7 @@ func TestAnOperatorPausesAConsumerAndRunsAKeyNow(t *testing.T) {
 	t.Parallel()
 	l := newLedger(t, "sql://")
 	l.obstruct("slow", "wait long")
-	l.send(l.next("slow", ""), l.next("slow", ""))
+	l.send(l.next("slow"), l.next("slow"))
 	l.serve()
 	testenv.AwaitValue(t, l.db, 2, `SELECT count(*) FROM waiting_messages`)
 	assert.Regexp(t, `enter +slow +2 .* due .* not for a while`, l.run("", "waiting", "list"))
@@ -105,7 +105,7 @@ func TestAnOperatorPausesAConsumerAndRunsAKeyNow(t *testing.T) {
 	l.run("", "pause", "enter")
 	l.obstruct("slow", "")
 	l.run("", "waiting", "run", "enter", "slow")
-	l.send(l.next("fast", ""))
+	l.send(l.next("fast"))
 	l.serve()
 	assert.Contains(t, l.run("", "status"), "has paused this consumer")
 	assert.Zero(t, testenv.Value[int](t, l.db, `SELECT count(*) FROM ledger`))
@@ -117,7 +117,7 @@ func TestAnOperatorCancelsWaitsAndTimersFromTheCommandLine(t *testing.T) {
 	t.Parallel()
 	l := newLedger(t, "sql://")
 	l.obstruct("slow", "wait long")
-	l.send(l.next("slow", ""), l.next("slow", ""))
+	l.send(l.next("slow"), l.next("slow"))
 	l.serve()
 	testenv.AwaitValue(t, l.db, 2, `SELECT count(*) FROM waiting_messages`)
 	assert.Contains(t, l.run("", "waiting", "cancel", "enter", "slow"), "2 parked")
@@ -160,7 +160,7 @@ func TestAMessageThatKillsTheProcessIsParked(t *testing.T) {
 		l := newLedger(t, url)
 		var lines []string
 		for n := range 299 {
-			lines = append(lines, l.next(fmt.Sprint("k", n%30), ""))
+			lines = append(lines, l.next(fmt.Sprint("k", n%30)))
 		}
 		l.send(slices.Insert(lines, 150, `{"eventId":"killer","type":"Entered","key":"k7","does":"`+does+`"}`)...)
 		assert.LessOrEqual(t, l.startsUntilParked(), 10)
@@ -186,7 +186,7 @@ func TestKillsWhileAMessageRunsDoNotParkIt(t *testing.T) {
 	t.Parallel()
 	l := newLedger(t, "sql://")
 	l.obstruct("slow", "hang")
-	l.send(l.next("slow", ""))
+	l.send(l.next("slow"))
 	for kills := range 12 {
 		started := testenv.Value[time.Time](t, l.db, `SELECT now()`)
 		replica := l.serve()

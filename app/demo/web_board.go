@@ -87,7 +87,8 @@ var errBrokerAway = errors.New("the broker does not answer")
 func (b *board) pingBroker(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	if len(b.lanes) > 0 && b.lanes[0].broker.Ping(ctx) != nil {
+	isDatabase := b.on.settings.BrokerURL == "sql://" // The database's own error says more.
+	if !isDatabase && len(b.lanes) > 0 && b.lanes[0].broker.Ping(ctx) != nil {
 		return errBrokerAway
 	}
 	return nil

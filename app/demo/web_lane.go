@@ -135,8 +135,8 @@ func (l *lane) hear(worker, what string, s step) {
 func (l *lane) add(who, kind, text string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	kept := l.timeline[max(0, len(l.timeline)-timelineLength):]
-	l.timeline = append(kept, entry{time.Now().Format("15:04:05.000"), who, kind, text})
+	l.timeline = l.timeline[max(0, len(l.timeline)-timelineLength):]
+	l.timeline = append(l.timeline, entry{time.Now().Format("15:04:05.000"), who, kind, text})
 }
 
 type laneState struct {

@@ -61,7 +61,8 @@ func TestRetryAfterInSecondsOrAsADate(t *testing.T) {
 	assert.Equal(t, "booked", status(kit))
 }
 
-func webhook(kit *handlertest.Kit, key, id string, at time.Time) int {
+func webhook(kit *handlertest.Kit, key string, at time.Time) int {
+	const id = "1"
 	const body = `{ "orderId": "o1", "status": "delivered" }`
 	mac := hmac.New(sha256.New, []byte(key))
 	fmt.Fprintf(mac, "%s.%d.%s", id, at.Unix(), body)
@@ -72,23 +73,23 @@ func webhook(kit *handlertest.Kit, key, id string, at time.Time) int {
 func TestOnlyAGenuineWebhookAppliesAndOnlyOnce(t *testing.T) {
 	kit := newKit(t)
 	now := time.Now()
-	assert.Equal(t, http.StatusNotFound, webhook(kit, secret, "1", now), "before the booking")
+	assert.Equal(t, http.StatusNotFound, webhook(kit, secret, now), "before the booking")
 	kit.Deliver("shipping.book", paid)
-	assert.Equal(t, http.StatusUnauthorized, webhook(kit, "forged", "1", now))
-	assert.Equal(t, http.StatusUnauthorized, webhook(kit, secret, "1", now.Add(-6*time.Minute)))
-	assert.Equal(t, http.StatusUnauthorized, webhook(kit, secret, "1", now.Add(6*time.Minute)))
+	assert.Equal(t, http.StatusUnauthorized, webhook(kit, "forged", now))
+	assert.Equal(t, http.StatusUnauthorized, webhook(kit, secret, now.Add(-6*time.Minute)))
+	assert.Equal(t, http.StatusUnauthorized, webhook(kit, secret, now.Add(6*time.Minute)))
 	assert.Equal(t, "booked", status(kit))
 
-	assert.Equal(t, http.StatusOK, webhook(kit, secret, "1", now))
+	assert.Equal(t, http.StatusOK, webhook(kit, secret, now))
 	assert.Empty(t, kit.Advance(100*time.Hour), "the timer was cancelled")
 	assert.Equal(t, "delivered", status(kit))
 
 	kit.Int(`UPDATE shipments SET status = 'booked' RETURNING 1`)
-	assert.Equal(t, http.StatusOK, webhook(kit, secret, "1", now))
+	assert.Equal(t, http.StatusOK, webhook(kit, secret, now))
 	assert.Equal(t, "booked", status(kit), "a repeat was applied")
 }
 
 func TestWithoutASecretEveryWebhookIsRefused(t *testing.T) {
 	t.Setenv("CARRIER_URL", "http://127.0.0.1:1")
-	assert.Equal(t, http.StatusUnauthorized, webhook(handlertest.New(t, shipping.Module()), "", "1", time.Now()))
+	assert.Equal(t, http.StatusUnauthorized, webhook(handlertest.New(t, shipping.Module()), "", time.Now()))
 }

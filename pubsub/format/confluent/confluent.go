@@ -120,7 +120,7 @@ func (c *confluent) write(e event.Outgoing, msg *message.Message) error {
 		return fmt.Errorf("schema %d: %w", w.id, err)
 	}
 	header, err := framing.AppendEncode(nil, w.id, nil)
-	msg.Payload = append(header, body...)
+	msg.Payload = slices.Concat(header, body)
 	msg.Metadata["content-type"] = "application/octet-stream"
 	return err
 }

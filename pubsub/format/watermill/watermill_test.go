@@ -50,7 +50,7 @@ func (Counter) Validate() error { return nil }
 
 func TestProtobufIsReadAndWritten(t *testing.T) {
 	t.Parallel()
-	sent := &dto.Counter{Value: proto.Float64(2.5), CreatedTimestamp: timestamppb.New(time.Unix(1767355200, 0))}
+	sent := &dto.Counter{Value: new(2.5), CreatedTimestamp: timestamppb.New(time.Unix(1767355200, 0))}
 	forward := func(_ context.Context, tx *handlers.Tx, e Counter) error { return tx.Emit("counters", "", e) }
 	s := formattest.New(t, handlers.Module{
 		TopicFormats: map[string]string{"counters": "watermill-protobuf"},
