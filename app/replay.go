@@ -2,6 +2,7 @@ package app
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -81,11 +82,25 @@ func (s selection) onAll(ctx context.Context, o *admin.Operator, b admin.Bulk) e
 	if !s.Yes && term.IsTerminal(int(os.Stdin.Fd())) && !confirmed(ctx, count) {
 		return errors.New("nothing was done")
 	}
+	if term.IsTerminal(int(os.Stderr.Fd())) {
+		b.Each = withProgress(b.Each, count)
+	}
 	action, err := o.RunBulk(ctx, b)
 	if action.Result != "" {
 		fmt.Fprintf(os.Stderr, "%d of %d: %s.\n", action.Done(), action.Total, action.Summary())
 	}
 	return err
+}
+
+// withProgress keeps a count on the terminal's last line. The cursor stays in front of it, so other output replaces it.
+func withProgress(each func(int64, string, error), total int64) func(int64, string, error) {
+	done := 0
+	return func(letter int64, outcome string, err error) {
+		fmt.Fprint(os.Stderr, "\x1b[K")
+		each(letter, outcome, err)
+		done++
+		fmt.Fprintf(os.Stderr, "%d of %d\r", done, total)
+	}
 }
 
 func confirmed(ctx context.Context, count int64) bool {
@@ -103,9 +118,10 @@ func confirmed(ctx context.Context, count int64) bool {
 	}
 }
 
-// results prints each letter's outcome as it comes, so that any number of them takes no memory.
+// results prints the letters' outcomes a page at a time, so that any number of them takes little memory.
 type results struct {
 	format          format
+	page            bytes.Buffer
 	count, failures int
 }
 
@@ -121,8 +137,11 @@ func (r *results) add(id int64, outcome string, err error) {
 		r.failures++
 	}
 	r.count++
+	if r.count%100 == 0 {
+		defer r.flush()
+	}
 	if !r.format.JSON {
-		fmt.Printf("%d  %s  %s\n", id, result.Outcome, admin.Printable(result.Error))
+		fmt.Fprintf(&r.page, "%d  %s  %s\n", id, result.Outcome, admin.Printable(result.Error))
 		return
 	}
 	separator := ","
@@ -130,11 +149,17 @@ func (r *results) add(id int64, outcome string, err error) {
 		separator = "["
 	}
 	text, _ := json.Marshal(result) // It holds only text and a number.
-	fmt.Printf("%s%s", separator, text)
+	fmt.Fprintf(&r.page, "%s%s", separator, text)
+}
+
+func (r *results) flush() {
+	fmt.Print(r.page.String())
+	r.page.Reset()
 }
 
 // end finishes the output of a run that ended with err, and returns an error if any letter failed.
 func (r *results) end(err error) error {
+	r.flush()
 	switch {
 	case r.format.JSON && r.count > 0:
 		fmt.Println("]")
