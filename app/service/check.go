@@ -82,8 +82,8 @@ const databaseFaults = `
 	WHERE NOT indisvalid AND relkind = 'i'
 		AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())
 	UNION ALL
-	SELECT 'this user lacks ' || string_agg(privilege, ', ') || ' on the table ' || relname || '; grant it'
-	FROM pg_class, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege
+	SELECT 'this user lacks ' || string_agg(privilege, ', ' ORDER BY place) || ' on the table ' || relname || '; grant it'
+	FROM pg_class, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) WITH ORDINALITY AS p (privilege, place)
 	WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())
 	  AND relname ~ ('^(processed_messages|prune_horizons|idempotency_keys|outbox|timers|suspects|cron_ticks|'
 		       || '(dead|discarded)_letters|operator_actions|(broker|consumer|waiting|paused)_[a-z]+)$')
