@@ -77,6 +77,7 @@ func TestChaos(t *testing.T) {
 
 func TestChaosFailsWithoutTheMiddleware(t *testing.T) {
 	testenv.Slow(t)
+	t.Parallel()
 	assert.Contains(t, shell{t: t}.fail("", "demo", "chaos", "--broker", "sql", "--duration", "3s", "--mode", "at-least-once"), "the audit failed: doubled")
 }
 

@@ -42,7 +42,7 @@ func TestAReplayAppliesAMessageOnceItsFormatIsSwitchedOn(t *testing.T) {
 		r = f.start()
 		letters, err := deadletter.List(t.Context(), f.db, deadletter.Filter{Limit: 2})
 		require.NoError(t, err)
-		awaitPage(t, fmt.Sprint(r.admin, "/dead-letters/", letters[0].ID), `<pre id="decoded">{&#34;key&#34;:&#34;k&#34;}</pre>`)
+		awaitPage(t, fmt.Sprint(r.admin, "/dead-letters/", letters[0].ID), "<pre id=\"decoded\">{\n  &#34;key&#34;: &#34;k&#34;\n}</pre>")
 		for _, letter := range letters {
 			outcome, err := r.Operator.Replay(t.Context(), letter.ID, false)
 			require.NoError(t, err)

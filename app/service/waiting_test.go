@@ -182,5 +182,5 @@ func TestATimerOfAFailedTransactionIsNotSet(t *testing.T) {
 	f.fail.Store(nil)
 	f.send(1)
 	awaitPage(t, r.admin+"/metrics", "_timers 1")
-	awaitPage(t, r.admin+"/?id=timer", "A timer for <b>due</b>")
+	awaitPage(t, r.admin+"/?id=timer", "scheduled</b> for <b>due</b>")
 }
