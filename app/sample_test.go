@@ -47,7 +47,8 @@ func TestTwentyRacingPostsMakeOneOrder(t *testing.T) {
 		answers := make([]string, 20)
 		for i := range answers {
 			racers.Go(func() {
-				for status := http.StatusConflict; status == http.StatusConflict; {
+				// Both of these answers tell a client to ask again.
+				for status := http.StatusConflict; status == http.StatusConflict || status == http.StatusServiceUnavailable; {
 					status, answers[i] = call(t, "POST", replicas[i%2].url+"/orders", "order", `{"walletId":"wal_1","amount":2500}`)
 				}
 			})
