@@ -10,7 +10,16 @@ git archive 80af29a | tar -xf - -C "$work/released"
 echo "The exported API:"
 GOBIN=$work go install golang.org/x/exp/cmd/apidiff@v0.0.0-20261121134650-e1094eeca1b5
 (cd "$work/released" && "$work/apidiff" -m -w "$work/api" example.com/millrace 2>/dev/null)
-"$work/apidiff" -m -incompatible "$work/api" example.com/millrace 2>/dev/null | tee "$work/breaks"
+(cd "$work/released" && "$work/apidiff" -w "$work/handlers" ./handlers)
+"$work/apidiff" -m -incompatible "$work/api" example.com/millrace >"$work/everything" 2>/dev/null
+"$work/apidiff" -allow-internal -incompatible "$work/handlers" ./internal/engine >"$work/moved"
+
+# apidiff does not follow an alias into another package, and reports every use of such a type as "changed from X to X".
+# So those lines are left out, and the types that moved are compared with their new definitions.
+{
+  sed -e 's,example.com/millrace/internal/engine\.,,g' -e '/: changed from \(.*\) to \1$/d' "$work/everything"
+  sed -En '/^- (\(\*)?(Consumer|Event|Module|Outcome|Pipeline|Route|Runtime)[:.)]/p' "$work/moved"
+} | tee "$work/breaks"
 test ! -s "$work/breaks"
 
 echo "The released sample's handlers and tests, unchanged:"
