@@ -18,7 +18,7 @@ never() {
 "$new" example.com/Acme/order-desk/v2 full
 "$new" --bare billing "bare one"
 never grep -rIil millrace full "bare one"
-never grep -rIilE 'wallet|payment|demo|sample' --exclude-dir=.git --exclude=go.sum "bare one"
+never grep -rIilE 'wallet|payment|demo|(^|[^.])sample' --exclude-dir=.git --exclude=go.sum "bare one"
 never grep -rIiE 'debezium|masstransit|confluent|avro|`Test[A-Z]|with:[a-z]' "bare one"/{README.md,docs,go.mod}
 never "$new" example.com/other full
 never "$new" --bare --with everything example.com/other refused

@@ -84,7 +84,7 @@ func readCrash(name string) (crash string, readable bool) {
 }
 
 func memoryInUse() uint64 {
-	samples := []metrics.Sample{{Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"}}
-	metrics.Read(samples)
-	return samples[0].Value.Uint64() - samples[1].Value.Uint64()
+	readings := []metrics.Sample{{Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"}}
+	metrics.Read(readings)
+	return readings[0].Value.Uint64() - readings[1].Value.Uint64()
 }

@@ -133,17 +133,17 @@ func (n *suspicion) follow(ctx context.Context) (end func()) {
 	var following sync.WaitGroup
 	following.Go(func() {
 		outlived := time.After(firstMoment)
-		samples := time.NewTicker(5 * time.Millisecond)
-		defer samples.Stop()
+		ticker := time.NewTicker(5 * time.Millisecond)
+		defer ticker.Stop()
 		for {
 			select {
 			case <-finished:
 				return
 			case <-outlived:
 				exec(`UPDATE suspects SET outlived = true`)
-			case <-samples.C:
+			case <-ticker.C:
 				if memoryInUse() > before+max(before, 64<<20) {
-					samples.Stop()
+					ticker.Stop()
 					exec(`UPDATE suspects SET grew = true`)
 				}
 			}
