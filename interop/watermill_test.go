@@ -53,7 +53,7 @@ func TestWatermillsCQRS(t *testing.T) {
 		})
 		t.Run(broker+"/Protobuf", func(t *testing.T) {
 			throughCQRS(t, broker, []string{"in=watermill", "out=watermill-protobuf"}, cqrs.ProtoMarshaler{},
-				func(n float64) *dto.Counter { return &dto.Counter{Value: proto.Float64(n)} }, (*dto.Counter).GetValue)
+				func(n float64) *dto.Counter { return &dto.Counter{Value: new(n)} }, (*dto.Counter).GetValue)
 		})
 	}
 }

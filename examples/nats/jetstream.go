@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
-	wnats "github.com/ThreeDotsLabs/watermill-nats/v2/pkg/nats"
+	watermillnats "github.com/ThreeDotsLabs/watermill-nats/v2/pkg/nats"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/nats-io/nats.go"
 
@@ -16,18 +16,18 @@ import (
 // JetStream allows no dots in those names, so topics must have none.
 var jetStream = pubsub.Plugin{
 	Publisher: func(url string) (message.Publisher, error) {
-		return wnats.NewPublisher(wnats.PublisherConfig{
+		return watermillnats.NewPublisher(watermillnats.PublisherConfig{
 			URL:       url,
-			JetStream: wnats.JetStreamConfig{AutoProvision: true},
+			JetStream: watermillnats.JetStreamConfig{AutoProvision: true},
 		}, watermill.NopLogger{})
 	},
 	Subscriber: func(url, group string) (message.Subscriber, error) {
 		durable := strings.ReplaceAll(group, ".", "_")
-		return wnats.NewSubscriber(wnats.SubscriberConfig{
+		return watermillnats.NewSubscriber(watermillnats.SubscriberConfig{
 			URL:              url,
 			QueueGroupPrefix: durable,
 			CloseTimeout:     time.Second,
-			JetStream: wnats.JetStreamConfig{
+			JetStream: watermillnats.JetStreamConfig{
 				AutoProvision: true,
 				DurablePrefix: durable,
 				// With one message out at a time, a redelivery cannot overtake a later message.
