@@ -12,7 +12,6 @@ require (
 	github.com/cloudevents/sdk-go/v2 v2.16.2
 	github.com/prometheus/client_model v0.6.3
 	github.com/stretchr/testify v1.12.1
-	google.golang.org/protobuf v1.36.12
 )
 
 require (
@@ -80,6 +79,7 @@ require (
 	golang.org/x/sync v0.25.0 // indirect
 	golang.org/x/sys v0.50.0 // indirect
 	golang.org/x/text v0.44.0 // indirect
+	google.golang.org/protobuf v1.36.12 // indirect
 )
 
 replace example.com/millrace => ..

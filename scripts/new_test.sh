@@ -29,7 +29,7 @@ never test -e refused
 
 # Every link in the docs leads to a file, and to a heading in it if it names one.
 for page in {full,"bare one","$template"}/{README.md,docs/*.md}; do
-  { grep -oE '\]\([^):]+\)' "$page" || true; } | tr -d ']()' | while IFS='#' read -r file heading; do
+  { grep -oE '\]\([^):"]+\)' "$page" || true; } | tr -d ']()' | while IFS='#' read -r file heading; do
     file=$(dirname "$page")/${file:-$(basename "$page")}
     never test ! -e "$file"
     [ -z "$heading" ] || sed -n 's/^#* //p' "$file" | tr 'A-Z ' 'a-z-' | tr -cd 'a-z0-9\n-' | grep -x -- "$heading" >/dev/null ||
