@@ -72,7 +72,7 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings service.S
 func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResult, err error) {
 	s := c.stage
 	checkouts := make([]body, int(cmd.Duration.Seconds()*float64(cmd.Rate)))
-	const wallets = 1000
+	wallets := 5 * cmd.Rate // At any rate, a wallet's orders come close enough together to wait for each other.
 	for i := range checkouts {
 		checkouts[i] = checkout(i%wallets, int64(100+i/wallets))
 	}

@@ -60,10 +60,10 @@ func (s *stage) auditTime(ctx context.Context) (b timeBooks, err error) {
 		       (SELECT count(*) FROM reminders WHERE step = 'fired'),
 		       (SELECT count(*) FROM orders LEFT JOIN (
 		            SELECT order_id AS id, string_agg(step, ' ' ORDER BY reminders.id) AS steps
-		            	FROM reminders GROUP BY 1) r USING (id)
+		            FROM reminders GROUP BY 1) r USING (id)
 		        WHERE steps IS DISTINCT FROM 'set fired'),
 		       (SELECT count(*) FROM (
-		            SELECT id < lag(id) OVER (PARTITION BY wallet_id ORDER BY created_at) AS early
+		            SELECT id < lag(id) OVER (PARTITION BY wallet_id ORDER BY place) AS early
 		            FROM reminders JOIN payments USING (order_id) WHERE step = 'set') r WHERE early),
 		       (SELECT count(*) FROM timers) + (SELECT count(*) FROM waiting_messages)`).
 		Scan(&b.Waited, &b.Fired, &b.NotOnce, &b.OutOfOrder, &b.Left)

@@ -5,3 +5,6 @@ CREATE TABLE reminders (
     step     text NOT NULL,
     waited   boolean NOT NULL DEFAULT false
 );
+
+-- Payments of one transaction have the same created_at, so that cannot tell their order.
+ALTER TABLE payments ADD place bigserial;
