@@ -111,6 +111,25 @@ func TestASilentBootstrapHostHoldsNoProducerUp(t *testing.T) {
 	}
 }
 
+func TestNewClientsDoNotDependOnTheBootstrapHostThatAnsweredFirst(t *testing.T) {
+	t.Parallel()
+	var hosts [2]*embedded.Proxy
+	for i := range hosts {
+		var err error
+		hosts[i], err = embedded.NewProxy(testenv.URL(t, "apache-kafka"))
+		require.NoError(t, err)
+		t.Cleanup(hosts[i].Close)
+	}
+	hosts[1].SetDown(true)
+	c := connect(t, "kafka://"+hosts[0].Addr()+","+hosts[1].Addr(), "t")
+
+	hosts[0].SetDown(true)
+	hosts[1].SetDown(false)
+	require.NoError(t, c.Publish("t", keyed("1", "key")))
+	messages, _ := c.subscribe("t")
+	assert.Equal(t, "1", testenv.Receive(t, messages).UUID)
+}
+
 // It is not parallel, because it measures the whole heap.
 func TestKafkaDecompressesOnlyWhatTheWindowCanTake(t *testing.T) {
 	const events, size = 600, 900_000

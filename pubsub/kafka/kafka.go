@@ -56,13 +56,14 @@ func New(u backend.URL, log *slog.Logger) (backend.Backend, error) {
 
 func (c *cluster) ReportTo(r backend.Reporter) { c.report = r }
 
-// newClient returns a client that starts from a host which is known to answer.
+// newClient returns a client that starts from a host which has just answered. One that answered earlier may be dead.
 func (c *cluster) newClient(ctx context.Context, options ...kgo.Opt) (*kgo.Client, error) {
-	shared, err := c.sharedClient(ctx)
+	probe, err := c.firstToAnswer(ctx)
 	if err != nil {
 		return nil, c.explain(err)
 	}
-	seed := kgo.SeedBrokers(shared.OptValue(kgo.SeedBrokers).([]string)...)
+	defer probe.Close()
+	seed := kgo.SeedBrokers(probe.OptValue(kgo.SeedBrokers).([]string)...)
 	return kgo.NewClient(slices.Concat(c.options, options, []kgo.Opt{seed})...)
 }
 
