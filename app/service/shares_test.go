@@ -9,6 +9,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -71,12 +72,21 @@ func TestAWaitingMessageIsToldAndDoesNotStopVacuum(t *testing.T) {
 	f := newFleet(t, "sql://")
 	f.settings.DatabaseURL += "&application_name=" + f.settings.ServiceName
 	f.fail.Store(new(handlers.Outage(errors.New("the provider answers 503"))))
+
+	// A message that waits for long is stored and acked, so this keeps it on the broker until it has been looked at.
+	held, release := context.WithCancel(t.Context())
+	f.options.Middleware = []message.HandlerMiddleware{func(next message.HandlerFunc) message.HandlerFunc {
+		return func(msg *message.Message) ([]*message.Message, error) {
+			<-held.Done()
+			return next(msg)
+		}
+	}}
 	r := f.start()
 	f.send(1)
-	awaitWaits(t, r, 1)
 	testenv.AwaitValue(t, f.db, true, `
 		SELECT coalesce(bool_and(backend_xid IS NULL AND backend_xmin IS NULL), false) FROM pg_stat_activity
 		WHERE application_name = $1 AND xact_start < now() - interval '2 seconds'`, f.settings.ServiceName)
+	release()
 	r.awaitStatus(t, hasProblem("the provider answers 503"))
 
 	f.fail.Store(nil)
