@@ -36,6 +36,7 @@ func TestAReplayAppliesAMessageOnceItsFormatIsSwitchedOn(t *testing.T) {
 		}
 		testenv.AwaitValue(t, f.db, "2 letters, parked 3 times",
 			`SELECT format('%s letters, parked %s times', count(*), sum(times)) FROM dead_letters WHERE reason LIKE '%TOPIC_FORMATS%'`)
+		r.awaitStatus(t, isDrained) // Otherwise the broker delivers them again, and that applies them.
 		r.stop()
 
 		f.settings.TopicFormats = []string{" in = debezium"}

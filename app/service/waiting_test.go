@@ -89,6 +89,7 @@ func TestAttemptsSurviveARestart(t *testing.T) {
 	for attempt := 1; attempt < 3; attempt++ {
 		r := f.start()
 		testenv.AwaitValue(t, f.db, attempt, `SELECT coalesce(max(attempts), 0) FROM waiting_messages`)
+		testenv.AwaitValue(t, f.db, 1, `SELECT max(position) FROM broker_offsets`) // It will not be delivered again.
 		r.stop()
 		testenv.Exec(t, f.db, `UPDATE waiting_keys SET due_at = now()`)
 	}
