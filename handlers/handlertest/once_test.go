@@ -25,6 +25,7 @@ func (Visited) Validate() error { return nil }
 var migrations = fstest.MapFS{"migrations/001_visits.sql": {Data: []byte(`-- +goose Up
 	CREATE TABLE "Pages" (id text PRIMARY KEY, t int NOT NULL, twice int GENERATED ALWAYS AS (t * 2) STORED, extra jsonb DEFAULT 'null');
 	CREATE TABLE visits (id int GENERATED ALWAYS AS IDENTITY, page text REFERENCES "Pages", token uuid DEFAULT gen_random_uuid(), at timestamptz(0) DEFAULT now());
+	CREATE TABLE never_written (page text REFERENCES "Pages");
 	INSERT INTO "Pages" VALUES ('home', 0);
 	INSERT INTO visits (page) VALUES ('home');`)}}
 

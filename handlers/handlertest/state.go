@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/lib/pq"
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/app/embedded/testenv"
@@ -49,10 +50,21 @@ func (k *Kit) snapshot() (restore func()) {
 	}
 	return func() {
 		k.t.Helper()
-		testenv.Exec(k.t, k.DB, triggers(` DISABLE TRIGGER USER`)+`; TRUNCATE `+strings.Join(names, ","))
+		testenv.Exec(k.t, k.DB, triggers(` DISABLE TRIGGER USER`))
+		k.truncate(names)
 		testenv.Exec(k.t, k.DB, `WITH `+strings.Join(inserts, ",")+` SELECT`, rows...)
 		testenv.Exec(k.t, k.DB, triggers(` ENABLE TRIGGER USER`))
 	}
+}
+
+// truncate empties tables. That makes new files for each, which is slow, so it leaves out those that nothing has
+// written to. A table with a foreign key stays in, since the table that it refers to cannot be emptied without it.
+func (k *Kit) truncate(names []string) {
+	k.t.Helper()
+	testenv.Exec(k.t, k.DB, k.Text(`
+		SELECT coalesce('TRUNCATE ' || string_agg(name::text, ','), '') FROM unnest($1::regclass[]) name
+		WHERE pg_relation_size(name) > 0 OR name IN (SELECT conrelid FROM pg_constraint WHERE contype = 'f')`,
+		pq.Array(names)))
 }
 
 // state holds each table's rows. Emitted events count as a table per type.
