@@ -69,7 +69,7 @@ mkdir "$work/service"
     sed -E -e 's/ \(`Test[A-Za-z]+`\)//' -e 's/^(\|[^|]*\|)[^|]*\|/\1/' "$template/docs/guarantees.md" >docs/guarantees.md
   fi
   [ -z "$bare" ] || cp -R scripts/_new/bare/. .
-  rm -r examples interop scripts/_new scripts/{new,update}.sh scripts/{new,update,released}_test.sh
+  rm -r examples interop scripts/_new scripts/{new,update}.sh scripts/{new,update,released,template}_test.sh
 
   find . -type f ! -name '*.png' ! -name go.sum | while read -r file; do
     sed -E -e "\\,(#|//|<!--) ($drop)( -->)?\$,d" -e 's, +(#|//|<!--) (sample|with:[a-z]+)( -->)?$,,' \

@@ -41,4 +41,5 @@ export KAFKA_HOME # with:tests
   kafka=" Nothing ran on Apache Kafka: not the backend contract, the kill tests, TLS, SASL or ACLs." # with:tests
 
 # One package at a time: each starts servers, and runs its own tests in parallel.
-go test -race -p 1 -parallel 4 -timeout 40m "$@" ./...
+# The race detector is in GOFLAGS, so that a test which runs go test itself finds its packages already compiled.
+GOFLAGS="$(go env GOFLAGS) -race" go test -p 1 -parallel 4 -timeout 40m "$@" ./...
