@@ -154,6 +154,7 @@ func (s shell) start(path string, args ...string) server {
 }
 
 func TestAWrongSettingGetsOneLineWithARightValue(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	s, _ := newShell(t, "sql://")
 	s = s.with(asImporter)

@@ -37,6 +37,7 @@ func call(t *testing.T, method, url, key, body string) (status int, answer strin
 }
 
 func TestTwentyRacingPostsMakeOneOrder(t *testing.T) {
+	testenv.Slow(t)
 	testenv.EachBroker(t, func(t *testing.T, url string) {
 		s, db := newShell(t, url)
 		replicas := []server{s.serve(), s.serve()}
@@ -80,9 +81,11 @@ func TestOrdersSentTwiceAreChargedOnceThroughThreeKills(t *testing.T) {
 		testenv.Exec(t, db, `INSERT INTO wallets SELECT 'wal_' || n, 1000 FROM generate_series(0, 99) n`)
 		running := s.serve()
 		apache := strings.HasSuffix(t.Name(), "apache-kafka") // There, Apache's console producer sends the orders.
+		perRound := testenv.Long(200, 1000)
+		orders := 3 * perRound
 		for round := range 3 {
 			var lines strings.Builder
-			for n := round * 1000; n < (round+1)*1000; n++ {
+			for n := round * perRound; n < (round+1)*perRound; n++ {
 				for _, id := range []string{"", []string{"", "", "_retry"}[n%3]} {
 					if apache {
 						fmt.Fprintf(&lines, "wal_%d\t", n%100)
@@ -98,7 +101,7 @@ func TestOrdersSentTwiceAreChargedOnceThroughThreeKills(t *testing.T) {
 			}
 			publish.Stdin = strings.NewReader(lines.String())
 			sending.Go(func() { assert.NoError(t, publish.Run()) })
-			testenv.AwaitValue(t, db, true, `SELECT count(*) > $1 FROM payments`, round*1000)
+			testenv.AwaitValue(t, db, true, `SELECT count(*) > $1 FROM payments`, round*perRound)
 			_, _ = running.stop(os.Kill)
 			running = s.serve()
 			sending.Wait()
@@ -106,20 +109,22 @@ func TestOrdersSentTwiceAreChargedOnceThroughThreeKills(t *testing.T) {
 
 		// orders.settle has a marker for each PaymentCharged id that reached the broker.
 		const settled = `SELECT count(*) FROM processed_messages WHERE consumer = 'orders.settle'`
-		testenv.AwaitValue(t, db, true, `SELECT (`+settled+`) >= 3000 AND NOT EXISTS (TABLE outbox)`)
+		testenv.AwaitValue(t, db, true, `SELECT (`+settled+`) >= $1 AND NOT EXISTS (TABLE outbox)`, orders)
 		testenv.Await(t, func() error {
 			if status := s.run("", "status", "--json"); regexp.MustCompile(`"messages":[^0]`).MatchString(status) {
 				return fmt.Errorf("not drained: %s", status)
 			}
 			return nil
 		})
-		assert.Equal(t, "3000 payments, 3000 orders, 3000 events, balances {790}, 0 parked", testenv.Value[string](t, db, `
+		want := fmt.Sprintf("%d payments, %[1]d orders, %[1]d events, balances {%d}, 0 parked", orders, 1000-7*orders/100)
+		assert.Equal(t, want, testenv.Value[string](t, db, `
 			SELECT format('%s payments, %s orders, %s events, balances %s, %s parked', count(*), count(DISTINCT order_id), (`+settled+`),
 				(SELECT array_agg(DISTINCT balance) FROM wallets), (SELECT count(*) FROM dead_letters)) FROM payments`))
 	})
 }
 
 func TestAnOperatorInATerminal(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	s, db := newShell(t, "sql://")
 	assert.Contains(t, s.fail("", "status"), "run migrate")

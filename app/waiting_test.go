@@ -3,6 +3,7 @@ package app_test
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"slices"
 	"sync/atomic"
@@ -12,9 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"math/rand/v2"
-
 	"example.com/millrace/app/embedded/testenv"
+	"example.com/millrace/pubsub/backend"
 )
 
 func TestAWaitingKeyKeepsItsOrderThroughAKillAndASecondReplica(t *testing.T) {
@@ -23,7 +23,8 @@ func TestAWaitingKeyKeepsItsOrderThroughAKillAndASecondReplica(t *testing.T) {
 		l := newLedger(t, url)
 		l.obstruct("slow", "wait")
 		var lines []string
-		for range 5001 {
+		waiting := testenv.Long(backend.WindowMessages+100, 5001) // A consumer cannot hold so many in memory.
+		for range waiting {
 			lines = append(lines, l.next("slow"))
 		}
 		for n := range 100 {
@@ -31,7 +32,7 @@ func TestAWaitingKeyKeepsItsOrderThroughAKillAndASecondReplica(t *testing.T) {
 		}
 		l.send(lines...)
 		first := l.replica("a").serve()
-		testenv.AwaitValue(t, l.db, "100 applied, 5001 waiting", `
+		testenv.AwaitValue(t, l.db, fmt.Sprintf("100 applied, %d waiting", waiting), `
 			SELECT format('%s applied, %s waiting', count(*), (SELECT count(*) FROM waiting_messages)) FROM ledger`)
 
 		// One kill comes while the key waits, and one while it runs. Later events keep arriving.
@@ -59,7 +60,7 @@ func TestAnyMixOfWaitsAndFaultsAppliesEachKeyOnceInOrder(t *testing.T) {
 		replay := func() { _ = l.command("dead-letters", "replay", "--consumer", "enter").Run() } // It may park again.
 		replicas := []server{l.replica("0").serve(), l.replica("1").serve()}
 		var sent []string
-		for range 40 {
+		for range testenv.Long(20, 40) {
 			var lines []string
 			for range 10 {
 				sent = append(sent, l.next(anyKey()))
@@ -90,6 +91,7 @@ func TestAnyMixOfWaitsAndFaultsAppliesEachKeyOnceInOrder(t *testing.T) {
 }
 
 func TestAnOperatorPausesAConsumerAndRunsAKeyNow(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	l := newLedger(t, "sql://")
 	l.obstruct("slow", "wait long")
@@ -114,6 +116,7 @@ func TestAnOperatorPausesAConsumerAndRunsAKeyNow(t *testing.T) {
 }
 
 func TestAnOperatorCancelsWaitsAndTimersFromTheCommandLine(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	l := newLedger(t, "sql://")
 	l.obstruct("slow", "wait long")

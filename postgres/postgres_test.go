@@ -24,6 +24,7 @@ func open(t *testing.T, url string, o postgres.Options) *sql.DB {
 }
 
 func TestASilentConnectionIsAnOutageThatEnds(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	proxy, err := embedded.NewProxy(testenv.URL(t, "postgres"))
 	require.NoError(t, err)
@@ -41,6 +42,7 @@ func TestASilentConnectionIsAnOutageThatEnds(t *testing.T) {
 }
 
 func TestAFrozenTransactionLosesItsLocks(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	for _, pooler := range []bool{false, true} {
 		t.Run(fmt.Sprint("pooler=", pooler), func(t *testing.T) {

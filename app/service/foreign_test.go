@@ -28,6 +28,7 @@ func (f *fleet) sendRaw(key, body string, headers message.Metadata) {
 
 // Until the format is on, the two events differ only in a header that nothing reads.
 func TestAReplayAppliesAMessageOnceItsFormatIsSwitchedOn(t *testing.T) {
+	testenv.Slow(t)
 	testenv.EachBroker(t, func(t *testing.T, url string) {
 		f := newFleet(t, url)
 		r := f.start()
@@ -54,6 +55,7 @@ func TestAReplayAppliesAMessageOnceItsFormatIsSwitchedOn(t *testing.T) {
 }
 
 func TestIgnoredTypesAreCountedAndNamedWithinABound(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	r := f.start()
@@ -73,6 +75,7 @@ func TestIgnoredTypesAreCountedAndNamedWithinABound(t *testing.T) {
 
 // With one key for all on the broker, the first event would hold up every other.
 func TestAnOrderingKeyFromTheEvent(t *testing.T) {
+	testenv.Slow(t)
 	testenv.EachBroker(t, func(t *testing.T, url string) {
 		f := newFleet(t, url)
 		f.reading = append(f.reading, handlers.OrderedBy(func(e Counted) string { return e.Key }))

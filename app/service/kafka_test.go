@@ -233,16 +233,17 @@ func TestThreeBrokersLoseTheLeaderAndTheCoordinator(t *testing.T) {
 		require.NoError(t, found.Err)
 		return found.NodeID
 	}
+	backlog := testenv.Long(600, 2000)
 	for _, choose := range []func() int32{inSync, coordinator} {
 		f.send(100)
 		f.awaitProgress(f.sent)
 		victim := nodes[choose()]
-		f.send(2000)
-		f.awaitProgress(f.sent - 1900) // The broker dies in the middle of the backlog.
+		f.send(backlog)
+		f.awaitProgress(f.sent - backlog + 100) // The broker dies in the middle of the backlog.
 		victim.Crash()
 		f.send(200)
 		f.awaitProgress(f.sent)
-		f.send(1000)
+		f.send(backlog / 2)
 		require.NoError(t, victim.Restart(t.Context()))
 	}
 	inSync()

@@ -22,6 +22,7 @@ import (
 )
 
 func TestADiscardedEventStaysDiscarded(t *testing.T) {
+	testenv.Slow(t)
 	testenv.EachBroker(t, func(t *testing.T, url string) {
 		f := newFleet(t, url)
 		r := f.start()
@@ -101,6 +102,7 @@ func story(t *testing.T, r replica, id string) string {
 }
 
 func TestALookupTellsWhatBecameOfAnything(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	f.reading = append(f.reading, handlers.KeyedBy(func(e Counted) string { return e.Key }))
@@ -162,6 +164,7 @@ func TestALookupTellsWhatBecameOfAnything(t *testing.T) {
 }
 
 func TestABulkReplayIsCountedAndCanBeStopped(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	r := f.start()

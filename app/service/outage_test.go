@@ -61,15 +61,16 @@ func TestABrokerCrashesAndGoesSilent(t *testing.T) {
 			f := newFleet(t, network.URL)
 			r := f.start()
 
-			f.send(1000)
-			f.awaitProgress(100)
+			backlog := testenv.Long(300, 1000)
+			f.send(backlog)
+			f.awaitProgress(backlog / 10)
 			network.Silence()
 			f.awaitOnceInOrder()
 
 			// The crash comes second: RabbitMQ does not recover a queue that it has only just created.
 			f.broker = f.declare(network.URL) // the test's own connection went silent too
-			f.send(1000)
-			f.awaitProgress(1100)
+			f.send(backlog)
+			f.awaitProgress(backlog + backlog/10)
 			server.Crash()
 			awaitPage(t, r.api+"/readyz", "broker does not answer")
 			require.NoError(t, server.Restart(t.Context()))
@@ -78,11 +79,11 @@ func TestABrokerCrashesAndGoesSilent(t *testing.T) {
 	}
 }
 
-func TestAMillionMarkersArePrunedUnderLoad(t *testing.T) {
+func TestOldMarkersArePrunedUnderLoad(t *testing.T) {
 	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
-	for part := range 10 {
+	for part := range testenv.Long(3, 10) {
 		testenv.Exec(t, f.db, `
 			INSERT INTO processed_messages (consumer, message_id, processed_at)
 			SELECT 'first', 'old_' || n, now() - interval '30 days' + n * interval '1 second' FROM generate_series($1::int + 1, $1 + 100000) n`, part*100_000)
@@ -106,7 +107,9 @@ func TestTheSQLBackendGoesOnAfterADumpAndRestore(t *testing.T) {
 	old, restored := testenv.Own(t, embedded.Postgres), testenv.Own(t, embedded.Postgres)
 	f := newFleetOn(t, old.URL, "sql://", "moved")
 	r := f.start()
-	f.send(2000) // which takes the transaction ids far past a new cluster's
+	// This takes the transaction ids far past a new cluster's.
+	testenv.Exec(t, f.db, `DO $$ BEGIN FOR n IN 1..10000 LOOP PERFORM pg_current_xact_id(); COMMIT; END LOOP; END $$`)
+	f.send(100)
 	f.awaitOnce()
 	r.stop()
 	f.send(100)

@@ -17,9 +17,10 @@ func TestRollingRestartsKeepOrderAndParkNothing(t *testing.T) {
 		f := newFleet(t, url)
 		f.settings.MaxAttempts = 1 // so that any attempt spent on a restart shows
 		replicas := []replica{f.start(), f.start()}
+		backlog := testenv.Long(300, 1000)
 		for turn := range 4 {
-			f.send(1000)
-			f.awaitProgress(f.sent - 900) // leave in the middle of the backlog
+			f.send(backlog)
+			f.awaitProgress(f.sent - backlog*9/10) // The replica leaves in the middle of the backlog.
 			replicas[turn%2].stop()
 			replicas[turn%2] = f.start()
 		}
@@ -51,6 +52,7 @@ func awaitWaits(t *testing.T, r replica, n int) {
 }
 
 func TestAReplicaRunsOnlyItsConsumersButDeclaresAll(t *testing.T) {
+	testenv.Slow(t)
 	testenv.EachBroker(t, func(t *testing.T, url string) {
 		f := newFleet(t, url)
 		f.settings.Consumers = []string{"first"}
@@ -75,7 +77,7 @@ func TestALiveSwapThereAndBack(t *testing.T) {
 	running := map[*fleet]replica{up: up.start(), down: down.start()}
 	deploy := func(current, previous string) {
 		for _, f := range []*fleet{up, down} {
-			up.send(300) // each step happens under load, with a backlog
+			up.send(testenv.Long(100, 300)) // Each step happens under load, with a backlog.
 			f.settings.BrokerURL, f.settings.PreviousBrokerURL = current, previous
 			next := f.start()
 			running[f].stop()

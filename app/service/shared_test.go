@@ -39,6 +39,7 @@ func (f *fleet) transactions() int {
 }
 
 func TestOneKeyFillsASharedTransactionInOrder(t *testing.T) {
+	testenv.Slow(t)
 	testenv.EachBroker(t, func(t *testing.T, url string) {
 		f := newFleet(t, url)
 		f.options.SharedTx = true
@@ -57,6 +58,7 @@ func TestOneKeyFillsASharedTransactionInOrder(t *testing.T) {
 
 // Each event locks two rows in an order of its own, so transactions deadlock. Some also fail, panic or ask to wait.
 func TestSharedTransactionsApplyAnyMixOnceInOrder(t *testing.T) {
+	testenv.Slow(t)
 	testenv.EachBroker(t, func(t *testing.T, url string) {
 		f := newFleet(t, url)
 		f.settings.MaxAttempts = 5
@@ -122,6 +124,7 @@ func TestAFollowerThatCannotBeReadIsParkedInItsTurn(t *testing.T) {
 }
 
 func TestMiddlewareSeesEveryMessageOfASharingConsumer(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	type idKey struct{}
@@ -144,6 +147,7 @@ func TestMiddlewareSeesEveryMessageOfASharingConsumer(t *testing.T) {
 }
 
 func TestASlowHandlerLeavesItsSharedTransaction(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	f.settings.HandlerTimeout = time.Hour
@@ -167,6 +171,7 @@ func TestASlowHandlerLeavesItsSharedTransaction(t *testing.T) {
 }
 
 func TestOnlyABatchHandlerThatOptsInSeesAKeyTwice(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	for _, optsIn := range []bool{false, true} {
 		f := newFleet(t, "sql://")

@@ -18,6 +18,7 @@ import (
 )
 
 func TestAnOverloadedAPIStarvesNoOne(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	stuck, release := context.WithCancel(t.Context())
@@ -53,6 +54,7 @@ func TestAnOverloadedAPIStarvesNoOne(t *testing.T) {
 }
 
 func TestThirtyTopicsAreRelayedThroughTheDatabase(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	f.before = func(_ context.Context, tx *handlers.Tx, e Counted) (err error) {
@@ -68,6 +70,7 @@ func TestThirtyTopicsAreRelayedThroughTheDatabase(t *testing.T) {
 }
 
 func TestAWaitingMessageIsToldAndDoesNotStopVacuum(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	f.settings.DatabaseURL += "&application_name=" + f.settings.ServiceName
@@ -102,6 +105,7 @@ func TestAConsumerThatNoReplicaRunsHasAProblem(t *testing.T) {
 }
 
 func TestTheSQLBackendMendsItsOffsets(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	f.start()

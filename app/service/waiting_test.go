@@ -19,6 +19,7 @@ import (
 )
 
 func TestAProvidersOutageLeavesTheTopicOnTheBroker(t *testing.T) {
+	testenv.Slow(t)
 	testenv.EachBroker(t, func(t *testing.T, url string) {
 		f := newFleet(t, url)
 		f.fail.Store(new(handlers.Outage(errors.New("the provider is down"))))
@@ -27,11 +28,11 @@ func TestAProvidersOutageLeavesTheTopicOnTheBroker(t *testing.T) {
 			calls.Add(1)
 			return nil
 		}
-		f.send(1500)
+		f.send(testenv.Long(300, 1500))
 		r := f.start()
 		r.awaitStatus(t, func(c consumerStatus) bool {
 			backlog := c.Backlogs[0].Messages
-			return strings.Contains(c.Problem, "the provider is down") && backlog != nil && *backlog+c.Waiting == 1500
+			return strings.Contains(c.Problem, "the provider is down") && backlog != nil && *backlog+c.Waiting == f.sent
 		})
 		before := calls.Load()
 		testenv.AwaitValue(t, f.db, true, `SELECT sum(count) >= $1 FROM consumer_activity WHERE outcome = 'waited'`, before+6)
@@ -55,6 +56,7 @@ func (f *fleet) failKeys(n int, err error) (mend func()) {
 }
 
 func TestBadKeysDoNotStopTheOthers(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	mend := f.failKeys(10, handlers.Outage(errors.New("this account is locked")))
@@ -69,6 +71,7 @@ func TestBadKeysDoNotStopTheOthers(t *testing.T) {
 }
 
 func TestWhatMayWaitIsBounded(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	f.options.MaxWaiting = 3
@@ -121,6 +124,7 @@ func TestAParkedMessageHoldsItsKeyUntilItIsDiscarded(t *testing.T) {
 
 // The later event's marker would be pruned at once, which would put the horizon past the waiting one's date.
 func TestAMessageDoesNotBecomeTooOldByWaiting(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	f.settings.Retention = time.Second
@@ -134,6 +138,7 @@ func TestAMessageDoesNotBecomeTooOldByWaiting(t *testing.T) {
 }
 
 func TestTimersAndTicksTakeEffectOnceAcrossReplicas(t *testing.T) {
+	testenv.Slow(t)
 	testenv.EachBroker(t, func(t *testing.T, url string) {
 		f := newFleet(t, url)
 		f.before = func(_ context.Context, tx *handlers.Tx, e Counted) error {

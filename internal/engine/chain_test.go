@@ -127,6 +127,7 @@ func TestWhatSpendsAnAttempt(t *testing.T) {
 }
 
 func TestEachAttemptGetsALiveContext(t *testing.T) {
+	testenv.Slow(t)
 	b := newBench(t)
 	b.Timeout, b.MaxAttempts = time.Second, 2
 	calls := 0
@@ -145,6 +146,7 @@ func TestEachAttemptGetsALiveContext(t *testing.T) {
 }
 
 func TestAHandlerThatIgnoresItsContextIsLeftBehind(t *testing.T) {
+	testenv.Slow(t)
 	b := newBench(t)
 	b.Timeout, b.MaxAttempts = 200*time.Millisecond, 1
 	release, late := make(chan struct{}), make(chan error)
@@ -273,6 +275,7 @@ func TestAPanicOutsideTheHandlerIsLoggedAndParked(t *testing.T) {
 }
 
 func TestSlowBatchesKeepToTheConsumersShare(t *testing.T) {
+	testenv.Slow(t)
 	b := newBench(t)
 	var running, most atomic.Int64
 	p := b.Pipeline(handlers.Batch("notes.add", "notes", func(ctx context.Context, tx *handlers.BatchTx, _ []Noted) error {

@@ -128,6 +128,7 @@ func (f frozen) Send(context.Context, string, []*message.Message) []error {
 }
 
 func TestAFrozenRelayLosesItsTurn(t *testing.T) {
+	testenv.Slow(t)
 	t.Parallel()
 	b := newBench(t, "sql://")
 	next := b.subscribe("t")

@@ -159,12 +159,14 @@ func Value[T any](t testing.TB, db *sql.DB, query string, args ...any) (value T)
 // Await waits until check returns nil, and otherwise fails with its last error.
 func Await(t testing.TB, check func() error) {
 	t.Helper()
-	deadline := time.Now().Add(Patience)
+	start := time.Now()
 	for err := check(); err != nil; err = check() {
-		if time.Now().After(deadline) {
+		waited := time.Since(start)
+		if waited > Patience {
 			t.Fatal("gave up waiting: ", err)
 		}
-		time.Sleep(20 * time.Millisecond)
+		// A long wait checks less often, which leaves the cores to the work that it waits for.
+		time.Sleep(min(20*time.Millisecond+waited/10, 200*time.Millisecond))
 	}
 }
 
