@@ -13,9 +13,10 @@ import (
 	"testing/fstest"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+
 	"example.com/millrace/app/embedded/testenv"
 	"example.com/millrace/handlers"
-	"github.com/stretchr/testify/assert"
 )
 
 // Entered is the nth event of its key. Does says what it does to the process.

@@ -11,9 +11,10 @@ import (
 	"os"
 	"strings"
 
+	"golang.org/x/term"
+
 	"example.com/millrace/app/admin"
 	"example.com/millrace/pubsub/deadletter"
-	"golang.org/x/term"
 )
 
 type replayCmd struct {

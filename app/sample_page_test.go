@@ -12,12 +12,13 @@ import (
 	"sync"
 	"testing"
 
-	"example.com/millrace/app/embedded"
-	"example.com/millrace/app/embedded/testenv"
-	"example.com/millrace/internal/browsertest"
 	"github.com/lib/pq"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"example.com/millrace/app/embedded"
+	"example.com/millrace/app/embedded/testenv"
+	"example.com/millrace/internal/browsertest"
 )
 
 // demoState is the page's /state.

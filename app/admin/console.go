@@ -14,10 +14,11 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
 	"example.com/millrace/internal/timers"
 	"example.com/millrace/internal/waiting"
 	"example.com/millrace/pubsub/deadletter"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 
 const pageSize = 25

@@ -10,9 +10,10 @@ import (
 	"net/url"
 	"path"
 
+	"github.com/ThreeDotsLabs/watermill/message"
+
 	"example.com/millrace/handlers"
 	"example.com/millrace/pubsub/deadletter"
-	"github.com/ThreeDotsLabs/watermill/message"
 )
 
 // place is the operator's filter and page in the list. Links and forms pass it on, so that an action leads back there.

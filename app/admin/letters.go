@@ -6,10 +6,11 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
+
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/engine"
 	"example.com/millrace/pubsub/deadletter"
-	"github.com/ThreeDotsLabs/watermill/message"
 )
 
 // Replay runs a dead letter through the consumer that parked it, in this process.

@@ -8,13 +8,14 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/lib/pq"
+
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/engine"
 	"example.com/millrace/internal/timers"
 	"example.com/millrace/internal/waiting"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/deadletter"
-	"github.com/lib/pq"
 )
 
 // maxFound is the most that a lookup lists of each kind.

@@ -15,15 +15,16 @@ import (
 	"strings"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/lib/pq"
+	"github.com/lib/pq/pqerror"
+
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/engine"
 	"example.com/millrace/internal/health"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/deadletter"
-	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/lib/pq"
-	"github.com/lib/pq/pqerror"
 )
 
 //go:embed migrations

@@ -6,11 +6,12 @@ import (
 	"sync"
 	"time"
 
+	"github.com/lib/pq"
+
 	"example.com/millrace/internal/timers"
 	"example.com/millrace/postgres"
 	"example.com/millrace/pubsub/deadletter"
 	"example.com/millrace/pubsub/outbox"
-	"github.com/lib/pq"
 )
 
 // Status is the state of the whole service.

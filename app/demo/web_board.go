@@ -8,9 +8,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/postgres"
-	"golang.org/x/sync/errgroup"
 )
 
 const reset = "reset"

@@ -7,13 +7,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"example.com/millrace/app/embedded"
 	"example.com/millrace/app/embedded/testenv"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/browsertest"
-	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 )
 
 // parkSome has the first consumer park n more events, with causes that differ only in an id.

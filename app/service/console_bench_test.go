@@ -5,8 +5,9 @@ import (
 	"testing"
 	"time"
 
-	"example.com/millrace/app/admin"
 	"github.com/stretchr/testify/require"
+
+	"example.com/millrace/app/admin"
 )
 
 // BenchmarkConsole loads each page with 100,000 dead letters, 100,000 waiting messages and 5 million markers,

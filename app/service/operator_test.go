@@ -11,14 +11,15 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"example.com/millrace/app/admin"
 	"example.com/millrace/app/embedded/testenv"
 	"example.com/millrace/handlers"
 	"example.com/millrace/pubsub/deadletter"
 	"example.com/millrace/pubsub/event"
-	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 )
 
 func TestADiscardedEventStaysDiscarded(t *testing.T) {

@@ -8,10 +8,11 @@ import (
 	"strings"
 	"time"
 
-	"example.com/millrace/internal/pause"
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
+
+	"example.com/millrace/internal/pause"
 )
 
 // topicStamp begins the metadata of a committed offset, and the topic's id follows it.

@@ -11,6 +11,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/sr"
+	"github.com/twmb/franz-go/pkg/sr/srfake"
+	"google.golang.org/protobuf/encoding/protowire"
 
 	"example.com/millrace/app/embedded/testenv"
 	"example.com/millrace/handlers"
@@ -18,9 +21,6 @@ import (
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format/confluent"
 	"example.com/millrace/pubsub/format/internal/formattest"
-	"github.com/twmb/franz-go/pkg/sr"
-	"github.com/twmb/franz-go/pkg/sr/srfake"
-	"google.golang.org/protobuf/encoding/protowire"
 )
 
 type raw = handlertest.Raw

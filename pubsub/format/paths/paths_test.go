@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 
 	"example.com/millrace/handlers"
@@ -13,7 +14,6 @@ import (
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format/internal/formattest"
 	"example.com/millrace/pubsub/format/paths"
-	"github.com/ThreeDotsLabs/watermill/message"
 )
 
 type raw = handlertest.Raw

@@ -5,17 +5,17 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/components/cqrs"
+	dto "github.com/prometheus/client_model/go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/handlers/handlertest"
 	"example.com/millrace/pubsub/format/internal/formattest"
 	"example.com/millrace/pubsub/format/watermill"
-	"github.com/ThreeDotsLabs/watermill/components/cqrs"
-	dto "github.com/prometheus/client_model/go"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/timestamppb"
 )
 
 type raw = handlertest.Raw
