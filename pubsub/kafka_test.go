@@ -144,6 +144,7 @@ func TestKafkaDecompressesOnlyWhatTheWindowCanTake(t *testing.T) {
 		record := &kgo.Record{Topic: c.prefix + "t", Key: fmt.Append(nil, n), Value: body}
 		require.NoError(t, producer.ProduceSync(t.Context(), record).FirstErr())
 	}
+	runtime.GC() // The producer's encoders lie in a pool, which it takes two collections to empty.
 
 	messages, _ := c.subscribe("t")
 	var memory runtime.MemStats
