@@ -79,11 +79,11 @@ func TestABrokerCrashesAndGoesSilent(t *testing.T) {
 	}
 }
 
-func TestOldMarkersArePrunedUnderLoad(t *testing.T) {
+func TestAMillionMarkersArePrunedUnderLoad(t *testing.T) {
 	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
-	for part := range testenv.Long(3, 10) {
+	for part := range 10 {
 		testenv.Exec(t, f.db, `
 			INSERT INTO processed_messages (consumer, message_id, processed_at)
 			SELECT 'first', 'old_' || n, now() - interval '30 days' + n * interval '1 second' FROM generate_series($1::int + 1, $1 + 100000) n`, part*100_000)
