@@ -15,6 +15,7 @@ import (
 
 	"example.com/millrace/app/embedded/testenv"
 	"example.com/millrace/handlers"
+	"example.com/millrace/pubsub/deadletter"
 )
 
 func TestAnOverloadedAPIStarvesNoOne(t *testing.T) {
@@ -116,4 +117,31 @@ func TestTheSQLBackendMendsItsOffsets(t *testing.T) {
 	}
 	f.send(10)
 	f.awaitOnceInOrder()
+}
+
+// PostgreSQL keeps one plan for all consumers, and makes it for the one that has the rows.
+func TestAConsumerDoesNotReadAnothersDeadLetters(t *testing.T) {
+	t.Parallel()
+	_, db := testenv.Database(t, deadletter.Schema)
+	testenv.Exec(t, db, `
+		INSERT INTO dead_letters (consumer, reason) SELECT 'broken', 'a bug' FROM generate_series(1, 2000);
+		INSERT INTO discarded_letters SELECT consumer, digest, id, message_id, names, reason FROM dead_letters;
+		ANALYZE dead_letters, discarded_letters`)
+	tx, err := db.BeginTx(t.Context(), nil)
+	require.NoError(t, err)
+	defer tx.Rollback()
+	_, err = tx.ExecContext(t.Context(), `SET LOCAL plan_cache_mode = force_generic_plan`)
+	require.NoError(t, err)
+	rowsRead := func() (rows int) {
+		require.NoError(t, tx.QueryRowContext(t.Context(), `
+			SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables
+			WHERE schemaname = current_schema()`).Scan(&rows))
+		return rows
+	}
+
+	before := rowsRead()
+	some, err := deadletter.Release(t.Context(), tx, "healthy", [][]byte{{1}})
+	require.NoError(t, err)
+	assert.False(t, some)
+	assert.Equal(t, before, rowsRead())
 }

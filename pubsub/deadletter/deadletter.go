@@ -134,11 +134,12 @@ func text(s string) string {
 func Release(ctx context.Context, tx *sql.Tx, consumer string, digests [][]byte) (some bool, err error) {
 	// The subquery hides the array's length from the planner, which then keeps its plan.
 	const these = ` WHERE consumer = $1 AND digest = ANY((SELECT $2::bytea[])::bytea[])`
+	// The order keeps this on the index. EXISTS would read all the rows of another consumer that has many.
+	const first = ` WHERE consumer = $1 ORDER BY digest LIMIT 1`
 	var discarded, raced bool
 	err = tx.QueryRowContext(ctx, `
 		WITH released AS (DELETE FROM dead_letters`+these+` RETURNING id)
-		SELECT EXISTS (SELECT FROM dead_letters WHERE consumer = $1)
-			OR EXISTS (SELECT FROM discarded_letters WHERE consumer = $1),
+		SELECT coalesce((SELECT true FROM dead_letters`+first+`), (SELECT true FROM discarded_letters`+first+`), false),
 		       EXISTS (SELECT FROM discarded_letters`+these+`),
 		       (SELECT count(*) FROM released) < (SELECT count(*) FROM dead_letters`+these+`)`,
 		consumer, pq.ByteaArray(digests)).Scan(&some, &discarded, &raced)
