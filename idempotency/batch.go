@@ -108,6 +108,7 @@ func (b *batcher) join(msg *message.Message) member {
 	m := member{Place: b.cfg.place(msg), msg: msg, verdict: make(chan verdict, 1), taken: func() {}}
 	if m.Taken != nil {
 		m.taken = sync.OnceFunc(m.Taken)
+		m.Taken = nil // The next message keeps this place, and through that function would keep this message.
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -118,7 +119,9 @@ func (b *batcher) join(msg *message.Message) member {
 	if m.ahead+1 < b.limit { // More than the next batch can take would only be sent back if it fails.
 		m.taken()
 	}
-	b.dispatch()
+	if m.ahead == 0 || b.gather > 0 { // One that stands behind another cannot start a batch.
+		b.dispatch()
+	}
 	return m
 }
 

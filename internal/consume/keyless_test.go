@@ -4,16 +4,21 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
+	"weak"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
 )
@@ -93,4 +98,25 @@ func TestAParkedMessageWithNoKeyHoldsNothing(t *testing.T) {
 			assert.Zero(t, testenv.Value[int](t, b.DB, `SELECT count(*) FROM waiting_keys`))
 		})
 	}
+}
+
+func TestALineThatIsNeverEmptyLetsGoOfItsFinishedMessages(t *testing.T) {
+	b := newBench(t)
+	msgs, texts := keylessNotes(3000)
+	var first weak.Pointer[message.Message]
+	var kept atomic.Bool
+	handle := func(ctx context.Context, _ *handlers.Tx, e Noted) error {
+		switch e.Text {
+		case texts[0]:
+			first = weak.Make(consume.Routed(job.Of(ctx).Message))
+		case texts[len(texts)-1]:
+			runtime.GC()
+			kept.Store(first.Value() != nil)
+		}
+		return nil
+	}
+	b.Gather = 100
+	c := b.start(handlers.Plain("notes.add", "notes", handle).With(handlers.Options{SharedTx: true}))
+	require.NoError(t, c.Run(t.Context(), msgs...))
+	assert.False(t, kept.Load(), "the first message is still in memory")
 }
