@@ -84,7 +84,7 @@ func (c *Consumer) router() *message.Router {
 
 	router.AddMiddleware(c.deliver)
 	if owners := slices.Concat(c.rt.Middleware, c.options.Middleware); len(owners) > 0 || c.rt.Guard != nil {
-		router.AddMiddleware(onACopy)
+		router.AddMiddleware(c.onACopy)
 		router.AddMiddleware(owners...)
 	}
 	router.AddMiddleware(recordResult, c.idempotency())

@@ -75,7 +75,7 @@ func (c *Consumer) run(ctx context.Context, t *try, next message.HandlerFunc) re
 	}
 
 	defer t.turn.Lead(nil)
-	t.routed.SetContext(job.With(context.WithValue(ctx, tryKey{}, t), c.newJob(t, t.msg)))
+	t.routed.SetContext(context.WithValue(ctx, tryKey{}, t))
 	err := c.running.Run(ctx, t.msg, func() error {
 		returned, err := next(t.routed)
 		if err == nil && len(returned) > 0 {
@@ -122,9 +122,12 @@ func (c *Consumer) failed(ctx context.Context, d *delivery, pass pass, err error
 }
 
 // onACopy goes in front of the owner's middleware. That cannot ack the real message, change it, or end its goroutine.
-func onACopy(next message.HandlerFunc) message.HandlerFunc {
+func (c *Consumer) onACopy(next message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) ([]*message.Message, error) {
-		return contain.Call(context.Background(), func() ([]*message.Message, error) { return next(msg.CopyWithContext()) })
+		t := tryOf(msg.Context())
+		copied := msg.Copy()
+		copied.SetContext(job.With(msg.Context(), c.newJob(t, t.msg)))
+		return contain.Call(context.Background(), func() ([]*message.Message, error) { return next(copied) })
 	}
 }
 
