@@ -64,8 +64,9 @@ func refusal(response *http.Response, err error) error {
 		return failure.Refused{Err: err}
 	case status == http.StatusTooManyRequests:
 		err = failure.Refused{Err: err}
-	case status == http.StatusConflict: // An earlier call with this key is still running.
-	case status < 500 && status != http.StatusRequestTimeout:
+	case status >= 500, status == http.StatusRequestTimeout, status == http.StatusConflict:
+		err = failure.InDoubt{Err: err} // After a 409, an earlier call with this key is still running.
+	default:
 		return handlers.Permanent(err)
 	}
 	header := response.Header.Get("Retry-After")

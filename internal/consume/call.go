@@ -49,6 +49,9 @@ func (c *Consumer) call(msg *message.Message) error {
 
 // hadNoEffect is true of a call that was refused, or that never reached its provider.
 func hadNoEffect(err error) bool {
+	if errors.As(err, new(failure.InDoubt)) {
+		return false
+	}
 	_, asked := failure.Delay(err)
 	network, ok := errors.AsType[*net.OpError](err)
 	return asked || failure.IsPermanent(err) || errors.As(err, new(failure.Refused)) || ok && network.Op == "dial"

@@ -324,9 +324,14 @@ func TestAWaitingMessageKeepsOnlyItsOwnMarkerFromPruning(t *testing.T) {
 func TestACallIsNotRepeatedUnderAKeyThatMayBeForgotten(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct {
-		status  int
-		unknown bool
-	}{"it may have taken effect": {http.StatusGatewayTimeout, true}, "it was refused": {http.StatusTooManyRequests, false}} {
+		status     int
+		retryAfter string
+		unknown    bool
+	}{
+		"it may have taken effect":        {http.StatusGatewayTimeout, "", true},
+		"it failed, and asked for a wait": {http.StatusBadGateway, "60", true},
+		"it was refused":                  {http.StatusTooManyRequests, "", false},
+	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			f := newFleet(t, "sql://")
@@ -334,7 +339,7 @@ func TestACallIsNotRepeatedUnderAKeyThatMayBeForgotten(t *testing.T) {
 			var accepted atomic.Int64
 			f.callProvider(func(string) (int, string) {
 				if !mended.Load() {
-					return c.status, ""
+					return c.status, c.retryAfter
 				}
 				accepted.Add(1)
 				return http.StatusOK, ""
