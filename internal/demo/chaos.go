@@ -21,7 +21,7 @@ import (
 type chaosCmd struct {
 	Seed     uint64        `default:"1" help:"Chooses the faults and their order."`
 	Duration time.Duration `default:"1m" help:"How long the load and the faults go on; up to an hour."`
-	Pace     time.Duration `default:"500ms" help:"The average pause between two faults of replicas. Those of servers are 25 times as far apart."`
+	Pace     time.Duration `default:"500ms" help:"The average pause between two faults of replicas. Deploys are twice as far apart, and faults of servers 25 times."`
 	Rate     int           `default:"200" help:"Checkouts per second; up to 2000."`
 	Mode     mode          `default:"idempotent" enum:"idempotent,at-least-once" help:"at-least-once shows that the audit can fail."`
 }
@@ -43,7 +43,7 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings service.S
 	if cmd.Pace <= 0 {
 		return errors.New("--pace must be positive")
 	}
-	c := &chaos{random: rand.New(rand.NewPCG(cmd.Seed, 0)), fired: map[string]int{}}
+	c := &chaos{random: cmd.dice(0), builds: cmd.dice(2), fired: map[string]int{}}
 	defer c.close()
 	if err := c.start(ctx, settings, parent, cmd.Mode); err != nil {
 		return err
@@ -79,6 +79,9 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings service.S
 	return err
 }
 
+// dice returns the seed's nth series of random numbers.
+func (cmd chaosCmd) dice(n uint64) *rand.Rand { return rand.New(rand.NewPCG(cmd.Seed, n)) }
+
 func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResult, err error) {
 	s := c.stage
 	checkouts := make([]body, int(cmd.Duration.Seconds()*float64(cmd.Rate)))
@@ -90,8 +93,8 @@ func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResu
 		return result, err
 	}
 	var addrs []string
-	for _, r := range c.replicas {
-		addrs = append(addrs, r.job.Settings.HTTPAddr)
+	for i := range c.replicas {
+		addrs = append(addrs, c.replicas[i].job.Settings.HTTPAddr)
 	}
 
 	bounded, cancel := context.WithTimeoutCause(ctx, 2*cmd.Duration+5*time.Minute,
@@ -100,11 +103,10 @@ func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResu
 	group, running := errgroup.WithContext(bounded)
 	group.Go(func() error { return c.offerLoad(running, addrs, checkouts, cmd.Rate) })
 	end := time.Now().Add(cmd.Duration)
+	group.Go(func() error { return c.strikeUntil(running, end, 25*cmd.Pace, cmd.dice(1), c.serverFaults) })
+	group.Go(func() error { return c.strikeUntil(running, end, cmd.Pace, c.random, c.replicaFaults) })
 	group.Go(func() error {
-		return c.strikeUntil(running, end, 25*cmd.Pace, rand.New(rand.NewPCG(cmd.Seed, 1)), c.serverFaults)
-	})
-	group.Go(func() error {
-		if err := c.strikeUntil(running, end, cmd.Pace, c.random, c.replicaFaults); err != nil {
+		if err := c.strikeUntil(running, end, 2*cmd.Pace, c.builds, c.deploys); err != nil {
 			return err
 		}
 		progress("The faults are over; waiting for the backlog")
@@ -138,8 +140,10 @@ func (c *chaos) awaitRest(ctx context.Context, result *chaosResult) (err error) 
 		if !pause.For(ctx, time.Second) {
 			return ctx.Err()
 		}
-		if err := c.checkAlive(); err != nil {
-			return err
+		for i := range c.replicas {
+			if err := c.replicas[i].checkAlive(); err != nil {
+				return err
+			}
 		}
 		c.replayBadBuilds(ctx)
 		var now allBooks

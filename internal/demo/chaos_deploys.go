@@ -24,11 +24,20 @@ func failEverything(message.HandlerFunc) message.HandlerFunc {
 	return func(*message.Message) ([]*message.Message, error) { return nil, errBadBuild }
 }
 
+// deploys take seconds each, so replicas are killed and frozen meanwhile.
+func (c *chaos) deploys() []chaosFault {
+	return []chaosFault{
+		{"deploy", 8, c.deployEdits},
+		{"deploy: rollback", 3, c.rollBack},
+		{"deploy: a bad build, and back", 1, c.deployBadBuild},
+	}
+}
+
 // deployEdits rolls out a build with some of the edits.
 func (c *chaos) deployEdits(ctx context.Context) error {
 	var next build
 	for _, edit := range edits.All {
-		if c.random.IntN(3) == 0 {
+		if c.builds.IntN(3) == 0 {
 			next.Edits = append(next.Edits, edit)
 		}
 	}
@@ -47,25 +56,38 @@ func (c *chaos) deployBadBuild(ctx context.Context) error {
 	if err := c.deploy(ctx, build{Edits: good.Edits, Bad: true}); err != nil {
 		return err
 	}
-	pause.For(ctx, time.Duration(1+c.random.IntN(4))*time.Second)
+	pause.For(ctx, time.Duration(1+c.builds.IntN(4))*time.Second)
 	return c.deploy(ctx, good)
 }
 
 // deploy replaces the replicas in turn.
-func (c *chaos) deploy(ctx context.Context, b build) (err error) {
+func (c *chaos) deploy(ctx context.Context, b build) error {
 	c.current = b
-	err = c.checkAlive()
-	for i := 0; i < len(c.replicas) && err == nil; i++ {
-		r := &c.replicas[i]
-		r.job.Build = &b
-		grace, cancel := context.WithTimeout(ctx, 2*time.Second)
-		r.process.stop(grace)
-		if err = c.respawn(r); err == nil {
-			_ = r.process.await(grace, r.process.ready) // The deploy rolls on if this one is slow.
+	for i := range c.replicas {
+		grace, cancel := context.WithTimeout(ctx, time.Second)
+		next, err := c.replace(grace, &c.replicas[i], b)
+		if err == nil {
+			_ = next.await(grace, next.ready) // The deploy rolls on if this one is slow, or is killed.
 		}
 		cancel()
+		if err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
+}
+
+// replace lets a replica drain until ctx ends, and starts a build in its place.
+func (c *chaos) replace(ctx context.Context, r *replica, b build) (*process, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if err := r.checkAlive(); err != nil {
+		return nil, err
+	}
+	r.job.Build = &b
+	r.process.stop(ctx)
+	err := c.respawn(r)
+	return r.process, err
 }
 
 // replayBadBuilds does the one thing that is left to an operator.

@@ -28,11 +28,8 @@ var errNotNow = errors.New("not now")
 // replicaFaults strike at the replicas, and at their connections.
 func (c *chaos) replicaFaults() []chaosFault {
 	faults := []chaosFault{
-		{"SIGKILL", 30, c.killReplica},
-		{"SIGSTOP", 15, c.freezeReplica},
-		{"deploy", 8, c.deployEdits},
-		{"deploy: rollback", 3, c.rollBack},
-		{"deploy: a bad build, and back", 1, c.deployBadBuild},
+		{"SIGKILL", 30, c.onReplica(c.kill)},
+		{"SIGSTOP", 15, c.onReplica(c.freeze)},
 		{"cut database connections", 12, onProxies((*embedded.Proxy).Cut, c.databases...)},
 		{"silent database connections", 3, onProxies((*embedded.Proxy).Silence, c.databases...)},
 	}
@@ -101,23 +98,29 @@ func (c *chaos) strikeUntil(ctx context.Context, end time.Time, pace time.Durati
 	}
 }
 
-func (c *chaos) anyReplica() *replica { return &c.replicas[c.random.IntN(len(c.replicas))] }
-
-func (c *chaos) killReplica(context.Context) error {
-	if err := c.checkAlive(); err != nil {
-		return err
+// onReplica strikes at any replica that a deploy is not stopping just now.
+func (c *chaos) onReplica(strike func(*replica) error) func(context.Context) error {
+	return func(context.Context) error {
+		r := &c.replicas[c.random.IntN(len(c.replicas))]
+		if !r.mu.TryLock() {
+			return errNotNow
+		}
+		defer r.mu.Unlock()
+		if err := r.checkAlive(); err != nil {
+			return err
+		}
+		return strike(r)
 	}
-	r := c.anyReplica()
+}
+
+func (c *chaos) kill(r *replica) error {
 	r.process.kill()
 	return c.respawn(r)
 }
 
-// freezeReplica stops a replica for anything from half a second to longer than any timeout.
-func (c *chaos) freezeReplica(context.Context) error {
-	if err := c.checkAlive(); err != nil {
-		return err
-	}
-	frozen := c.anyReplica().process.cmd.Process
+// freeze stops a replica for anything from half a second to longer than any timeout.
+func (c *chaos) freeze(r *replica) error {
+	frozen := r.process.cmd.Process
 	time.AfterFunc(500*time.Millisecond<<c.random.IntN(7), func() {
 		_ = embedded.Freeze(frozen, false) // It may have been killed since.
 	})
@@ -126,19 +129,20 @@ func (c *chaos) freezeReplica(context.Context) error {
 
 func (c *chaos) respawn(r *replica) error {
 	p, err := spawn(r.job, func(*process, step) func() bool { return nil })
-	if err == nil {
-		r.process = p
-		c.stage.processes = append(c.stage.processes, p)
+	if err != nil {
+		return err
 	}
-	return err
+	r.process = p
+	c.counting.Lock()
+	defer c.counting.Unlock()
+	c.stage.processes = append(c.stage.processes, p)
+	return nil
 }
 
-// checkAlive fails if a replica has ended by itself.
-func (c *chaos) checkAlive() error {
-	for _, r := range c.replicas {
-		if r.process.gone() {
-			return r.process.failure()
-		}
+// checkAlive fails if the replica has ended by itself.
+func (r *replica) checkAlive() error {
+	if r.process.gone() {
+		return r.process.failure()
 	}
 	return nil
 }
@@ -214,7 +218,7 @@ func (c *chaos) deleteExchange(topic string) func(context.Context) error {
 func (c *chaos) deleteTopic(ctx context.Context) error {
 	c.producing.Lock()
 	defer c.producing.Unlock()
-	for deadline := time.Now().Add(45 * time.Second); !c.allProducedAreOrdered(ctx); {
+	for deadline := time.Now().Add(15 * time.Second); !c.allProducedAreOrdered(ctx); {
 		c.replayBadBuilds(ctx)
 		if time.Now().After(deadline) || !pause.For(ctx, 500*time.Millisecond) {
 			return errNotNow

@@ -21,10 +21,11 @@ type chaos struct {
 	replicas [3]replica
 	stops    []func()
 
+	builds            *rand.Rand // chooses what is deployed
 	current, previous build
 	replayed          int // the dead letters of bad builds
 
-	counting sync.Mutex
+	counting sync.Mutex // It also guards the stage's list of processes.
 	fired    map[string]int
 
 	primary, standby target
@@ -43,6 +44,7 @@ type target struct {
 }
 
 type replica struct {
+	mu      sync.Mutex // is held to replace the process
 	job     job
 	process *process
 }
