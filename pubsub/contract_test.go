@@ -190,6 +190,7 @@ func TestABadURLIsExplainedWithoutItsPassword(t *testing.T) {
 		"kafka://h?password=hunter2":          `option is unknown: "password"`,
 		"amqp://h?heartbeat=soon":             "heartbeat must be",
 		"kafka://h?partitions=0":              "partitions",
+		"kafka://h?session_timeout=10":        "session_timeout",
 		"amqp://u:hunter2@h?ca=ca.pem":        "needs amqps://",
 		"amqps://u:hunter2@h?ca=/nowhere.pem": "/nowhere.pem",
 		"sql://u:hunter2@h/db":                "nothing follows sql://",

@@ -110,8 +110,10 @@ func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResu
 			return err
 		}
 		progress("The faults are over; waiting for the backlog")
-		_ = s.db.QueryRowContext(running,
-			`SELECT count(*) FROM orders WHERE status <> 'pending'`).Scan(&result.Settled) // only for the report
+		const settled = `SELECT count(*) FROM orders WHERE status <> 'pending'`
+		for s.db.QueryRowContext(running, settled).Scan(&result.Settled) != nil && running.Err() == nil {
+			pause.For(running, 100*time.Millisecond) // The database may be restarting.
+		}
 		return c.deploy(running, build{Edits: edits.Widest})
 	})
 	if err := group.Wait(); err != nil {

@@ -126,6 +126,9 @@ func (c *chaos) startBroker(ctx context.Context, name string) (err error) {
 		c.stops = append(c.stops, node.Stop)
 	}
 	c.brokers, c.on.settings.BrokerURL, err = c.behindProxies(ctx, nodes...)
+	if c.on.isKafka() { // With the usual session, a group would wait for one dead member after another, and never work.
+		c.on.settings.BrokerURL = withOption(c.on.settings.BrokerURL, "session_timeout=1500ms")
+	}
 	return err
 }
 

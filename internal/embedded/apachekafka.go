@@ -145,6 +145,7 @@ transaction.state.log.min.isr=%[7]d
 offsets.topic.num.partitions=3
 transaction.state.log.num.partitions=1
 group.initial.rebalance.delay.ms=0
+group.min.session.timeout.ms=1000
 log.cleaner.dedupe.buffer.size=4194304
 broker.heartbeat.interval.ms=1000
 broker.session.timeout.ms=6000

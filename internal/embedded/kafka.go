@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kfake"
 )
@@ -51,7 +52,7 @@ func init() {
 	if !ok {
 		return
 	}
-	_, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.DataDir("data"),
+	_, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.GroupMinSessionTimeout(time.Second), kfake.DataDir("data"),
 		kfake.ListenFn(func(network, _ string) (net.Listener, error) {
 			listener, err := net.Listen(network, addr)
 			return advertising{listener, advertised}, err

@@ -27,15 +27,21 @@ type timeouts struct {
 }
 
 // timeoutsFor gives Azure Event Hubs the longer ones that its documentation asks for.
-func timeoutsFor(u backend.URL) timeouts {
+func timeoutsFor(u backend.URL) (t timeouts, err error) {
+	t = timeouts{request: patience, produce: 2 * patience, session: 10 * time.Second, heartbeat: time.Second}
 	inAzure := func(host string) bool { return strings.Contains(strings.ToLower(host), ".servicebus.") }
 	if u.User == "$ConnectionString" || slices.ContainsFunc(u.Hosts, inAzure) {
-		return timeouts{request: time.Minute, produce: time.Minute, session: 30 * time.Second, heartbeat: 3 * time.Second}
+		t = timeouts{request: time.Minute, produce: time.Minute, session: 30 * time.Second, heartbeat: 3 * time.Second}
 	}
-	return timeouts{request: patience, produce: 2 * patience, session: 10 * time.Second, heartbeat: time.Second}
+	t.session, err = time.ParseDuration(cmp.Or(u.Options.Get("session_timeout"), t.session.String()))
+	if err != nil || t.session < time.Second || t.session > 5*time.Minute {
+		return t, errors.New("the option session_timeout must be from 1s to 5m")
+	}
+	t.heartbeat = min(t.heartbeat, t.session/5)
+	return t, nil
 }
 
-var optionNames = []string{"sasl", "partitions", "instance_id", "client"}
+var optionNames = []string{"sasl", "partitions", "instance_id", "session_timeout", "client"}
 
 // clientOptions returns what every connection to the cluster needs.
 func clientOptions(u backend.URL, t timeouts) ([]kgo.Opt, error) {

@@ -38,7 +38,10 @@ func New(u backend.URL, env backend.Env) (backend.Backend, error) {
 	if err != nil || partitions < 1 {
 		return nil, errors.New("the option partitions must be a number from 1 to 32767")
 	}
-	c := &cluster{Env: env, url: u, partitions: int32(partitions), timeouts: timeoutsFor(u)}
+	c := &cluster{Env: env, url: u, partitions: int32(partitions)}
+	if c.timeouts, err = timeoutsFor(u); err != nil {
+		return nil, err
+	}
 	if c.addresses, err = u.Addresses("9092"); err != nil {
 		return nil, err
 	}
