@@ -11,6 +11,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"example.com/millrace/internal/jsonfield"
 	"example.com/millrace/pubsub/internal/wire"
 )
 
@@ -96,7 +97,7 @@ func mapsEnvelope(t reflect.Type, data []byte) bool {
 	if t == nil {
 		return false
 	}
-	has := func(name string) bool { return fieldNamed(t, name).goType != nil }
+	has := func(name string) bool { return jsonfield.Named(t, name).GoType != nil }
 	if has("specversion") || has("data_base64") {
 		return true
 	}

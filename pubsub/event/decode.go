@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"unicode/utf8"
 
+	"example.com/millrace/internal/jsonfield"
 	"example.com/millrace/pubsub/internal/wire"
 )
 
@@ -49,7 +50,7 @@ func Decode[T any](body []byte, into *T) error {
 func withPlainNumbers(body []byte, t reflect.Type) []byte {
 	r := rewriter{body: body, decoder: json.NewDecoder(bytes.NewReader(body))}
 	r.decoder.UseNumber()
-	r.value(field{goType: t})
+	r.value(jsonfield.Field{GoType: t})
 	return append(r.out, body[r.copied:]...)
 }
 
@@ -60,8 +61,8 @@ type rewriter struct {
 	copied    int // The body up to here is in out.
 }
 
-func (r *rewriter) value(f field) {
-	t := filledByJSON(f.goType)
+func (r *rewriter) value(f jsonfield.Field) {
+	t := filledByJSON(f.GoType)
 	switch t.Kind() {
 	case reflect.Struct, reflect.Map, reflect.Slice, reflect.Array:
 		r.container(t)
@@ -70,7 +71,7 @@ func (r *rewriter) value(f field) {
 	var raw json.RawMessage
 	_ = r.decoder.Decode(&raw)
 	if plain, ok := plainNumber(raw, t); ok {
-		if f.quoted {
+		if f.Quoted {
 			plain = strconv.Quote(plain)
 		}
 		end := int(r.decoder.InputOffset())
@@ -91,9 +92,9 @@ func (r *rewriter) container(t reflect.Type) {
 			name, _ = token.(string)
 		}
 		if t.Kind() == reflect.Struct {
-			r.value(fieldNamed(t, name))
+			r.value(jsonfield.Named(t, name))
 		} else {
-			r.value(field{goType: t.Elem()})
+			r.value(jsonfield.Field{GoType: t.Elem()})
 		}
 	}
 	_, _ = r.decoder.Token()
