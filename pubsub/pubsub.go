@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"strings"
 	"sync"
+	"time"
 
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/kafka"
@@ -41,6 +42,7 @@ type Broker struct {
 	prefix  string
 	log     *slog.Logger
 	report  backend.Reporter
+	starts  map[string]time.Time // by group
 
 	mu        sync.Mutex
 	producers map[string]*producer // nil once closed
@@ -48,7 +50,12 @@ type Broker struct {
 
 // Open checks the URL. It does not connect.
 func Open(cfg Config) (*Broker, error) {
-	b := &Broker{prefix: cfg.TopicPrefix, log: cmp.Or(cfg.Log, slog.Default()), producers: map[string]*producer{}}
+	b := &Broker{
+		prefix:    cfg.TopicPrefix,
+		log:       cmp.Or(cfg.Log, slog.Default()),
+		starts:    map[string]time.Time{},
+		producers: map[string]*producer{},
+	}
 	u, err := backend.ParseURL(cfg.URL)
 	if err == nil {
 		b.name = u.Scheme + "://" + strings.Join(u.Hosts, ",")
@@ -108,10 +115,20 @@ func (b *Broker) Bind(group string, binding backend.Binding) {
 
 // Declare creates the topic and, unless group is empty, the group's queue, if they are missing.
 func (b *Broker) Declare(ctx context.Context, topic, group string) error {
-	if group != "" {
-		group = b.prefix + group
+	topic = b.prefix + topic
+	at, hasStart := b.starts[group]
+	if group == "" || at.After(time.Now()) {
+		return b.backend.Declare(ctx, topic, "")
 	}
-	return b.backend.Declare(ctx, b.prefix+topic, group)
+	if hasStart {
+		if err := b.backend.Declare(ctx, topic, ""); err != nil {
+			return err
+		}
+		if err := b.backend.(backend.Historian).Start(ctx, topic, b.prefix+group, at); err != nil {
+			return fmt.Errorf("start %s at its time: %w", b.prefix+group, err)
+		}
+	}
+	return b.backend.Declare(ctx, topic, b.prefix+group)
 }
 
 // Check finds what would keep the group from consuming, and changes nothing.

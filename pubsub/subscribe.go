@@ -32,6 +32,7 @@ func (b *Broker) Consume(ctx context.Context, topic, group string, receive func(
 }
 
 func (b *Broker) keepConsuming(ctx context.Context, topic, group string, out chan<- backend.Delivery) {
+	b.awaitStart(ctx, group)
 	for failures := 1; ; failures++ {
 		started := time.Now()
 		err := b.Declare(ctx, topic, group)

@@ -108,7 +108,10 @@ func (f flat) decoded(msg *message.Message) (Decoded, error) {
 
 // Decode is Read, with what all formats share: gzip, the limit on size, and the broker's date.
 func (f Format) Decode(ctx context.Context, msg *message.Message, handled Handled) (d Decoded, err error) {
-	plain, err := inflate(msg)
+	if msg.Metadata[Erased] != "" {
+		return Decoded{}, ErrTombstone
+	}
+	plain, err := Inflate(msg)
 	if err != nil {
 		return Decoded{}, err
 	}

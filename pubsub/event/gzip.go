@@ -42,8 +42,8 @@ func inflatedSize(msg *message.Message) (size int64, compressed bool) {
 	return int64(binary.LittleEndian.Uint32(body[len(body)-4:])), strings.Contains(encoding, "gzip")
 }
 
-// inflate returns a copy of a compressed message with its plain body, and any other message as it is.
-func inflate(msg *message.Message) (*message.Message, error) {
+// Inflate returns a copy of a compressed message with its plain body, and any other message as it is.
+func Inflate(msg *message.Message) (*message.Message, error) {
 	size, compressed := inflatedSize(msg)
 	if !compressed {
 		return msg, nil

@@ -23,6 +23,11 @@ const (
 	Timer    = "_timer"
 	TimerDue = "_timer_due"
 
+	// Finished is on a message that a rebuild has read, and that its consumer had finished before.
+	Finished = "_millrace_finished"
+	// Erased is all that is left of a message that an operator has erased.
+	Erased = "_millrace_erased"
+
 	// These are AMQP's too.
 	TypeProperty    = "_amqp_type"
 	ContentType     = "_amqp_content_type"
@@ -93,7 +98,7 @@ func CheckHeaders(headers map[string]string) error {
 // isHeader is false for the names under which metadata holds what is not a header.
 func isHeader(name string) bool {
 	switch name {
-	case Topic, Key, Timestamp, Timer, TimerDue, MessageID,
+	case Topic, Key, Timestamp, Timer, TimerDue, MessageID, Finished, Erased,
 		TypeProperty, ContentType, ContentEncoding, RoutingKey, uuidHeader:
 		return false
 	}
@@ -117,7 +122,7 @@ func Received(msg *message.Message, key, messageID string, at time.Time) {
 	if at.Unix() > 0 {
 		timestamp = at.UTC().Format(time.RFC3339Nano)
 	}
-	for _, field := range [][2]string{{Key, key}, {MessageID, messageID}, {Timestamp, timestamp}} {
+	for _, field := range [][2]string{{Key, key}, {MessageID, messageID}, {Timestamp, timestamp}, {Finished}, {Erased}} {
 		if field[1] == "" {
 			delete(msg.Metadata, field[0])
 		} else {

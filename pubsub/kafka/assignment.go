@@ -52,7 +52,7 @@ func (m *member) place(ctx context.Context, offsets topicOffsets) (topicOffsets,
 	if err != nil || a == nil {
 		return offsets, err
 	}
-	saved, err := m.savedPositions(ctx, s.log)
+	saved, err := m.savedPositions(ctx, m.topic, m.group, s.log)
 	if err != nil && !s.isSettled() {
 		return offsets, err
 	}

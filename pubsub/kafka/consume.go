@@ -78,16 +78,21 @@ func (c *cluster) Consume(ctx context.Context, topic, group string, out chan<- b
 	return c.explain(err)
 }
 
-func (m *member) consumerOptions() []kgo.Opt {
-	oldest := kgo.NewOffset().AtStart()
-	options := []kgo.Opt{
-		kgo.ConsumeTopics(m.topic),
-		kgo.ConsumeResetOffset(oldest),
+func fetchOptions(budget *decodeBudget) []kgo.Opt {
+	return []kgo.Opt{
 		kgo.FetchIsolationLevel(kgo.ReadCommitted()),
 		kgo.KeepControlRecords(), // The offset must pass them too, or the backlog would never reach zero.
 		kgo.FetchMaxWait(250 * time.Millisecond),
 		kgo.FetchMaxBytes(fetchBytes),
-		kgo.WithDecompressor(&m.budget),
+		kgo.WithDecompressor(budget),
+	}
+}
+
+func (m *member) consumerOptions() []kgo.Opt {
+	oldest := kgo.NewOffset().AtStart()
+	options := append(fetchOptions(&m.budget),
+		kgo.ConsumeTopics(m.topic),
+		kgo.ConsumeResetOffset(oldest),
 
 		kgo.ConsumerGroup(m.group),
 		kgo.Balancers(kgo.RangeBalancer()), // Every member of a group must offer it, and Watermill's client offers no other.
@@ -100,7 +105,7 @@ func (m *member) consumerOptions() []kgo.Opt {
 		kgo.AdjustFetchOffsetsFn(m.place),
 		kgo.OnPartitionsRevoked(m.revoke),
 		kgo.OnPartitionsLost(m.revoke),
-	}
+	)
 	if id := m.url.Options.Get("instance_id"); id != "" {
 		options = append(options, kgo.InstanceID(m.Prefix+id))
 	}
@@ -149,7 +154,7 @@ func (m *member) take(a *assignment, fetched kgo.FetchPartition) error {
 		p = a.restart(fetched.Partition, first)
 	}
 	m.reportGap(fetched.Partition, p.next, min(first, fetched.LogStartOffset))
-	origin := backend.Origin{Partition: fmt.Sprint("partition ", fetched.Partition)}
+	origin := originOf(fetched.Partition)
 	for _, record := range fetched.Records {
 		if !a.window.AwaitRoom() {
 			break
@@ -161,6 +166,10 @@ func (m *member) take(a *assignment, fetched kgo.FetchPartition) error {
 		}
 	}
 	return nil
+}
+
+func originOf(partition int32) backend.Origin {
+	return backend.Origin{Partition: fmt.Sprint("partition ", partition)}
 }
 
 // reportGap reports the records between the next one to read and the oldest that the log still has.

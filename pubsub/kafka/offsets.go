@@ -38,6 +38,16 @@ func (s survey) isSettled() bool {
 	return true
 }
 
+// hasOffsets reports whether the group has committed in any partition.
+func (s survey) hasOffsets() bool {
+	for _, p := range s.partitions {
+		if p.committed >= 0 {
+			return true
+		}
+	}
+	return false
+}
+
 // standing is where a group stands in one partition.
 type standing struct {
 	start, end int64
@@ -114,6 +124,9 @@ func (c *cluster) takeSurvey(ctx context.Context, client *kgo.Client, topic, gro
 
 // fetchOffsets waits a little for a coordinator. A new cluster has none until it has made its topic of offsets.
 func fetchOffsets(ctx context.Context, admin *kadm.Client, group string) (kadm.OffsetResponses, error) {
+	if group == "" {
+		return nil, nil
+	}
 	for deadline := time.Now().Add(patience); ; {
 		offsets, err := admin.FetchOffsets(ctx, group)
 		starting := errors.Is(err, kerr.CoordinatorNotAvailable) || errors.Is(err, kerr.CoordinatorLoadInProgress) ||

@@ -17,8 +17,8 @@ import (
 
 // savedPositions returns the copy, by partition. If the copy is of an earlier topic of this name, that is
 // reported as a loss, by the one replica that replaces it.
-func (m *member) savedPositions(ctx context.Context, of logID) (map[int32]int64, error) {
-	if m.DB == nil {
+func (c *cluster) savedPositions(ctx context.Context, topic, group string, of logID) (map[int32]int64, error) {
+	if c.DB == nil {
 		return nil, nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
@@ -29,8 +29,8 @@ func (m *member) savedPositions(ctx context.Context, of logID) (map[int32]int64,
 		position  int64
 		earlier   bool
 	}
-	rows, err := postgres.Select(ctx, m.DB, func(r *row) []any { return []any{&r.partition, &r.position, &r.earlier} },
-		`SELECT partition, position, topic_id <> $4 FROM broker_positions WHERE `+ours, of.cluster, m.topic, m.group, of.stamp)
+	rows, err := postgres.Select(ctx, c.DB, func(r *row) []any { return []any{&r.partition, &r.position, &r.earlier} },
+		`SELECT partition, position, topic_id <> $4 FROM broker_positions WHERE `+ours, of.cluster, topic, group, of.stamp)
 	if err != nil {
 		return nil, fmt.Errorf("read the group's position from the database: %w", err)
 	}
@@ -44,14 +44,14 @@ func (m *member) savedPositions(ctx context.Context, of logID) (map[int32]int64,
 		return saved, nil
 	}
 
-	result, err := m.DB.ExecContext(ctx,
+	result, err := c.DB.ExecContext(ctx,
 		`UPDATE broker_positions SET topic_id = $4, position = -1 WHERE `+ours+` AND topic_id <> $4`,
-		of.cluster, m.topic, m.group, of.stamp)
+		of.cluster, topic, group, of.stamp)
 	if err != nil {
 		return nil, fmt.Errorf("reset the group's position in the database: %w", err)
 	}
 	if replaced, _ := result.RowsAffected(); replaced > 0 {
-		m.Report.Lost(m.group, 1, "the topic "+m.topic+" was deleted, with whatever was unread in it")
+		c.Report.Lost(group, 1, "the topic "+topic+" was deleted, with whatever was unread in it")
 	}
 	return saved, nil
 }

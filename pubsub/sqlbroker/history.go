@@ -1,0 +1,64 @@
+package sqlbroker
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"time"
+
+	"github.com/lib/pq"
+
+	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/event"
+)
+
+func (d *database) Span(ctx context.Context, topic, group string, since time.Time) (span backend.Span, err error) {
+	var p backend.Part
+	var start int64
+	var oldest sql.NullTime
+	err = d.DB.QueryRowContext(ctx, `
+		SELECT coalesce((SELECT min(position) FROM broker_messages WHERE topic = $1), past), coalesce(position, past), past, published_at,
+		       1 + coalesce((SELECT max(position) FROM broker_offsets WHERE topic = $1 AND consumer_group IN ($2, $3)), 0)
+		FROM (SELECT 1 + coalesce((SELECT head FROM broker_topics WHERE topic = $1), 0) AS past) log
+		LEFT JOIN (SELECT * FROM broker_messages WHERE topic = $1 AND published_at >= $4 ORDER BY position LIMIT 1) first ON true`,
+		topic, group, d.FormerName(group), since).Scan(&start, &p.From, &p.To, &oldest, &p.Next)
+	if err != nil {
+		return span, err
+	}
+	span = backend.Span{Parts: []backend.Part{p}, Cut: start > 1 && p.From <= start, Oldest: oldest.Time}
+	span.Elsewhere, err = d.ReadElsewhere(ctx, topic, group, "sql")
+	return span, err
+}
+
+func (d *database) Read(ctx context.Context, topic string, parts []backend.Part, each func(backend.Record) error) error {
+	for p := &parts[0]; p.From < p.To; {
+		var last int64
+		var headers pq.StringArray
+		var bodies pq.ByteaArray
+		err := d.DB.QueryRowContext(ctx, `WITH turn AS (SELECT $4::bigint - 1 AS position)`+pageAfter,
+			topic, min(p.To-p.From, backend.WindowMessages/2), backend.WindowBytes/2, p.From).
+			Scan(&last, &headers, &bodies, new(time.Time))
+		if errors.Is(err, sql.ErrNoRows) || err == nil && last-int64(len(bodies)) >= p.From {
+			return backend.ErrDropped
+		} else if err != nil {
+			return err
+		}
+		for i, body := range bodies {
+			if err := each(backend.Record{Message: event.Unpack(headers[i], body), Position: p.From, Finished: p.From < p.Next}); err != nil {
+				return err
+			}
+			p.From++
+		}
+	}
+	return nil
+}
+
+func (d *database) Start(ctx context.Context, topic, group string, at time.Time) error {
+	_, err := d.DB.ExecContext(ctx, `
+		INSERT INTO broker_offsets
+		SELECT $1, $2, coalesce((SELECT min(position) - 1 FROM broker_messages WHERE topic = $1 AND published_at >= $4), head)
+		FROM broker_topics
+		WHERE topic = $1 AND NOT EXISTS (SELECT FROM broker_offsets WHERE topic = $1 AND consumer_group IN ($2, $3))
+		ON CONFLICT DO NOTHING`, topic, group, d.FormerName(group), at)
+	return err
+}
