@@ -63,12 +63,12 @@ func greetings(s greetingSettings) (handlers.Module, error) {
 
 // shell runs the program with some settings, and none from the test's own environment.
 type shell struct {
-	t   *testing.T
+	t   testing.TB
 	env []string
 }
 
 // newShell has a schema, topics and groups of its own.
-func newShell(t *testing.T, brokerURL string) (shell, *sql.DB) {
+func newShell(t testing.TB, brokerURL string) (shell, *sql.DB) {
 	url, db := testenv.Database(t)
 	name := testenv.Name()
 	return shell{t, []string{"DATABASE_URL=" + url, "BROKER_URL=" + brokerURL, "SERVICE_NAME=" + name, "TOPIC_PREFIX=" + name + "."}}, db

@@ -3,6 +3,7 @@ package app_test
 import (
 	"io/fs"
 	"os"
+	"os/exec"
 	"regexp"
 	"strings"
 	"testing"
@@ -11,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func read(t *testing.T, path string) string {
+func read(t testing.TB, path string) string {
 	text, err := os.ReadFile("../" + path)
 	require.NoError(t, err)
 	return string(text)
@@ -85,4 +86,23 @@ func TestComposePassesTheSettingsOn(t *testing.T) {
 func TestAnAlertFiresWhenNoReplicaAnswers(t *testing.T) {
 	t.Parallel()
 	assert.Regexp(t, `expr: absent\(\w+_dependency_up\)`, read(t, "docs/alerts.yml"))
+}
+
+// followDocs runs the shell blocks under some headings of a page, in an empty folder, and returns what they print.
+func (s shell) followDocs(page string, headings ...string) string {
+	s.t.Helper()
+	var script string
+	for _, heading := range headings {
+		section := regexp.MustCompile(`(?ms)^#+ ` + regexp.QuoteMeta(heading) + `\n(.*?)(^#+ |\z)`).FindStringSubmatch(read(s.t, "docs/"+page))
+		require.NotNil(s.t, section, heading)
+		blocks := regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(section[1], -1)
+		require.NotEmpty(s.t, blocks, heading)
+		for _, block := range blocks {
+			script += block[1]
+		}
+	}
+	program := s.command()
+	cmd := exec.CommandContext(s.t.Context(), "bash", "-euc", `millrace() { "$0" "$@"; }`+"\n"+script, program.Path)
+	cmd.Env, cmd.Dir = program.Env, s.t.TempDir()
+	return string(mustRun(s.t, cmd))
 }

@@ -8,7 +8,7 @@ import (
 )
 
 type lookupCmd struct {
-	ID     string `arg:"" help:"An event id, a business key, an ordering key or a timer's name."`
+	ID     string `arg:"" help:"An event id, a business key, an ordering key, a correlation id or a timer's name."`
 	Format format `embed:""`
 }
 
@@ -22,13 +22,16 @@ func (cmd lookupCmd) Run(ctx context.Context, c *cli) error {
 			story := found.Story()
 			for _, e := range story {
 				if e.State == "applied" {
-					row(w, "processed", e.Where, e.At) // Scripts rely on this word.
+					row(w, "processed", e.Where, e.At, e.Detail) // Scripts rely on this word.
 					continue
 				}
 				row(w, e.State, e.Where, e.At, e.Detail)
 				if decoded := found.Decoded[e.Letter]; decoded != nil {
 					row(w, "", "", "", decoded.Type+" "+admin.Clip(500, string(decoded.Data)))
 				}
+			}
+			if found.More {
+				row(w, admin.OnlyTheLatest)
 			}
 			if len(story) == 0 {
 				row(w, admin.NothingFound)

@@ -1,6 +1,8 @@
 package app
 
 import (
+	"bufio"
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -8,6 +10,8 @@ import (
 	"strings"
 	"text/tabwriter"
 	"time"
+
+	"golang.org/x/term"
 
 	"example.com/millrace/internal/admin"
 )
@@ -40,3 +44,22 @@ func row(w io.Writer, cells ...any) {
 
 // say writes one line that cannot steer the terminal either.
 func say(w io.Writer, format string, args ...any) { row(w, fmt.Sprintf(format, args...)) }
+
+// confirmed asks at a terminal. In a script it does not.
+func confirmed(ctx context.Context, warning string) bool {
+	if !term.IsTerminal(int(os.Stdin.Fd())) {
+		return true
+	}
+	fmt.Fprint(os.Stderr, warning, " Go on? [y/N] ")
+	answer := make(chan string, 1)
+	go func() {
+		line, _ := bufio.NewReader(os.Stdin).ReadString('\n')
+		answer <- strings.ToLower(strings.TrimSpace(line))
+	}()
+	select {
+	case word := <-answer:
+		return word == "y" || word == "yes"
+	case <-ctx.Done():
+		return false
+	}
+}

@@ -1,7 +1,6 @@
 package app
 
 import (
-	"bufio"
 	"bytes"
 	"cmp"
 	"context"
@@ -9,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 
 	"golang.org/x/term"
 
@@ -80,8 +78,8 @@ func (s selection) onAll(ctx context.Context, o *admin.Operator, b admin.Bulk) e
 		return err
 	}
 	b.Filter.UpTo = last
-	if !s.Yes && term.IsTerminal(int(os.Stdin.Fd())) && !confirmed(ctx, count) {
-		return errors.New("nothing was done")
+	if !s.Yes && !confirmed(ctx, fmt.Sprintf("Dead letters that match: %d.", count)) {
+		return admin.ErrDeclined
 	}
 	if term.IsTerminal(int(os.Stderr.Fd())) {
 		b.Each = withProgress(b.Each, count)
@@ -101,21 +99,6 @@ func withProgress(each func(int64, string, error), total int64) func(int64, stri
 		each(letter, outcome, err)
 		done++
 		fmt.Fprintf(os.Stderr, "%d of %d\r", done, total)
-	}
-}
-
-func confirmed(ctx context.Context, count int64) bool {
-	fmt.Fprintf(os.Stderr, "Dead letters that match: %d. Go on? [y/N] ", count)
-	answer := make(chan string, 1)
-	go func() {
-		line, _ := bufio.NewReader(os.Stdin).ReadString('\n')
-		answer <- strings.ToLower(strings.TrimSpace(line))
-	}()
-	select {
-	case word := <-answer:
-		return word == "y" || word == "yes"
-	case <-ctx.Done():
-		return false
 	}
 }
 

@@ -10,7 +10,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -29,7 +28,7 @@ func kafkaTool(t *testing.T, url, script string, args ...string) *exec.Cmd {
 	return exec.CommandContext(t.Context(), path, append([]string{"--bootstrap-server", host}, args...)...)
 }
 
-func mustRun(t *testing.T, cmd *exec.Cmd) []byte {
+func mustRun(t testing.TB, cmd *exec.Cmd) []byte {
 	t.Helper()
 	var stderr bytes.Buffer
 	cmd.Stderr = &stderr
@@ -62,7 +61,6 @@ func TestTheRunbooksRestoreChargesOnce(t *testing.T) {
 		s.run(fmt.Sprintf(`{"eventId":"c%d","type":"CheckoutCompleted","walletId":"w","amount":10}`, n), "publish", "checkouts", "--key-field", "walletId")
 		testenv.AwaitValue(t, db, n, `SELECT count(*) FROM orders WHERE status = 'paid'`)
 	}
-	beforeBackup := time.Now().UTC().Format("2006-01-02T15:04:05.000Z")
 	running := s.serve()
 	testenv.Exec(t, db, `INSERT INTO wallets VALUES ('w', 100)`)
 	checkOut(1)
@@ -76,18 +74,9 @@ func TestTheRunbooksRestoreChargesOnce(t *testing.T) {
 	restore.Stdin = bytes.NewReader(backup)
 	mustRun(t, restore)
 	s = s.with("DATABASE_URL=" + restored.URL)
-	upstreamFirst := []string{"payments.credit", "orders.place", "payments.charge", "orders.settle"}
-	reset := []string{"--reset-offsets", "--all-topics", "--to-datetime", beforeBackup, "--execute"}
-	for _, consumer := range upstreamFirst {
-		reset = append(reset, "--group", name+"."+name+"."+consumer)
-	}
-	mustRun(t, kafkaTool(t, brokerURL, "kafka-consumer-groups.sh", reset...))
-	for _, consumer := range upstreamFirst {
-		running := s.with("CONSUMERS=" + consumer).serve()
-		s.awaitDrained(consumer)
-		_, err = running.stop(syscall.SIGTERM)
-		require.NoError(t, err)
-	}
+	s.followDocs("runbook.md", "After restoring the database")
+	s.serve()
+	s.awaitDrained("orders|payments")
 
 	assert.Equal(t, "2 paid, 2 charges, 80 left, 0 parked", testenv.Value[string](t, testenv.Open(t, restored.URL), `
 		SELECT format('%s paid, %s charges, %s left, %s parked', count(*), (SELECT count(*) FROM payments),

@@ -215,3 +215,29 @@ func TestOneTraceCrossesBothBrokers(t *testing.T) {
 		assert.Equal(t, want, got, name)
 	}
 }
+
+func TestTheRunbookFollowsOneOrder(t *testing.T) {
+	testenv.Slow(t)
+	t.Parallel()
+	s, db := newShell(t, "sql://")
+	running := s.serve()
+	order := func(key, correlationID string) string {
+		request, err := http.NewRequestWithContext(t.Context(), "POST", running.url+"/orders", strings.NewReader(`{"walletId":"wal_1","amount":1}`))
+		require.NoError(t, err)
+		request.Header = http.Header{"Idempotency-Key": {key}, "X-Correlation-Id": {correlationID}}
+		response, err := http.DefaultClient.Do(request)
+		require.NoError(t, err)
+		require.NoError(t, response.Body.Close())
+		testenv.AwaitValue(t, db, false, `SELECT bool_or(status = 'pending') FROM orders`)
+		return response.Header.Get("X-Correlation-ID")
+	}
+	assert.Equal(t, "ticket-7", order("first", "ticket-7"))
+	given := order("second", "")
+	assert.Regexp(t, `^cor_\w{32}$`, given)
+	assert.Equal(t, given, order("second", ""))
+
+	flow := func(id string) string {
+		return fmt.Sprintf(`processed +payments.charge .*key wal_1, correlation id %s\nprocessed +orders.settle .*correlation id %[1]s\n`, id)
+	}
+	assert.Regexp(t, "^"+flow("ticket-7")+flow(given)+flow("ticket-7")+"$", s.followDocs("runbook.md", "What became of this event?"))
+}

@@ -16,7 +16,7 @@ type Meta struct {
 	Key        string    // the ordering key, or empty
 	Headers    map[string]string
 
-	// CorrelationID is passed on to every event that the handler emits. It is empty if the message has none.
+	// CorrelationID is passed on to every event that the handler emits. A message that has none gets its own id.
 	CorrelationID string
 
 	// Attempt counts from 1. An outage spends none.

@@ -2,6 +2,7 @@ package handlers
 
 import (
 	"cmp"
+	"context"
 	"slices"
 	"time"
 
@@ -64,6 +65,14 @@ type Options struct {
 	// Keep it for good, also through further renames.
 	RenamedFrom string
 
+	// StartAt is the time of the topic at which a new consumer starts. Give a fixed one, which may be in
+	// the future. RabbitMQ keeps no history, and refuses it. Default: the topic's oldest message.
+	StartAt time.Time
+
+	// Reset empties what the consumer has built, in the transaction that begins a rebuild. It marks the consumer as a read
+	// model, which the rebuild command may give its whole topic again. Such a consumer cannot call a provider.
+	Reset func(context.Context, *Tx) error
+
 	// Binding says how the consumer is fed on RabbitMQ, from someone else's exchange or queue.
 	// Other brokers ignore it. Default: a queue of its own, which gets all of the topic.
 	Binding *Binding
@@ -111,8 +120,13 @@ func (c Consumer) With(o Options) Consumer {
 		RenamedFrom:   cmp.Or(o.RenamedFrom, had.RenamedFrom),
 		ParkUnhandled: o.ParkUnhandled || had.ParkUnhandled,
 		Binding:       cmp.Or(o.Binding, had.Binding),
+		StartAt:       cmp.Or(o.StartAt, had.StartAt),
+		Reset:         had.Reset,
 
 		ProviderKeyLifetime: cmp.Or(o.ProviderKeyLifetime, had.ProviderKeyLifetime),
+	}
+	if o.Reset != nil {
+		c.Options.Reset = o.Reset
 	}
 	return c
 }

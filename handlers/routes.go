@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"io"
 	"net/http"
+	"reflect"
 	"slices"
 
 	"example.com/millrace/internal/emit"
@@ -50,7 +51,9 @@ func Get[Out any](path string, handle func(context.Context, SQL, *http.Request) 
 		}
 		return answer(http.StatusOK, out)
 	}
-	return Route{Method: http.MethodGet, Path: path, Endpoint: job.Endpoint{Read: read}}
+	e := endpoint[NoBody, Out](http.StatusOK)
+	e.Read = read
+	return Route{Method: http.MethodGet, Path: path, Endpoint: e}
 }
 
 // Post runs handle once per Idempotency-Key on the validated body, and answers
@@ -68,7 +71,9 @@ func Handle[In Event, Out any](
 	if method == http.MethodPost {
 		status = http.StatusCreated
 	}
-	return Route{Method: method, Path: path, Endpoint: job.Endpoint{Serve: serve(status, handle)}}
+	e := endpoint[In, Out](status)
+	e.Serve = serve(status, handle)
+	return Route{Method: method, Path: path, Endpoint: e}
 }
 
 // Webhook applies each event that a sender posts to path once, and answers 200. It needs neither
@@ -83,8 +88,35 @@ func Webhook[In Event](
 	withoutAnswer := func(ctx context.Context, tx *Tx, r *http.Request, in In) (NoBody, error) {
 		return NoBody{}, handle(ctx, tx, r, in)
 	}
-	endpoint := job.Endpoint{Serve: serve(http.StatusOK, withoutAnswer), Verify: verify, Readable: readable[In]}
-	return Route{Method: http.MethodPost, Path: path, Options: RouteOptions{NoAPIToken: true}, Endpoint: endpoint}
+	e := job.Endpoint{
+		In: bodyType[In](), Status: http.StatusOK,
+		Serve: serve(http.StatusOK, withoutAnswer), Verify: verify, Readable: readable[In],
+	}
+	return Route{Method: http.MethodPost, Path: path, Options: RouteOptions{NoAPIToken: true}, Endpoint: e}
+}
+
+// endpoint describes a route's bodies, for the contract.
+func endpoint[In, Out any](status int) job.Endpoint {
+	e := job.Endpoint{In: bodyType[In](), Out: bodyType[Out](), Status: status}
+	if e.Out == nil {
+		e.Status = http.StatusNoContent
+		return e
+	}
+	t := e.Out
+	if t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	if reply, ok := reflect.TypeAssert[interface{ bodyType() reflect.Type }](reflect.New(t)); ok {
+		e.Out, e.Status = reply.bodyType(), 0
+	}
+	return e
+}
+
+func bodyType[Body any]() reflect.Type {
+	if t := reflect.TypeFor[Body](); t != reflect.TypeFor[NoBody]() {
+		return t
+	}
+	return nil
 }
 
 // readable returns the fields of a body that In holds, or the whole body if it cannot tell them.
@@ -127,6 +159,8 @@ type Reply[Body any] struct {
 	Header http.Header
 	Body   Body
 }
+
+func (Reply[Body]) bodyType() reflect.Type { return bodyType[Body]() }
 
 func (r Reply[Body]) answer(status int) (job.Answer, error) {
 	a, err := answer(status, r.Body)

@@ -32,6 +32,9 @@ type Config struct {
 	// and a crash in between would lose them for good.
 	Emit func(ctx context.Context, tx *sql.Tx, emitted ...*message.Message) error
 
+	// AfterBegin, if set, runs first in the transaction, before Marker is asked.
+	AfterBegin func(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error
+
 	// BeforeCommit, if set, runs last in the transaction, for duplicates too.
 	// fresh[i] is false if msgs[i] was one.
 	BeforeCommit func(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool) error

@@ -8,7 +8,8 @@ import (
 )
 
 const insertInto = `
-	INSERT INTO processed_messages (consumer, message_id, occurred_at, fingerprint, forever, alias, format, fields)`
+	INSERT INTO processed_messages
+		(consumer, message_id, occurred_at, fingerprint, forever, alias, format, fields, key, correlation, processed_at)`
 
 // insert returns the markers that it added.
 func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) (map[string]content, error) {
@@ -16,10 +17,10 @@ func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) 
 		return insertOne(ctx, tx, consumer, markers[0])
 	}
 	var (
-		ids, dates, aliases, formats pq.StringArray
-		fingerprints                 pq.Int64Array
-		forever                      pq.BoolArray
-		fields                       pq.ByteaArray
+		ids, dates, aliases, formats, keys, correlations pq.StringArray
+		fingerprints                                     pq.Int64Array
+		forever                                          pq.BoolArray
+		fields                                           pq.ByteaArray
 	)
 	for _, m := range markers {
 		ids = append(ids, StoredID(m.ID))
@@ -29,21 +30,26 @@ func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) 
 		aliases = append(aliases, StoredID(m.Alias))
 		formats = append(formats, m.Format)
 		fields = append(fields, m.Fields)
+		keys = append(keys, StoredID(m.Key))
+		correlations = append(correlations, StoredID(m.CorrelationID))
 	}
-	// The rows go in by id, so that two batches cannot deadlock.
+	// The rows go in by id, so that two batches cannot deadlock. Their times are a microsecond apart, and so keep their order.
 	return contentByID(ctx, tx, insertInto+`
-		SELECT $1, id, nullif(date, '')::timestamptz, fingerprint, forever, nullif(alias, ''), format, fields
-		FROM unnest($2::text[], $3::text[], $4::bigint[], $5::boolean[], $6::text[], $7::text[], $8::bytea[])
-			WITH ORDINALITY AS m (id, date, fingerprint, forever, alias, format, fields, n)
+		SELECT $1, id, nullif(date, '')::timestamptz, fingerprint, forever, nullif(alias, ''), format, fields,
+		       nullif(key, ''), nullif(correlation, ''), now() + (n - 1) * interval '1 microsecond'
+		FROM unnest($2::text[], $3::text[], $4::bigint[], $5::boolean[], $6::text[], $7::text[], $8::bytea[], $9::text[], $10::text[])
+			WITH ORDINALITY AS m (id, date, fingerprint, forever, alias, format, fields, key, correlation, n)
 		ORDER BY id COLLATE "C", n
 		ON CONFLICT DO NOTHING RETURNING message_id, 0, NULL`,
-		consumer, ids, dates, fingerprints, forever, aliases, formats, fields)
+		consumer, ids, dates, fingerprints, forever, aliases, formats, fields, keys, correlations)
 }
 
 func insertOne(ctx context.Context, tx *sql.Tx, consumer string, m Marker) (map[string]content, error) {
 	result, err := tx.ExecContext(ctx, insertInto+`
-		VALUES ($1, $2, nullif($3, '')::timestamptz, $4, $5, nullif($6, ''), $7, $8) ON CONFLICT DO NOTHING`,
-		consumer, StoredID(m.ID), m.date(), m.Fingerprint, m.Forever, StoredID(m.Alias), m.Format, m.Fields)
+		VALUES ($1, $2, nullif($3, '')::timestamptz, $4, $5, nullif($6, ''), $7, $8, nullif($9, ''), nullif($10, ''), now())
+		ON CONFLICT DO NOTHING`,
+		consumer, StoredID(m.ID), m.date(), m.Fingerprint, m.Forever, StoredID(m.Alias), m.Format, m.Fields,
+		StoredID(m.Key), StoredID(m.CorrelationID))
 	if err != nil {
 		return nil, err
 	}

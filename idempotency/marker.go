@@ -38,8 +38,8 @@ type Marker struct {
 	Forever bool
 	// Force accepts a message that would be ErrTooOld.
 	Force bool
-	// Alias, if set, is stored for lookups, and decides nothing.
-	Alias string
+	// These are stored for lookups, and decide nothing: another id of the message, its ordering key and its flow.
+	Alias, Key, CorrelationID string
 	// Format names the way in which the id was read from the message.
 	Format string
 	// Former, if set, is the marker that the message got if it was applied under another Format.

@@ -33,6 +33,12 @@ func (c Config) begin(msgs []*message.Message) (_ context.Context, _ *sql.Tx, ro
 			return nil, nil, nil, err
 		}
 	}
+	if c.AfterBegin != nil {
+		if err := c.AfterBegin(ctx, tx, msgs); err != nil {
+			rollBack()
+			return nil, nil, nil, err
+		}
+	}
 	return ctx, tx, rollBack, nil
 }
 

@@ -20,7 +20,7 @@ import (
 type Action struct {
 	ID      int64     `json:"id"`
 	At      time.Time `json:"at"`
-	Action  string    `json:"action"` // replay, discard, run, cancel, pause or resume
+	Action  string    `json:"action"` // the command's name, such as replay
 	Subject string    `json:"subject"`
 	Result  string    `json:"result"` // empty until it has ended
 
@@ -53,14 +53,17 @@ func (a Action) Summary() string {
 }
 
 var pastTense = map[string]string{
-	"replay":  "Replayed",
-	"discard": "Discarded",
-	"retire":  "Retired",
-	"forget":  "Forgot",
-	"run":     "Made due",
-	"cancel":  "Cancelled",
-	"pause":   "Paused",
-	"resume":  "Resumed",
+	"replay":    "Replayed",
+	"discard":   "Discarded",
+	"retire":    "Retired",
+	"forget":    "Forgot",
+	"reprocess": "Reprocessed",
+	"rebuild":   "Rebuilt",
+	"erase":     "Erased",
+	"run":       "Made due",
+	"cancel":    "Cancelled",
+	"pause":     "Paused",
+	"resume":    "Resumed",
 }
 
 // Sentence tells an operator what an action that has succeeded did.

@@ -73,7 +73,9 @@ func (a *Announcer) announce(ctx context.Context) {
 	problems := make([]string, len(a.consumers))
 	ages := make([]float64, len(a.consumers))
 	held := make([]int64, len(a.consumers))
+	resets := make([]bool, len(a.consumers))
 	for i, c := range a.consumers {
+		resets[i] = c.Options.Reset != nil
 		if p := a.operator.Health.Of(c.Name); p.Err != nil {
 			problems[i] = oneLine(p.Err.Error())
 			ages[i] = time.Since(p.Since).Seconds()
@@ -84,12 +86,12 @@ func (a *Announcer) announce(ctx context.Context) {
 	}
 	a.write(ctx, `
 		WITH started AS (INSERT INTO activity_start SELECT WHERE NOT EXISTS (TABLE activity_start))
-		INSERT INTO consumer_replicas (consumer, replica, problem, problem_since, held)
-		SELECT consumer, $1, problem, CASE WHEN problem <> '' THEN now() - make_interval(secs => age) END, held
-		FROM unnest($2::text[], $3::text[], $4::float8[], $5::bigint[]) AS c (consumer, problem, age, held)
+		INSERT INTO consumer_replicas (consumer, replica, problem, problem_since, held, resets)
+		SELECT consumer, $1, problem, CASE WHEN problem <> '' THEN now() - make_interval(secs => age) END, held, resets
+		FROM unnest($2::text[], $3::text[], $4::float8[], $5::bigint[], $6::boolean[]) AS c (consumer, problem, age, held, resets)
 		ON CONFLICT (consumer, replica) DO UPDATE
 		SET seen_at = now(), problem = excluded.problem, problem_since = excluded.problem_since, held = excluded.held`,
-		a.replica, a.names, problems, ages, held)
+		a.replica, a.names, problems, ages, held, resets)
 }
 
 // write ignores a failure. The row then goes stale, which status reports as a problem too.

@@ -91,12 +91,12 @@ func chart(counts []int64) string {
 
 type searchPage struct {
 	Lookup
-	Nothing string
+	Nothing, OnlyTheLatest string
 }
 
 func (c console) search(r *http.Request) (searchPage, error) {
 	found, err := c.Lookup(r.Context(), r.URL.Query().Get("id"))
-	return searchPage{found, NothingFound}, err
+	return searchPage{found, NothingFound, OnlyTheLatest}, err
 }
 
 func (c console) pause(r *http.Request) (string, error) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/store/deadletter"
 )
@@ -63,10 +64,8 @@ func (o *Operator) replayAlone(
 		err := fmt.Errorf("the consumer %s is not registered; run this with the service's settings", letter.Consumer)
 		return "", keptError{err}
 	}
-	if o.Runtime.Ledger.Handlers(c.Name) == nil { // No replica runs in this process, so the build has not been judged.
-		if err := o.Runtime.Ledger.Check(ctx); err != nil {
-			return "", keptError{err}
-		}
+	if err := o.mayRun(ctx, c); err != nil {
+		return "", keptError{err}
 	}
 	if err := deadletter.CheckOrder(ctx, o.DB, letter.ID); err != nil {
 		return "", keptError{err}
@@ -89,6 +88,14 @@ func (o *Operator) replayAlone(
 		o.tidy(ctx, `INSERT INTO consumer_activity (consumer, outcome, count) VALUES ($1, $2, 1)`, c.Name, outcome)
 	}
 	return outcome, nil
+}
+
+// mayRun asks the ledger about this build, unless a replica in this process has.
+func (o *Operator) mayRun(ctx context.Context, c handlers.Consumer) error {
+	if o.Runtime.Ledger.Handlers(c.Name) != nil {
+		return nil
+	}
+	return o.Runtime.Ledger.Check(ctx)
 }
 
 // goneError says what became of a letter. It is a [deadletter.ErrNotFound].

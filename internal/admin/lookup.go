@@ -23,8 +23,10 @@ const maxFound = 100
 
 // NothingFound says what an empty [Lookup] can mean.
 const NothingFound = "Nothing is known of it. It may not have been sent, or may still be on the broker. " +
-	"It may have been applied so long ago that its marker was pruned, or have been ignored some time ago. " +
-	"An applied event is found by its id or business key, but not by its ordering key."
+	"It may have been applied so long ago that its marker was pruned, or have been ignored some time ago."
+
+// OnlyTheLatest explains [Lookup.More].
+const OnlyTheLatest = "Only the latest 100 applied events are shown."
 
 // Lookup is what is known of one id.
 type Lookup struct {
@@ -36,6 +38,9 @@ type Lookup struct {
 	Timers    []timers.Timer         `json:"timers"`
 	Notes     []Note                 `json:"notes"`
 
+	// More says that Processed holds only the latest.
+	More bool `json:"more,omitempty"`
+
 	// Decoded holds the parked messages that are not flat events, by their letter's id.
 	Decoded map[int64]*DecodedEvent `json:"decoded,omitempty"`
 }
@@ -44,6 +49,22 @@ type Lookup struct {
 type Processed struct {
 	Consumer    string    `json:"consumer"`
 	ProcessedAt time.Time `json:"processedAt"`
+	EventID     string    `json:"eventId"`
+
+	// These are empty if it has none, or was applied before they were kept.
+	Key           string `json:"key,omitempty"`
+	CorrelationID string `json:"correlationId,omitempty"`
+}
+
+func (p Processed) detail() string {
+	detail := "event " + p.EventID
+	if p.Key != "" {
+		detail += ", key " + p.Key
+	}
+	if p.CorrelationID != "" {
+		detail += ", correlation id " + p.CorrelationID
+	}
+	return detail
 }
 
 // Note is the latest time that a consumer ignored the message, or failed at it.
@@ -54,7 +75,7 @@ type Note struct {
 	At       time.Time `json:"at"`
 }
 
-// Lookup finds an event id, a business key, an ordering key or a timer's name.
+// Lookup finds an event id, a business key, an ordering key, a correlation id or a timer's name.
 // If nothing has exactly that, it tries again without the spaces and quotes that come with pasting.
 func (o *Operator) Lookup(ctx context.Context, id string) (Lookup, error) {
 	found, err := o.lookUp(ctx, id)
@@ -74,6 +95,9 @@ func (o *Operator) lookUp(ctx context.Context, id string) (found Lookup, err err
 	}
 	if found.Processed, err = o.findMarkers(ctx, id); err != nil {
 		return found, err
+	}
+	if found.More = len(found.Processed) > maxFound; found.More {
+		found.Processed = found.Processed[1:]
 	}
 	if found.Parked, err = deadletter.Find(ctx, o.DB, id, maxFound); err != nil {
 		return found, err
@@ -101,11 +125,18 @@ func (o *Operator) findMarkers(ctx context.Context, id string) ([]Processed, err
 	for _, prefix := range prefixes {
 		ids = append(ids, idempotency.StoredID(prefix+id))
 	}
-	return postgres.Select(ctx, o.DB, func(p *Processed) []any { return []any{&p.Consumer, &p.ProcessedAt} }, `
-		SELECT DISTINCT consumer, processed_at FROM (
+	const latest = ` ORDER BY processed_at DESC LIMIT $3`
+	found, err := postgres.Select(ctx, o.DB, func(p *Processed) []any {
+		return []any{&p.Consumer, &p.ProcessedAt, &p.EventID, &p.Key, &p.CorrelationID}
+	}, `
+		SELECT consumer, processed_at, coalesce(alias, message_id), coalesce(key, ''), coalesce(correlation, '') FROM (
 			(SELECT * FROM processed_messages WHERE message_id = ANY($1))
-			UNION ALL (SELECT * FROM processed_messages WHERE alias = $2 LIMIT $3)) markers
-		ORDER BY processed_at`, ids, ids[0], maxFound)
+			UNION (SELECT * FROM processed_messages WHERE alias = $2 LIMIT $3)
+			UNION (SELECT * FROM processed_messages WHERE key = $2`+latest+`)
+			UNION (SELECT * FROM processed_messages WHERE correlation = $2 AND correlation <> coalesce(alias, message_id)`+latest+`)
+		) markers`+latest, ids, ids[0], maxFound+1)
+	slices.Reverse(found)
+	return found, err
 }
 
 func (o *Operator) findNotes(ctx context.Context, id string) ([]Note, error) {
@@ -143,7 +174,7 @@ type Episode struct {
 // Story returns all that was found, in the order of time.
 func (l Lookup) Story() (story []Episode) {
 	for _, p := range l.Processed {
-		story = append(story, Episode{At: p.ProcessedAt, State: "applied", Where: p.Consumer})
+		story = append(story, Episode{At: p.ProcessedAt, State: "applied", Where: p.Consumer, Detail: p.detail()})
 	}
 	for _, p := range l.Parked {
 		detail := fmt.Sprintf("dead letter %d: %s", p.ID, p.Reason)

@@ -37,6 +37,7 @@ var Schema = postgres.Schema{Name: "admin", Files: migrations}
 // brokers, so it speaks for all replicas and works when none is running.
 type Operator struct {
 	Runtime   *consume.Runtime
+	Modules   []handlers.Module
 	Consumers []handlers.Consumer
 	Brokers   []*pubsub.Broker
 	Group     func(handlers.Consumer) string

@@ -28,6 +28,10 @@ func (o *Operator) findProblems(ctx context.Context, consumers []ConsumerStatus)
 			SELECT 1 AS rank, 'commits wait for a synchronous standby that does not answer' AS problem, since
 			FROM standby WHERE since IS NOT NULL
 			UNION ALL
+			SELECT -1, CASE WHEN running_until > now() THEN 'its read model is being rebuilt'
+			                ELSE 'its rebuild was interrupted, so its read model is incomplete; run rebuild again' END, reset_at
+			FROM consumer_rebuilds WHERE consumer = name AND unfinished
+			UNION ALL
 			SELECT 0, 'an operator has paused this consumer', since FROM paused_consumers WHERE consumer = name
 			UNION ALL
 			(SELECT 4, cause, since FROM waiting_keys

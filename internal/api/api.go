@@ -168,6 +168,7 @@ func (a *api) answering(serve func(*http.Request) (job.Answer, error)) http.Hand
 }
 
 func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
+	log := a.Log.With("route", r.Pattern, "correlationId", fmt.Sprintf("%.255s", r.Header.Get(correlationHeader)))
 	p, expected := errors.AsType[failure.Problem](err)
 	switch {
 	case expected && p.Status >= 400 && p.Status <= 599:
@@ -175,7 +176,7 @@ func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
 		p.Status = http.StatusServiceUnavailable
 		p.Detail = "The request may or may not have taken effect. Repeat it as it is, with the same key."
 	case failure.IsPermanent(err): // Its text was written for an operator.
-		a.Log.Warn("request refused", "route", r.Pattern, "error", err)
+		log.Warn("request refused", "error", err)
 		p.Status = http.StatusUnprocessableEntity
 		p.Detail = "The request cannot be carried out. The cause is in the service's log."
 	case failure.IsOutage(err):
@@ -188,7 +189,7 @@ func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
 	if missing, ok := errors.AsType[emit.Unprepared](err); ok { // The client's next try will find it.
 		go func() {
 			if err := missing.Prepare(context.WithoutCancel(r.Context())); err != nil {
-				a.Log.Error("a route cannot emit", "route", r.Pattern, "error", err)
+				log.Error("a route cannot emit", "error", err)
 			}
 		}()
 	}
@@ -196,7 +197,7 @@ func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
 		w.Header().Set("Retry-After", fmt.Sprint(max(int64(math.Ceil(delay.Seconds())), 1)))
 	}
 	if p.Status >= 500 {
-		a.Log.Error("request failed", "route", r.Pattern, "error", err)
+		log.Error("request failed", "error", err)
 	}
 	idempotency.WriteProblem(w, p.Status, p.Detail)
 }

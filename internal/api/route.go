@@ -1,16 +1,17 @@
 package api
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"database/sql"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"slices"
 	"time"
 
+	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
 
 	"example.com/millrace/handlers"
@@ -58,16 +59,21 @@ func (a *api) read(r *http.Request, e job.Endpoint) (job.Answer, error) {
 	return answer, err
 }
 
+const correlationHeader = "X-Correlation-Id"
+
 // write runs a route in the request's transaction, and adds what it emitted to the outbox.
 func (a *api) write(r *http.Request, seed string, e job.Endpoint) (job.Answer, error) {
 	ctx := r.Context()
+	flow := emit.CorrelationID(seed, r.Header.Get(correlationHeader), r.Header.Get("Correlation-ID"))
+	r.Header.Set(correlationHeader, flow) // The route and the log find it there.
+	trace.SpanFromContext(ctx).SetAttributes(attribute.String("messaging.message.conversation_id", flow))
 	emitter := emit.Emitter{
 		Service:       a.Service,
 		Formats:       a.Formats,
 		Declared:      a.declared,
 		Seed:          seed,
 		Span:          trace.SpanContextFromContext(ctx),
-		CorrelationID: cmp.Or(r.Header.Get("X-Correlation-ID"), r.Header.Get("Correlation-ID")),
+		CorrelationID: flow,
 	}
 	answer, err := e.Serve(r, &emitter)
 	emitted, emitErr := emitter.Result(nil)
@@ -79,6 +85,9 @@ func (a *api) write(r *http.Request, seed string, e job.Endpoint) (job.Answer, e
 	case err != nil:
 		return job.Answer{}, err
 	}
+	header := http.Header{correlationHeader: {flow}}
+	maps.Copy(header, answer.Header)
+	answer.Header = header
 	return answer, emit.Save(ctx, idempotency.Tx(ctx), emitted...)
 }
 

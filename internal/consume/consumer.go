@@ -45,6 +45,9 @@ type Consumer struct {
 	types             knownTypes
 	declared          []emit.Declaration
 
+	// resetAt is the last reset of its read model that its sources know of.
+	resetAt atomic.Pointer[time.Time]
+
 	// Deliveries are numbered as they arrive. Those up to neverParked have no dead letter.
 	arrivals, neverParked atomic.Int64
 }
@@ -68,6 +71,7 @@ func (rt *Runtime) Start(spec handlers.Consumer) *Consumer {
 		decoding:    rt.Watch.Step(spec.Name+" decoding", maxAwake),
 		running:     rt.Watch.Step(spec.Name, options.Concurrency),
 	}
+	c.resetAt.Store(&time.Time{})
 	router := c.router()
 	go func() {
 		defer close(c.stopped)

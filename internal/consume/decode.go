@@ -10,10 +10,12 @@ import (
 	"unicode/utf8"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/contain"
+	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/fingerprint"
 	"example.com/millrace/internal/job"
@@ -28,7 +30,7 @@ type reading struct {
 	ownID          string // as its producer knows it, which for a CloudEvent is without its source
 	orderingKey    string // as its handler knows it
 	businessKey    string
-	correlationID  string
+	correlationID  string // as its format found it
 	keyIsFromEvent bool
 	size           int    // of the decoded data
 	data           []byte // is kept only while no handler has taken it
@@ -50,6 +52,7 @@ var (
 // read decodes a message, and decides about it if no handler takes its type.
 func (c *Consumer) read(ctx context.Context, d *delivery) {
 	d.reading = c.decode(ctx, d.msg)
+	c.observer.panicked(d, d.err)
 	if errors.Is(d.err, errUnhandled) {
 		d.err = c.decide(ctx, d)
 		d.data = nil
@@ -65,7 +68,6 @@ func (c *Consumer) decode(ctx context.Context, msg *message.Message) (r reading)
 		return err
 	})
 	if err != nil {
-		c.observer.panicked(err)
 		found, _ := event.Format{}.Decode(ctx, msg, c.decoder.structOf) // This runs none of the owner's code.
 		r = reading{envelope: found.Envelope, err: failure.OfFormat(err)}
 	}
@@ -167,6 +169,11 @@ func (dec *decoder) formerMarker(msg *message.Message, id string) *idempotency.M
 		return nil
 	}
 	return &idempotency.Marker{ID: flat.ID, Fingerprint: fingerprint.Of(flat.Type, e)}
+}
+
+// flow returns the correlation id of a message, which a middleware may have set. One that has none begins a flow under its own id.
+func (r *reading) flow(msg *message.Message) string {
+	return emit.CorrelationID(r.seed, middleware.MessageCorrelationID(msg), r.correlationID, r.envelope.ID)
 }
 
 // isIgnored reports whether a message holds nothing for this consumer.

@@ -31,7 +31,7 @@ func (c *Consumer) deliver(next message.HandlerFunc) message.HandlerFunc {
 // act does what a try's result asks for. It returns how the message has ended, or that it must be tried again.
 func (c *Consumer) act(ctx context.Context, d *delivery, r result) result {
 	switch r.outcome {
-	case Applied, Duplicate, Discarded: // Its transaction has dealt with it.
+	case Applied, Duplicate, Discarded, TooOld: // Its transaction has dealt with it.
 		return r
 	case Ignored:
 		return c.forget(ctx, d, r)
@@ -81,13 +81,14 @@ type result struct {
 // Outcome is what became of a message, or of one try at it.
 type Outcome string
 
-// A message ends as one of the first five. The others are on the way.
+// A message ends as one of the first six. The others are on the way.
 const (
 	Applied   Outcome = "applied"
 	Duplicate Outcome = "duplicate"
 	Ignored   Outcome = "ignored" // The consumer does not need its type, or a middleware let it go.
 	Parked    Outcome = "parked"
 	Discarded Outcome = "discarded" // It is a copy of a dead letter that an operator has discarded.
+	TooOld    Outcome = "too old"   // It was read again, and is older than markers that were pruned.
 	Retried   Outcome = "retried"   // The handler failed, and will run again.
 	Waited    Outcome = "waited"    // An outage or a lock was in the way, or the handler fails for key after key.
 	Stored    Outcome = "stored"    // It waits in the database, and will run later.

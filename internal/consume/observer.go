@@ -77,6 +77,7 @@ func (o *observer) end(d *delivery) {
 		attribute.String("messaging.destination.name", o.spec.Topic),
 		attribute.String("messaging.consumer.group.name", o.rt.Service+"."+o.spec.Name),
 		attribute.String("messaging.message.id", shorten(d.envelope.ID)),
+		attribute.String("messaging.message.conversation_id", d.flow(d.msg)),
 	)
 	if d.result.outcome == Parked {
 		d.span.SetStatus(codes.Error, string(Parked))
@@ -95,7 +96,7 @@ func (o *observer) report(d *delivery, r result) {
 		report.Detail = o.ignore(d, r.cause)
 	case Retried:
 		report.Detail = r.cause.Error()
-		o.log.Warn("handler failed, will retry", "id", shorten(d.envelope.ID), "attempt", d.attempts, "error", d.forLog(r.cause))
+		o.about(d).Warn("handler failed, will retry", "attempt", d.attempts, "error", d.forLog(r.cause))
 	case Waited:
 		report.Detail = r.cause.Error()
 		o.stall(d, r.cause)
@@ -106,6 +107,15 @@ func (o *observer) report(d *delivery, r result) {
 	if o.rt.Observe != nil {
 		o.rt.Observe(report)
 	}
+}
+
+// about returns a log whose lines lead to the message, its flow and its trace.
+func (o *observer) about(d *delivery) *slog.Logger {
+	log := o.log.With("id", shorten(d.envelope.ID), "correlationId", d.flow(d.msg))
+	if d.span != nil && d.span.SpanContext().HasTraceID() {
+		return log.With("traceId", d.span.SpanContext().TraceID().String())
+	}
+	return log
 }
 
 // waited tells of an outage that a message met outside its try.
@@ -120,7 +130,7 @@ func (o *observer) ignore(d *delivery, cause error) (eventType string) {
 	case errors.Is(cause, event.ErrTombstone):
 		eventType = "(tombstone)"
 	case cause != nil && !errors.Is(cause, errIgnored):
-		o.log.Warn("handler failed, and a middleware ignored the error", "id", shorten(d.envelope.ID), "error", d.forLog(cause))
+		o.about(d).Warn("handler failed, and a middleware ignored the error", "error", d.forLog(cause))
 		return eventType
 	}
 	o.mu.Lock()
@@ -133,9 +143,9 @@ func (o *observer) ignore(d *delivery, cause error) (eventType string) {
 }
 
 // panicked logs the stack if err is a panic.
-func (o *observer) panicked(err error) {
+func (o *observer) panicked(d *delivery, err error) {
 	if p, ok := errors.AsType[contain.Panic](err); ok {
-		o.log.Error("handler panicked", "stack", p.Stack)
+		o.about(d).Error("handler panicked", "stack", p.Stack)
 	}
 }
 
@@ -150,7 +160,7 @@ func (o *observer) stall(d *delivery, cause error) {
 	o.setProblem(cause)
 	if time.Since(o.loggedAt) >= 5*time.Second {
 		o.loggedAt = time.Now()
-		o.log.Warn("waiting out an outage", "error", d.forLog(cause))
+		o.about(d).Warn("waiting out an outage", "error", d.forLog(cause))
 	}
 }
 
@@ -175,7 +185,7 @@ func (o *observer) setProblem(cause error) {
 
 // names returns those of the message's ids and keys that are known.
 func (d *delivery) names() []string {
-	names := []string{d.envelope.ID, d.ownID, d.businessKey, d.orderingKey, d.msg.Metadata[event.Key], d.key}
+	names := []string{d.envelope.ID, d.ownID, d.businessKey, d.orderingKey, d.msg.Metadata[event.Key], d.key, d.flow(d.msg)}
 	slices.Sort(names)
 	return slices.DeleteFunc(slices.Compact(names), func(name string) bool { return name == "" })
 }

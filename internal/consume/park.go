@@ -58,12 +58,11 @@ func (c *Consumer) writeLetter(ctx context.Context, d *delivery, cause error) er
 		return err
 	}
 	// The cause is left out of the log, because it may quote the payload.
-	c.observer.log.Error("message parked; see dead-letters show", "deadLetter", id)
+	c.observer.about(d).Error("message parked; see dead-letters show", "deadLetter", id)
 	if !c.holdsKey(d, cause) || d.source == fromOperator {
 		return nil
 	}
-	defer c.gate.keys.changed()
-	return waiting.Hold(ctx, c.rt.DB, c.spec.Name, d.key, id)
+	return c.changeLine(ctx, d, func(db postgres.Execer) error { return waiting.Hold(ctx, db, c.spec.Name, d.key, id) })
 }
 
 // mayYetApply reports whether a parked message keeps its place in its key's order.

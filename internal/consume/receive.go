@@ -36,6 +36,8 @@ type delivery struct {
 	key     string // names its line: the ordering key as it is stored, or what line.go puts in its place
 	keyless bool   // It has no ordering key of its own, and so holds nothing back once it is parked.
 	replay  Replay
+	reread  bool      // An operator has its topic read again.
+	resetAt time.Time // of the read model that it is for
 	turn    order.Turn
 	reading
 
@@ -94,6 +96,7 @@ func (c *Consumer) RunFrom(ctx context.Context, origin backend.Origin, msgs ...*
 // accept decodes a message and puts it in its key's line, among those of the same ctx. It calls done in any case.
 func (c *Consumer) accept(ctx context.Context, d *delivery, done func(acked bool)) {
 	d.number = c.arrivals.Add(1)
+	d.resetAt = *c.resetAt.Load()
 	d.arrived = cmp.Or(d.arrived, time.Now())
 	c.read(ctx, d)
 	if d.source == fromBroker {

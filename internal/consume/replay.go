@@ -8,6 +8,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/store/readmodel"
 )
 
 // Replay is an operator's request to run a parked message again.
@@ -19,8 +20,16 @@ type Replay struct {
 // Replay gives a parked message one attempt, in this process. Success deletes its
 // dead letter in the handler's transaction, and a failure is recorded on it.
 func (rt *Runtime) Replay(ctx context.Context, spec handlers.Consumer, msg *message.Message, r Replay) (Outcome, error) {
+	state, err := readmodel.Get(ctx, rt.DB, spec.Name)
+	if err != nil {
+		return Parked, err
+	}
+	if state.Unfinished {
+		return Parked, readmodel.ErrReset
+	}
 	c := rt.Start(spec)
 	defer c.Stop()
+	c.resetAt.Store(&state.ResetAt)
 	d := &delivery{source: fromOperator, msg: msg.Copy(), replay: r}
 	ended := make(chan bool, 1)
 	c.accept(ctx, d, func(acked bool) { ended <- acked })

@@ -33,6 +33,9 @@ func (c *Consumer) idempotency() message.HandlerMiddleware {
 		Place:        placeOf,
 		Gather:       c.rt.Gather,
 	}
+	if c.options.Reset != nil {
+		cfg.AfterBegin = c.enterReadModel
+	}
 	afterCall := cfg
 	afterCall.Admit = c.gate.connections.admit // The call has been admitted, and holds no connection.
 
@@ -119,7 +122,9 @@ func apply(ctx context.Context, handler *job.Handler, jobs []*job.Job) (all []*m
 	for _, j := range jobs {
 		var emitted []*message.Message
 		emitted, err = j.Emitter.Result(err)
-		all = append(all, emitted...)
+		if !j.Repeated {
+			all = append(all, emitted...)
+		}
 	}
 	return all, err
 }

@@ -1,7 +1,6 @@
 package consume
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -9,14 +8,15 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/contain"
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/job"
+	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/store/readmodel"
 )
 
 // try is one trip of a message through the owner's middleware and the transaction. It travels in the context.
@@ -27,6 +27,7 @@ type try struct {
 
 	answer    any  // what the provider said
 	duplicate bool // is set in the transaction
+	repeated  bool // is too: the message was applied before its read model was emptied
 
 	// transacted is how the transaction ended, whatever a middleware makes of that. It is nil if none let it begin.
 	transacted atomic.Pointer[result]
@@ -109,6 +110,13 @@ func (c *Consumer) failed(ctx context.Context, d *delivery, pass pass, err error
 	case pass.after != nil: // Only a message that is the first of its key can fail.
 		d.alone = true
 		return result{outcome: again}
+	case errors.Is(err, readmodel.ErrReset) && d.source == fromOperator:
+		return result{outcome: Parked, cause: failure.Outage(err)}
+	case errors.Is(err, readmodel.ErrReset): // Its source is about to end.
+		pause.For(ctx, moment)
+		return result{outcome: again}
+	case errors.Is(err, idempotency.ErrTooOld) && d.reread: // Most likely it was applied, and its marker pruned.
+		return result{outcome: TooOld}
 	}
 	// A format's server is called between two transactions, and never in one.
 	if missing, ok := errors.AsType[emit.Unprepared](err); ok && d.prepared != missing.Topic {
@@ -117,7 +125,7 @@ func (c *Consumer) failed(ctx context.Context, d *delivery, pass pass, err error
 			return result{outcome: again}
 		}
 	}
-	c.observer.panicked(err)
+	c.observer.panicked(d, err)
 	return c.judge(d, err)
 }
 
@@ -167,13 +175,14 @@ func (c *Consumer) newJob(t *try, msg *message.Message) *job.Job {
 		Key:      t.orderingKey,
 		Attempt:  t.attempts + 1,
 		Answer:   t.answer,
+		Repeated: t.repeated,
 		Emitter: emit.Emitter{
 			Service:       c.rt.Service,
 			Formats:       c.rt.Formats,
 			Declared:      c.declared,
 			Seed:          t.seed,
 			Span:          t.span.SpanContext(),
-			CorrelationID: cmp.Or(middleware.MessageCorrelationID(msg), t.correlationID),
+			CorrelationID: t.flow(msg),
 		},
 	}
 }
@@ -184,8 +193,15 @@ func (c *Consumer) newJob(t *try, msg *message.Message) *job.Job {
 func MarkerOf(msg *message.Message) idempotency.Marker {
 	t := tryOf(msg.Context())
 	marker := t.marker
+	marker.CorrelationID = t.flow(msg)
+	if !t.keyless {
+		marker.Key = t.ownKey()
+	}
 	provedNew := t.horizon.Valid && marker.OccurredAt.Truncate(time.Microsecond).After(t.horizon.Time)
 	marker.Force = t.replay.Force || provedNew // So waiting makes no message too old.
+	if t.repeated {                            // Whatever marker it had counts no more.
+		marker.Force, marker.Former = true, nil
+	}
 	return marker
 }
 

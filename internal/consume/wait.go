@@ -9,6 +9,7 @@ import (
 
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/waiting"
 )
 
@@ -103,8 +104,9 @@ func (c *Consumer) save(ctx context.Context, d *delivery, r result) error {
 		for i, one := range line {
 			msgs[i] = one.forStore()
 		}
-		defer c.gate.keys.changed() // Even a store that reports an error may have committed.
-		return waiting.Store(ctx, c.rt.DB, c.spec.Name, d.key, d.waitFor(r), msgs...)
+		return c.changeLine(ctx, d, func(db postgres.Execer) error {
+			return waiting.Store(ctx, db, c.spec.Name, d.key, d.waitFor(r), msgs...)
+		})
 	})
 	if err != nil {
 		if ctx.Err() == nil {

@@ -68,7 +68,7 @@ func (c *Consumer) claim(ctx context.Context, db *sql.DB, limit int) ([]waiting.
 	if err != nil {
 		return nil, err
 	}
-	c.gate.paused.set(view.Paused)
+	c.gate.keys.paused.set(view.Paused)
 	if !view.Any || limit == 0 {
 		return nil, nil
 	}

@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 	"time"
 
@@ -39,10 +40,14 @@ type Emitter struct {
 }
 
 // Declaration is a type that may be emitted to a topic.
-type Declaration struct{ Topic, Type string }
+type Declaration = struct {
+	Topic, Type string
+	GoType      reflect.Type
+	OrderingKey func(Event) string // nil if any key will do
+}
 
 // Declare converts the owner's form of declarations.
-func Declare[D ~struct{ Topic, Type string }](all []D) (declared []Declaration) {
+func Declare[D ~Declaration](all []D) (declared []Declaration) {
 	for _, d := range all {
 		declared = append(declared, Declaration(d))
 	}
@@ -81,7 +86,7 @@ func (em *Emitter) Emit(topic, orderingKey string, e Event, o Options) error {
 func (em *Emitter) emit(topic, orderingKey string, e Event, o Options, date time.Time) error {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d %s", len(em.emitted), em.Seed))
 	msg := message.NewMessage(fmt.Sprintf("evt_%x", sum[:16]), nil)
-	if em.CorrelationID != "" && len(em.CorrelationID) <= event.MaxKey {
+	if em.CorrelationID != "" {
 		middleware.SetCorrelationID(em.CorrelationID, msg)
 	}
 	if em.Span.IsValid() {
@@ -117,8 +122,8 @@ func (em *Emitter) write(topic string, e Event, date time.Time, msg *message.Mes
 	if err != nil {
 		return err
 	}
-	if len(em.Declared) > 0 && !slices.Contains(em.Declared, Declaration{topic, WireName(t)}) {
-		return fmt.Errorf("emit %s to %.120q: %w; mend the topic, or add handlers.Emits[%s](%.120[2]q)", WireName(t), topic, errUndeclared, t.Name())
+	if err := em.checkDeclared(topic, msg.Metadata[event.Key], e, t); err != nil {
+		return err
 	}
 	// A name that suits only some brokers must be meant, which giving its topic a format shows.
 	if err := event.CheckName(topic); err != nil && !named {
@@ -132,6 +137,23 @@ func (em *Emitter) write(topic string, e Event, date time.Time, msg *message.Mes
 		Topic:    topic,
 	}, msg)
 	return cmp.Or(err, event.CheckLimits(msg))
+}
+
+// checkDeclared goes by the struct and not by its name alone, since the contract describes the struct.
+func (em *Emitter) checkDeclared(topic, orderingKey string, e Event, t reflect.Type) error {
+	i := slices.IndexFunc(em.Declared, func(d Declaration) bool {
+		return d.Topic == topic && (d.GoType == t || d.GoType == reflect.PointerTo(t))
+	})
+	switch {
+	case len(em.Declared) == 0:
+		return nil
+	case i < 0:
+		return fmt.Errorf("emit %s to %.120q: %w; mend the topic, or add handlers.Emits[%s](%.120[2]q)", WireName(t), topic, errUndeclared, t.Name())
+	}
+	if d := em.Declared[i]; d.OrderingKey != nil && d.OrderingKey(as(d.GoType, e)) != orderingKey {
+		return fmt.Errorf("emit %s to %.120q under this ordering key: %w; use the key that EmitsBy names", WireName(t), topic, errUndeclared)
+	}
+	return nil
 }
 
 // Result returns what was emitted, and the handler's error or else an emit's.

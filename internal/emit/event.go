@@ -72,3 +72,17 @@ func marshal(e Event, flat bool) ([]byte, reflect.Type, error) {
 	}
 	return data, t, nil
 }
+
+// as returns an event as a struct or as a pointer to it, whichever t is.
+func as(t reflect.Type, e Event) Event {
+	switch v := reflect.ValueOf(e); {
+	case v.Type() == t:
+		return e
+	case v.Kind() == reflect.Pointer:
+		return v.Elem().Interface().(Event)
+	default:
+		pointer := reflect.New(v.Type())
+		pointer.Elem().Set(v)
+		return pointer.Interface().(Event)
+	}
+}

@@ -3,12 +3,17 @@ package job
 import (
 	"database/sql"
 	"net/http"
+	"reflect"
 
 	"example.com/millrace/internal/emit"
 )
 
 // Endpoint is the owner's code for one route. It has either Read or Serve.
 type Endpoint struct {
+	// In and Out are the types of the two bodies, or nil for none. Status is that of a success, or 0 if the route chooses it.
+	In, Out reflect.Type
+	Status  int
+
 	// Read runs outside any transaction.
 	Read func(*http.Request, *sql.DB) (Answer, error)
 

@@ -46,6 +46,7 @@ type Job struct {
 	Attempt  int
 	Answer   any
 	Emitter  emit.Emitter
+	Repeated bool // A rebuild runs it again, so what it emits is dropped.
 }
 
 type key struct{}

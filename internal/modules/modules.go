@@ -18,6 +18,7 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/calls"
 	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/internal/store/ticks"
 	"example.com/millrace/internal/store/waiting"
 	"example.com/millrace/pubsub/event"
@@ -35,6 +36,7 @@ func Schemas(modules ...handlers.Module) []postgres.Schema {
 		waiting.Schema,
 		ticks.Schema,
 		calls.Schema,
+		readmodel.Schema,
 		crashwatch.Schema,
 		ledger.Schema,
 	}
@@ -117,6 +119,10 @@ func checkOptions(c handlers.Consumer) error {
 		return errors.New("it handles a type that its option Ignore names")
 	case o.SharedTx && !slices.ContainsFunc(c.Handlers, func(h job.Handler) bool { return h.Call == nil }):
 		return errors.New("SharedTx is for plain and batch handlers, and it has none")
+	case o.Reset != nil && slices.ContainsFunc(c.Handlers, func(h job.Handler) bool { return h.Call != nil }):
+		return errors.New("a rebuild must call no provider, so give the handler that calls one a consumer without Reset")
+	case c.Schedule != nil && (o.Reset != nil || !o.StartAt.IsZero()):
+		return errors.New("Reset and StartAt are for a consumer of a topic, and not of a schedule")
 	}
 	return nil
 }

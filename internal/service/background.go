@@ -14,6 +14,7 @@ import (
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/internal/store/waiting"
 	"example.com/millrace/pubsub/sqlbroker"
 )
@@ -74,10 +75,10 @@ func (s *Service) prune(ctx context.Context) {
 	}
 }
 
-// markersInUse selects what waiting messages need. The messages of a stalled
+// markersInUse selects what waiting messages and rebuilds need. The messages of a stalled
 // consumer are still on the broker, and would become too old if its pruning went on.
 func (s *Service) markersInUse() string {
-	conditions := []string{waiting.InUse}
+	conditions := []string{waiting.InUse, "p.consumer IN (SELECT consumer " + readmodel.Behind + ")"}
 	for _, c := range s.consumers {
 		if s.Operator.Health.Of(c.Name).Err != nil {
 			conditions = append(conditions, "p.consumer = "+pq.QuoteLiteral(c.Name))

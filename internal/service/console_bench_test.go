@@ -1,6 +1,8 @@
 package service_test
 
 import (
+	"crypto/md5"
+	"fmt"
 	"runtime"
 	"testing"
 	"time"
@@ -15,8 +17,10 @@ import (
 func BenchmarkConsole(b *testing.B) {
 	f := newFleet(b, "sql://")
 	f.execSlowly(`
-		INSERT INTO processed_messages (consumer, message_id, alias)
-		SELECT 'first', 'ord_' || n, CASE WHEN n % 2 = 0 THEN 'placed_' || n END FROM generate_series(1, 5000000) n;
+		INSERT INTO processed_messages (consumer, message_id, alias, key, correlation)
+		SELECT 'first', 'ord_' || n, CASE WHEN n % 2 = 0 THEN 'placed_' || n END,
+		       CASE WHEN n % 5 = 0 THEN 'busy' ELSE 'wal_' || n % 100000 END, 'cor_' || md5((n / 3)::text)
+		FROM generate_series(1, 5000000) n;
 		INSERT INTO dead_letters (consumer, message_id, headers, body, reason, cause, names)
 		SELECT 'first', 'evt_' || n, '_key=key_' || n,
 		       convert_to(format('{"eventId":"evt_%1$s","type":"Counted","key":"key_%1$s","note":"%2$s"}', n, repeat('x', 200)), 'UTF8'),
@@ -29,7 +33,8 @@ func BenchmarkConsole(b *testing.B) {
 		"overview": "/", "letters": "/dead-letters", "filtered": "/dead-letters?cause=cause+3&after=90000",
 		"letter": "/dead-letters/99999", "waiting": "/waiting", "actions": "/actions", "metrics": "/metrics",
 		"find-marker": "/?id=placed_4000000", "find-letter": "/?id=key_99999", "find-waiting": "/?id=w99999",
-		"find-nothing": "/?id=+unknown+",
+		"find-nothing": "/?id=+unknown+", "find-key": "/?id=wal_4321", "find-busy-key": "/?id=busy",
+		"find-flow": fmt.Sprintf("/?id=cor_%x", md5.Sum([]byte("1234567"))), "flow": "/flow",
 	} {
 		var slowest time.Duration
 		for range 5 {

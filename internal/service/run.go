@@ -132,16 +132,19 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 
 // feed gives a consumer its messages from the brokers and from the database, until ctx ends. It then stops the consumer.
 func (s *Service) feed(ctx context.Context, c *consume.Consumer, spec handlers.Consumer) {
-	var sources sync.WaitGroup
-	defer sources.Wait()
-	sources.Go(func() { c.Wake(ctx, s.pools.waking) })
-	for _, broker := range s.Brokers {
-		if spec.Schedule == nil {
-			sources.Go(func() { broker.Consume(ctx, spec.Topic, s.Group(spec), c.Receive) })
+	context.AfterFunc(ctx, c.Stop)
+	defer c.Stop()
+	c.BetweenRebuilds(ctx, s.pools.waking, func(ctx context.Context) {
+		var sources sync.WaitGroup
+		sources.Go(func() { c.Wake(ctx, s.pools.waking) })
+		for _, broker := range s.Brokers {
+			if spec.Schedule == nil {
+				sources.Go(func() { broker.Consume(ctx, spec.Topic, s.Group(spec), c.Receive) })
+			}
 		}
-	}
-	<-ctx.Done()
-	c.Stop()
+		sources.Wait()
+		<-ctx.Done()
+	})
 }
 
 // await repeats step until it succeeds or ctx ends. It gives up on the third

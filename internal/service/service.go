@@ -101,6 +101,10 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger) (_ *Servi
 			if binding := c.Options.Binding; binding != nil {
 				broker.Bind(s.Group(c), backend.Binding(*binding))
 			}
+			if at := c.Options.StartAt; !at.IsZero() && broker.StartAt(s.Group(c), at) != nil && i == 0 {
+				return nil, fmt.Errorf("the consumer %s has the option StartAt, but %w. Remove the option: "+
+					"a new consumer gets what is published once its queue is made", c.PresentName, backend.ErrNoHistory)
+			}
 		}
 		s.Brokers = append(s.Brokers, broker)
 	}
@@ -109,6 +113,7 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger) (_ *Servi
 		Consumers:    s.consumers,
 		Brokers:      s.Brokers,
 		Group:        s.Group,
+		Modules:      owned,
 		DB:           s.pools.operator,
 		DatabaseName: postgres.Name(settings.DatabaseURL),
 		Health:       board,

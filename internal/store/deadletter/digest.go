@@ -28,7 +28,7 @@ func Digest(e event.Envelope, msg *message.Message) []byte {
 }
 
 var changingHeader = regexp.MustCompile(
-	`^(` + event.Timestamp + `|traceparent|tracestate|x-(delivery|acquired)-count|x-(first-|last-)?death.*)$`)
+	`^(` + event.Timestamp + `|` + event.Finished + `|traceparent|tracestate|x-(delivery|acquired)-count|x-(first-|last-)?death.*)$`)
 
 // UntypedDigest is the digest of data formats 1 and 2. Two events share it if only a header gives their types.
 func UntypedDigest(eventID string, body []byte) []byte {

@@ -76,3 +76,17 @@ func change(ctx context.Context, db *sql.DB, statement, name string) error {
 }
 
 var hashedName = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
+
+// ByTopic counts the timers that have not fired.
+func ByTopic(ctx context.Context, db *sql.DB) (map[string]int64, error) {
+	type row struct {
+		topic string
+		count int64
+	}
+	rows, err := postgres.Select(ctx, db, func(r *row) []any { return []any{&r.topic, &r.count} }, `SELECT topic, count(*) FROM timers GROUP BY 1`)
+	counts := map[string]int64{}
+	for _, r := range rows {
+		counts[r.topic] = r.count
+	}
+	return counts, err
+}

@@ -102,21 +102,35 @@ func Cancel(ctx context.Context, db *sql.DB, consumer, key string) (parked int64
 	case running:
 		return 0, ErrRunning
 	}
+	if parked, err = park(ctx, tx, consumer, key, "an operator cancelled its wait", cause); err != nil {
+		return 0, err
+	}
+	return parked, tx.Commit()
+}
+
+// ParkAll ends the wait of all of a consumer's keys. Nothing else may be storing its messages.
+func ParkAll(ctx context.Context, tx *sql.Tx, consumer string) error {
+	if _, err := tx.ExecContext(ctx, `DELETE FROM waiting_keys WHERE consumer = $1`, consumer); err != nil {
+		return err
+	}
+	_, err := park(ctx, tx, consumer, "", "it was waiting when a rebuild began, which will come to it", "")
+	return err
+}
+
+// park makes dead letters of a key's messages, or of all for "".
+func park(ctx context.Context, tx *sql.Tx, consumer, key, why, cause string) (parked int64, err error) {
 	err = tx.QueryRowContext(ctx, `
-		WITH gone AS (DELETE FROM waiting_messages WHERE consumer = $1 AND key = $2 RETURNING *),
+		WITH gone AS (DELETE FROM waiting_messages WHERE consumer = $1 AND (key = $2 OR $2 = '') RETURNING *),
 		parked AS (
 			INSERT INTO dead_letters (consumer, message_id, digest, headers, body, reason, attempts, names, key, blocks)
 			SELECT consumer, event_id, digest, headers, body,
-			       'an operator cancelled its wait' || CASE WHEN failing_since IS NULL THEN '' ELSE ': ' || $3 END, attempts,
+			       $3 || CASE WHEN failing_since IS NULL OR $4 = '' THEN '' ELSE ': ' || $4 END, attempts,
 			       array_remove(ARRAY[key, business_key], NULL), key, true
 			FROM gone WHERE NOT EXISTS (SELECT FROM discarded_letters WHERE consumer = $1 AND digest = gone.digest)
 			ORDER BY id
 			ON CONFLICT DO NOTHING)
-		SELECT count(*) FROM gone`, consumer, key, cause).Scan(&parked)
-	if err != nil {
-		return 0, err
-	}
-	return parked, tx.Commit()
+		SELECT count(*) FROM gone`, consumer, key, why, cause).Scan(&parked)
+	return parked, err
 }
 
 // SetPaused pauses or resumes a consumer on every replica.

@@ -1,0 +1,129 @@
+package consume
+
+import (
+	"context"
+	"database/sql"
+	"slices"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/handlers"
+	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/job"
+	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/store/readmodel"
+	"example.com/millrace/internal/store/waiting"
+	"example.com/millrace/pubsub/event"
+)
+
+// Reset empties a consumer's read model, and takes the consumer from the replicas. All of that commits, or none.
+// What was waiting is parked, since the rebuild must come to it in its turn, and not before its key's earlier messages.
+func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer) (resetAt time.Time, err error) {
+	timeout := rt.withDefaults(spec.Options).Timeout
+	tx, err := rt.DB.BeginTx(postgres.WithTimeout(ctx, timeout), &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	if err != nil {
+		return resetAt, err
+	}
+	defer tx.Rollback()
+	if resetAt, err = readmodel.Reset(ctx, tx, spec.Name, spec.PresentName); err != nil {
+		return resetAt, err
+	}
+	if err := waiting.ParkAll(ctx, tx, spec.Name); err != nil {
+		return resetAt, err
+	}
+	reset := handlers.Plain("", "", func(ctx context.Context, tx *handlers.Tx, _ handlers.NoBody) error {
+		return spec.Options.Reset(ctx, tx)
+	})
+	_, err = withTimeout(idempotency.WithTx(ctx, tx), timeout, func(ctx context.Context) ([]*message.Message, error) {
+		return apply(ctx, &reset.Handlers[0], []*job.Job{{Event: handlers.NoBody{}}})
+	})
+	if err != nil {
+		return resetAt, err
+	}
+	return resetAt, tx.Commit()
+}
+
+// BetweenRebuilds runs feed, which gives the consumer its messages, until ctx ends. When a rebuild begins
+// it ends feed's context, and afterwards it calls feed again. So no message is carried across a rebuild.
+func (c *Consumer) BetweenRebuilds(ctx context.Context, db *sql.DB, feed func(context.Context)) {
+	for ; ctx.Err() == nil; pause.For(ctx, wakePoll) {
+		state, err := readmodel.Get(ctx, db, c.spec.Name)
+		if err != nil || state.Unfinished {
+			continue
+		}
+		c.resetAt.Store(&state.ResetAt)
+		feeding, stop := context.WithCancel(ctx)
+		go func() {
+			for c.options.Reset != nil && pause.For(feeding, moment) {
+				if now, err := readmodel.Get(feeding, db, c.spec.Name); err == nil && !now.ResetAt.Equal(state.ResetAt) {
+					stop()
+				}
+			}
+		}()
+		feed(feeding)
+		stop()
+	}
+}
+
+// enterReadModel begins each transaction of a consumer that has Reset. It also finds the
+// messages that were applied before the last reset, whose events have been emitted already.
+func (c *Consumer) enterReadModel(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error {
+	ids := make([]string, len(msgs))
+	resetAt := tryOf(msgs[0].Context()).resetAt
+	var digests [][]byte
+	for i, msg := range msgs {
+		t := tryOf(msg.Context())
+		if !t.resetAt.Equal(resetAt) {
+			return readmodel.ErrReset
+		}
+		ids[i] = idempotency.StoredID(t.marker.ID)
+		if t.wasFinished() && c.mayBeParked(t.delivery) {
+			digests = append(digests, t.digest())
+		}
+	}
+	void, err := readmodel.Enter(ctx, tx, c.spec.Name, resetAt, ids...)
+	var parked map[string]*message.Message
+	if err == nil && len(digests) > 0 {
+		parked, err = deadletter.Under(ctx, tx, c.spec.Name, digests)
+	}
+	slices.Sort(void)
+	for i, msg := range msgs {
+		t := tryOf(msg.Context())
+		_, t.repeated = slices.BinarySearch(void, ids[i])
+		if !t.repeated && t.wasFinished() { // Its marker may have been pruned.
+			t.repeated = len(parked) == 0 || !neverApplied(parked[string(t.digest())])
+		}
+	}
+	return err
+}
+
+// neverApplied is true of a dead letter, unless it was a rebuild that parked it.
+func neverApplied(letter *message.Message) bool {
+	return letter != nil && letter.Metadata[event.Finished] == ""
+}
+
+// wasFinished reports whether a rebuild has read the message from behind the consumer's position.
+func (d *delivery) wasFinished() bool { return d.msg.Metadata[event.Finished] != "" }
+
+// changeLine runs a statement that makes a message's key wait. That must not happen across a rebuild either.
+func (c *Consumer) changeLine(ctx context.Context, d *delivery, change func(postgres.Execer) error) error {
+	defer c.gate.keys.changed() // Even a change that reports an error may have committed.
+	if c.options.Reset == nil {
+		return change(c.rt.DB)
+	}
+	tx, err := c.rt.DB.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	if err != nil {
+		return err
+	}
+	defer tx.Rollback()
+	if _, err := readmodel.Enter(ctx, tx, c.spec.Name, d.resetAt); err != nil {
+		return err
+	}
+	if err := change(tx); err != nil {
+		return err
+	}
+	return tx.Commit()
+}

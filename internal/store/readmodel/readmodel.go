@@ -1,0 +1,111 @@
+// Package readmodel remembers the rebuilds of consumers, and keeps a rebuild and the replicas from writing at once.
+//
+// Whoever works for such a consumer knows the time of the last reset that it has seen. Each
+// of its transactions begins with [Enter], which fails once there has been another.
+package readmodel
+
+import (
+	"context"
+	"database/sql"
+	"embed"
+	"errors"
+	"time"
+
+	"github.com/lib/pq"
+
+	"example.com/millrace/internal/postgres"
+)
+
+//go:embed migrations
+var migrations embed.FS
+
+// Schema creates the table.
+var Schema = postgres.Schema{Name: "readmodel", Files: migrations}
+
+// ErrReset is the error of work that began before the read model was last emptied.
+var ErrReset = errors.New("a rebuild has taken the consumer over")
+
+// Behind ends a query for the consumers whose read model lacks part of its topic because of a rebuild.
+const Behind = `FROM consumer_rebuilds WHERE (unfinished OR running_until > now())`
+
+const (
+	lock  = `hashtextextended(current_schema() || ' read model ' || $1, 0)`
+	lease = `clock_timestamp() + interval '10 seconds'`
+)
+
+// State is a consumer's row. It is zero if there has been no rebuild.
+type State struct {
+	ResetAt    time.Time
+	Unfinished bool
+}
+
+// Get reads a consumer's state.
+func Get(ctx context.Context, db postgres.Querier, consumer string) (s State, err error) {
+	err = db.QueryRowContext(ctx, `SELECT reset_at, unfinished FROM consumer_rebuilds WHERE consumer = $1`, consumer).
+		Scan(&s.ResetAt, &s.Unfinished)
+	if errors.Is(err, sql.ErrNoRows) {
+		err = nil
+	}
+	return s, err
+}
+
+// Enter keeps any reset waiting until tx ends, and fails unless the last one was at resetAt.
+// It deletes those of the markers that are from before then, and returns their ids.
+func Enter(ctx context.Context, tx *sql.Tx, consumer string, resetAt time.Time, markerIDs ...string) (void []string, err error) {
+	if _, err := tx.ExecContext(ctx, `SELECT pg_advisory_xact_lock_shared(`+lock+`)`, consumer); err != nil {
+		return nil, err
+	}
+	// This is a statement of its own, so that it sees a reset that the lock has waited for.
+	var last sql.NullTime
+	err = tx.QueryRowContext(ctx, `
+		WITH void AS (
+			DELETE FROM processed_messages WHERE message_id = ANY((SELECT $3::text[])::text[]) AND consumer = $1 AND processed_at < $2
+			RETURNING message_id)
+		SELECT (SELECT reset_at FROM consumer_rebuilds WHERE consumer = $1), ARRAY(TABLE void)`,
+		consumer, resetAt, pq.StringArray(markerIDs)).Scan(&last, pq.Array(&void))
+	if err == nil && !last.Time.Equal(resetAt) {
+		err = ErrReset
+	}
+	return void, err
+}
+
+// Reset waits for the transactions that have entered, and begins a rebuild once tx commits.
+// None of the markers that count from now on has been pruned, so the consumer's horizon goes.
+func Reset(ctx context.Context, tx *sql.Tx, consumer, presentName string) (resetAt time.Time, err error) {
+	if _, err := tx.ExecContext(ctx, `SELECT pg_advisory_xact_lock(`+lock+`)`, consumer); err != nil {
+		return resetAt, err
+	}
+	err = tx.QueryRowContext(ctx, `
+		WITH horizon AS (DELETE FROM prune_horizons WHERE consumer = $1)
+		INSERT INTO consumer_rebuilds VALUES ($1, $2, clock_timestamp(), true, `+lease+`)
+		ON CONFLICT (consumer) DO UPDATE
+		SET present_name = $2, reset_at = excluded.reset_at, unfinished = true, running_until = excluded.running_until
+		RETURNING reset_at`, consumer, presentName).Scan(&resetAt)
+	return resetAt, err
+}
+
+// Renew says that the rebuild is still running.
+func Renew(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time) error {
+	return update(ctx, db, consumer, resetAt, `running_until = `+lease)
+}
+
+// Finish gives the consumer back to the replicas.
+func Finish(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time) error {
+	return update(ctx, db, consumer, resetAt, `unfinished = false, running_until = `+lease)
+}
+
+// End says that the rebuild is no longer running, whether or not it has finished.
+func End(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time) error {
+	return update(ctx, db, consumer, resetAt, `running_until = '-infinity'`)
+}
+
+func update(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time, assignments string) error {
+	result, err := db.ExecContext(ctx, `UPDATE consumer_rebuilds SET `+assignments+` WHERE consumer = $1 AND reset_at = $2`, consumer, resetAt)
+	if err != nil {
+		return err
+	}
+	if n, err := result.RowsAffected(); n > 0 || err != nil {
+		return err
+	}
+	return ErrReset
+}
