@@ -73,6 +73,7 @@ type cli struct {
 	Resume      resumeCmd      `cmd:"" help:"Let a paused consumer go on."`
 	Reprocess   reprocessCmd   `cmd:"" help:"Read a consumer's topic again from a time, and apply what has no marker."`
 	Rebuild     rebuildCmd     `cmd:"" help:"Empty a consumer's read model, and apply its whole topic again."`
+	Erase       eraseCmd       `cmd:"" help:"Find a text wherever messages and answers rest, and remove what can go."`
 	Retire      retireCmd      `cmd:"" help:"Remove the queue, the offsets and the pause of a consumer that is gone from the code."`
 	Forget      forgetCmd      `cmd:"" help:"Let the next build change a consumer in a way that would be refused."`
 

@@ -6,8 +6,7 @@ import (
 	"fmt"
 	"io"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"example.com/millrace/internal/input"
 )
 
 // maxInput bounds what publish holds in memory.
@@ -15,13 +14,10 @@ const maxInput = 256 << 20
 
 // eachObject calls do for each object in JSON Lines, in a run of pretty-printed objects, or in one array.
 // Its error names the line on which that object begins.
-func eachObject(input io.Reader, do func(object []byte) error) error {
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(input, unicode.BOMOverride(transform.Nop)), maxInput+1))
+func eachObject(file io.Reader, do func(object []byte) error) error {
+	text, err := input.Read(file, maxInput)
 	if err != nil {
 		return err
-	}
-	if len(text) > maxInput {
-		return fmt.Errorf("the input is larger than %d MiB: split it", maxInput>>20)
 	}
 	decoder := json.NewDecoder(bytes.NewReader(text))
 	failAt := func(offset int64, err error) error {

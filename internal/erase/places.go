@@ -1,0 +1,88 @@
+package erase
+
+// place is some columns of a table, in which a text can come to rest.
+type place struct {
+	name  string
+	table string
+	key   string // the columns of its primary key
+	where string // Default: all rows.
+
+	// A row has some of these: any text, a message's packed headers, and a body.
+	text, headers, body string
+
+	// A place has one of these: what to set in a row that holds the text, that the row is deleted, or why it must stay.
+	set    string
+	delete bool
+	stays  string
+
+	label string // names a row to an operator
+}
+
+const consumed = `position <= ALL (SELECT position FROM broker_offsets o WHERE o.topic = broker_messages.topic)`
+
+// places must list every column that can hold what a producer, a client or a handler's error has said.
+var places = []place{
+	{
+		name: "stored HTTP answers", table: "idempotency_keys", key: "key", text: "headers", body: "body",
+		set: `status = 410, headers = '{"Content-Type":["application/problem+json"]}', body = convert_to(
+			'{"title":"Gone","status":410,"detail":"This request was answered with ' || status ||
+			', and that answer has been erased. Do not send it under a new key."}', 'UTF8')`,
+	},
+	{
+		name: "consumed messages on sql://", table: "broker_messages", key: "topic, position", where: consumed,
+		headers: "headers", body: "body", set: `headers = '` + erasedHeader + `', body = ''`,
+	},
+	{
+		name: "what markers keep for lookups", table: "processed_messages", key: "message_id, consumer",
+		text: "alias, key, correlation", set: `alias = NULL, key = NULL, correlation = NULL`,
+	},
+	{
+		name: "discarded letters", table: "discarded_letters", key: "consumer, digest",
+		text: "message_id, names, reason", set: `message_id = '', names = NULL, reason = '(erased)'`,
+	},
+	{
+		name: "the log of actions", table: "operator_actions", key: "id", text: "subject, result",
+		set: `subject = '(erased) ' || id, result = CASE WHEN result LIKE 'failed%' THEN 'failed: (erased)' ELSE result END`,
+	},
+	{name: "notes of failed and ignored messages", table: "recent_notes", key: "id", text: "detail, names", delete: true},
+	{name: "ignored types", table: "consumer_ignored", key: "consumer, type", text: "type", delete: true},
+	{name: "replicas' problems", table: "consumer_replicas", key: "consumer, replica", text: "problem", set: `problem = '(erased)'`},
+	{name: "causes of waits", table: "waiting_keys", key: "consumer, key", text: "cause", set: `cause = '(erased)'`},
+	{name: "causes of crashes", table: "suspects", key: "consumer, digest", text: "cause", set: `cause = '(erased)'`},
+
+	{
+		name: "dead letters", table: "dead_letters", key: "id", label: "id",
+		text: "message_id, reason, cause, names, key", headers: "headers", body: "body",
+		stays: "Replay or discard them, and erase again.",
+	},
+	{
+		name: "waiting messages", table: "waiting_messages", key: "id", label: "consumer || ' ' || key",
+		text: "key, event_id, business_key", headers: "headers", body: "body",
+		stays: "They are still to be applied. Erase again once they are.",
+	},
+	{
+		name: "timers", table: "timers", key: "name", label: "name", text: "name", headers: "headers", body: "payload",
+		stays: "Let them fire or cancel them, and erase again.",
+	},
+	{
+		name: "the outbox", table: "outbox", key: "topic, id", label: "topic", text: "last_error", headers: "headers", body: "payload",
+		stays: "They are still to be sent. Erase again once they are.",
+	},
+	{
+		name: "unread messages on sql://", table: "broker_messages", key: "topic, position", where: "NOT " + consumed,
+		label: "topic", headers: "headers", body: "body",
+		stays: "They are still to be applied. Erase again once they are.",
+	},
+	{
+		name: "markers' ids", table: "processed_messages", key: "message_id, consumer", label: "consumer", text: "message_id, consumer",
+		stays: "They stop duplicates. An event id goes after RETENTION, and a business key or a webhook's id never does.",
+	},
+	{
+		name: "calls to providers", table: "provider_calls", key: "message_id, consumer", label: "consumer", text: "message_id",
+		stays: "They stop a call from being repeated under a key that the provider has forgotten.",
+	},
+	{
+		name: "HTTP keys", table: "idempotency_keys", key: "key", text: "key",
+		stays: "They stop repeats, and go after RETENTION.",
+	},
+}
