@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"strings"
 	"sync"
@@ -205,4 +206,38 @@ func auditLane(t *testing.T, db *sql.DB, schema string, checkouts int, lane demo
 	require.Contains(t, strings.ToLower(verdict), cmp.Or(words[charges], fmt.Sprintf("charged %d times", charges)))
 	require.NotContains(t, lane.Outcome, "not expected")
 	require.True(t, right || lane.Mode != "idempotent")
+}
+
+func TestTheConsoleDrawsTheSamplesFlow(t *testing.T) {
+	testenv.Slow(t)
+	t.Parallel()
+	s, db := newShell(t, "sql://")
+	carrier := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, `{"tracking":"t1"}`) }))
+	defer carrier.Close()
+	admin := embedded.FreeAddr()
+	s = s.with("SERVICE_NAME=millrace", "CARRIER_URL="+carrier.URL)
+	s.start("/readyz", "serve", "--admin-addr", admin)
+	testenv.Exec(t, db, `INSERT INTO wallets VALUES ('w', 1000)`)
+	var checkouts strings.Builder
+	for n := range 30 {
+		fmt.Fprintf(&checkouts, `{"eventId":"c%d","type":"CheckoutCompleted","walletId":"w","amount":%[1]d}`, n)
+	}
+	s.run(checkouts.String(), "publish", "checkouts", "--key-field", "walletId")
+	testenv.AwaitValue(t, db, 29, `SELECT count(*) FROM timers`)
+
+	page := browsertest.Open(t, "http://"+admin)
+	page.Enter(`a[href="/flow"]`, "")
+	for _, text := range []string{
+		"POST /orders: route", "POST /webhooks/carrier: webhook", "orders sends OrderPlaced to orders", "payments.charge reads OrderPlaced from orders",
+		"shipments: timers set for it: 29",
+	} {
+		page.AwaitText("#flow", text)
+	}
+	page.Await(`/orders.place: [\d.]+ a second, 1 parked/.test(document.querySelector("#flow .trouble").textContent)`)
+	page.Look("flow")
+
+	s.run("", "pause", "orders.settle")
+	page.AwaitText("#flow", "an operator has paused this consumer")
+	page.Enter("#flow a:has(.trouble)", "")
+	page.AwaitText("#dead-letters", "amount")
 }

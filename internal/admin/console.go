@@ -53,6 +53,7 @@ func Handler(o *Operator, metrics *Metrics, token string) http.Handler {
 	c := console{o, token != ""}
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /{$}", c.home)
+	mux.HandleFunc("GET /flow", c.flow)
 	mux.Handle("GET /dead-letters", page(c, "letters", c.letters))
 	mux.Handle("GET /dead-letters/{id}", page(c, "letter", c.letter))
 	mux.Handle("GET /waiting", page(c, "waiting", c.waiting))
