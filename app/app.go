@@ -62,6 +62,7 @@ type cli struct {
 	Serve       serveCmd       `cmd:"" help:"Migrate, then run the service."`
 	Migrate     migrateCmd     `cmd:"" help:"Bring the tables up to date."`
 	Check       checkCmd       `cmd:"" help:"Try the database and broker settings, and say what is wrong."`
+	Contract    contractCmd    `cmd:"" help:"Print what the service receives and sends, or check that against other documents."`
 	Publish     publishCmd     `cmd:"" help:"Send events from JSON."`
 	Status      statusCmd      `cmd:"" help:"Show each consumer's rate and backlog, and the outbox."`
 	Lookup      lookupCmd      `cmd:"" help:"Show what became of an event or a key."`

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/bufbuild/protocompile"
@@ -70,6 +71,9 @@ func TestTheSampleTakesTheRightMoneyUnderEveryFormat(t *testing.T) {
 						(SELECT count(*) FROM orders WHERE wallet_id = w.id AND status = 'paid'),
 						(SELECT count(*) FROM orders WHERE wallet_id = w.id AND status = 'declined')), '; ' ORDER BY id)
 					FROM wallets w`))
+				if broker == "apache-kafka" {
+					assert.Equal(t, map[string]int{"OrderPlaced": 20, "PaymentCharged": 12, "PaymentDeclined": 8}, s.checkEmitted(format))
+				}
 			})
 		}
 	}
@@ -79,7 +83,7 @@ func TestTheSampleTakesTheRightMoneyUnderEveryFormat(t *testing.T) {
 func (s shell) withRegistry(schema sr.Schema) shell {
 	registry := srfake.New()
 	s.t.Cleanup(registry.Close)
-	prefix := strings.TrimPrefix(s.env[3], "TOPIC_PREFIX=")
+	prefix := s.setting("TOPIC_PREFIX")
 	for _, topic := range sampleTopics {
 		registry.SeedSchema(prefix+topic+"-value", 1, 1, schema)
 	}
@@ -110,9 +114,12 @@ func (g generated) Interface() proto.Message { return g.goValue }
 
 // importSampleProto does what importing a generated package does.
 func importSampleProto() {
-	if !strings.Contains(os.Getenv("TOPIC_FORMATS"), "watermill-protobuf") {
-		return
+	if strings.Contains(os.Getenv("TOPIC_FORMATS"), "watermill-protobuf") {
+		registerSampleProto()
 	}
+}
+
+var registerSampleProto = sync.OnceFunc(func() {
 	source := protocompile.SourceAccessorFromMap(map[string]string{"shop.proto": sampleProto})
 	compiler := protocompile.Compiler{Resolver: &protocompile.SourceResolver{Accessor: source}}
 	files, err := compiler.Compile(context.Background(), "shop.proto")
@@ -125,4 +132,4 @@ func importSampleProto() {
 			panic(err)
 		}
 	}
-}
+})

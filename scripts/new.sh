@@ -54,8 +54,12 @@ add_code() {
   if [ -n "$bare" ]; then
     cp -R "$root/scripts/_new/bare/." .
   else
-    copy_files . main.go handlers/{orders,payments,shipping}
+    copy_files . main.go {async,open}api.json handlers/{orders,payments,shipping}
   fi
+  copy_files . main_test.go
+  for file in {async,open}api.json; do
+    edit "$file" -e "s,\"title\": \"millrace\",\"title\": \"$name\","
+  done
   find . -name '*.go' | while read -r file; do
     edit "$file" -e "s,\"$core/(handlers/(notes|orders|payments|shipping))\",\"$module/\\1\","
   done

@@ -48,7 +48,11 @@ func TestABareServiceIsSmallRunsAndTakesItsReadmesHandler(t *testing.T) {
 	f.write("handlers/notes/migrations/002_tags.sql", steps[1])
 	f.write("handlers/notes/tag_test.go",
 		`package notes; import ("testing"; "github.com/stretchr/testify/assert"; "example.com/millrace/handlers/handlertest")`+"\n"+steps[2])
-	assert.Contains(t, f.run("go fmt ./... && .ci/run -v"), "--- PASS: TestATagIsAddedOnce")
+	assert.Contains(t, f.fail("go test ."), "asyncapi.json is out of date")
+	assert.Contains(t, f.run("go run . contract > asyncapi.json && go fmt ./... && .ci/run -v"), "--- PASS: TestATagIsAddedOnce")
+
+	f.run("gofmt -w -r 'NoteKept -> NoteSaved' handlers")
+	assert.Contains(t, f.fail("go test ."), "topic notes, type NoteKept: it is no longer sent")
 }
 
 func TestAServiceTakesTheCoreFromAGitHost(t *testing.T) {

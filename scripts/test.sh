@@ -22,6 +22,7 @@ need default-jre-headless java
 need rabbitmq-server rabbitmq-server /usr/lib/rabbitmq/bin/rabbitmq-server {/opt/homebrew,/usr/local}/sbin/rabbitmq-server
 need chromium "${TEST_BROWSER:-chromium}"
 python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv) # for Confluent's serializers, in interop
+need npm npm # for AsyncAPI's parser, in interop
 need gcc cc # for the race detector
 
 if [ ${#missing[@]} -gt 0 ]; then

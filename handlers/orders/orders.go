@@ -24,7 +24,9 @@ func Module() handlers.Module {
 			handlers.Plain("orders.place", "checkouts", place).With(shared),
 			handlers.Group("orders.settle", "payments", handlers.On(markPaid), handlers.On(markDeclined)).With(shared),
 		},
-		Emits: []handlers.Emission{handlers.Emits[OrderPlaced]("orders")},
+		Emits: []handlers.Emission{
+			handlers.EmitsBy("orders", func(e OrderPlaced) string { return e.WalletID }),
+		},
 		Routes: []handlers.Route{
 			handlers.Post("/orders", postOrder),
 			handlers.Get("/orders/{id}", getOrder),

@@ -40,8 +40,8 @@ func Module(receiptURL string) handlers.Module {
 			handlers.Plain("payments.credit", "wallets", credit).With(shared),
 		},
 		Emits: []handlers.Emission{
-			handlers.Emits[PaymentCharged]("payments"),
-			handlers.Emits[PaymentDeclined]("payments"),
+			handlers.EmitsBy("payments", func(e PaymentCharged) string { return e.WalletID }),
+			handlers.EmitsBy("payments", func(e PaymentDeclined) string { return e.WalletID }),
 		},
 		Routes: []handlers.Route{
 			handlers.Post("/wallets/{id}/credits", postCredit),

@@ -48,8 +48,8 @@ func build(s settings) (m handlers.Module, err error) {
 			handlers.Plain("shipping.overdue", "shipments", markOverdue),
 		},
 		Emits: []handlers.Emission{
-			handlers.Emits[ShipmentBooked]("shipments"),
-			handlers.Emits[DeliveryDue]("shipments"),
+			handlers.EmitsBy("shipments", func(e ShipmentBooked) string { return e.OrderID }),
+			handlers.EmitsBy("shipments", func(e DeliveryDue) string { return e.OrderID }),
 		},
 		Routes: []handlers.Route{
 			handlers.Webhook("/webhooks/carrier", signingKey(key).verify, markDelivered),

@@ -7,16 +7,30 @@ import (
 	"strings"
 	"time"
 
+	"example.com/millrace/handlers"
+	"example.com/millrace/internal/contract"
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format"
 )
 
-// formats returns each topic's format: the one in TOPIC_FORMATS, or else the one that a module names.
-func (s *Service) formats() (map[string]event.Format, error) {
-	names, own, err := modules.Formats(s.modules...)
-	if err != nil {
-		return nil, err
+// Contract returns what a service's contract is made from. That needs no server, and no server's address.
+func Contract(settings Settings, owned []handlers.Module) (c contract.Service, err error) {
+	s := &Service{settings: settings, modules: owned}
+	if s.consumers, err = modules.Consumers(owned...); err != nil {
+		return c, err
+	}
+	names, own, err := s.formatNames()
+	if err == nil {
+		err = format.CheckNames(names, own)
+	}
+	return contract.Service{Name: settings.ServiceName, Modules: owned, Formats: names}, err
+}
+
+// formatNames names each topic's format: the one in TOPIC_FORMATS, or else the one that a module gives.
+func (s *Service) formatNames() (names map[string]string, own []event.Format, err error) {
+	if names, own, err = modules.Formats(s.modules...); err != nil {
+		return nil, nil, err
 	}
 	for _, pair := range s.settings.TopicFormats {
 		if strings.TrimSpace(pair) == "" {
@@ -25,9 +39,17 @@ func (s *Service) formats() (map[string]event.Format, error) {
 		i := strings.LastIndex(pair, "=")
 		topic := strings.TrimSpace(pair[:max(i, 0)])
 		if topic == "" {
-			return nil, errors.New("TOPIC_FORMATS must be topic=format pairs, like orders=cloudevents,users=debezium")
+			return nil, nil, errors.New("TOPIC_FORMATS must be topic=format pairs, like orders=cloudevents,users=debezium")
 		}
 		names[s.withoutPrefix(topic)] = strings.TrimSpace(pair[i+1:])
+	}
+	return names, own, nil
+}
+
+func (s *Service) formats() (map[string]event.Format, error) {
+	names, own, err := s.formatNames()
+	if err != nil {
+		return nil, err
 	}
 	formats, err := format.ForTopics(names, own, format.Settings{
 		SchemaRegistryURL: s.settings.SchemaRegistryURL,

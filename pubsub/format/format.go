@@ -75,6 +75,12 @@ func ForTopics(names map[string]string, own []event.Format, s Settings) (map[str
 	return formats, nil
 }
 
+// CheckNames fails on a name that [ForTopics] would not know.
+func CheckNames(names map[string]string, own []event.Format) error {
+	_, err := ForTopics(names, own, Settings{SchemaRegistryURL: "https://registry.invalid"}) // Making a format calls no server.
+	return err
+}
+
 func always(f event.Format) maker {
 	return func(string) (event.Format, error) { return f, nil }
 }

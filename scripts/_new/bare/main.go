@@ -7,16 +7,16 @@ import (
 	"example.com/millrace/handlers/notes"
 )
 
-func main() {
-	app.Run(app.Config{
-		Name: "millrace",
-		Modules: []handlers.Module{
-			notes.Module(),
-		},
-		Try: []string{
-			`echo '{"eventId":"evt_1","type":"NoteAdded","text":"hello"}' | go run . publish notes`,
-			`go run . lookup evt_1`,
-			`curl $API/notes`,
-		},
-	})
+var config = app.Config{
+	Name: "millrace",
+	Modules: []handlers.Module{
+		notes.Module(),
+	},
+	Try: []string{
+		`echo '{"eventId":"evt_1","type":"NoteAdded","text":"hello"}' | go run . publish notes`,
+		`go run . lookup evt_1`,
+		`curl $API/notes`,
+	},
 }
+
+func main() { app.Run(config) }

@@ -21,7 +21,7 @@ func Module() handlers.Module {
 			handlers.Plain("notes.add", "notes", add).With(handlers.Options{SharedTx: true, Ignore: []string{"NoteViewed"}}),
 		},
 		// The module can send nothing else, so a misspelt topic fails its tests.
-		Emits:  []handlers.Emission{handlers.Emits[NoteKept]("notes")},
+		Emits:  []handlers.Emission{handlers.EmitsBy("notes", func(e NoteKept) string { return e.ID })},
 		Routes: []handlers.Route{handlers.Get("/notes", list)},
 	}
 }

@@ -1,0 +1,175 @@
+package contract
+
+import (
+	"fmt"
+	"net/http"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"example.com/millrace/handlers"
+)
+
+type openAPI struct {
+	Version    string                         `json:"openapi"`
+	Info       info                           `json:"info"`
+	Paths      map[string]map[string]endpoint `json:"paths"` // by method
+	Components struct {
+		Responses       map[string]response          `json:"responses"`
+		SecuritySchemes map[string]map[string]string `json:"securitySchemes"`
+	} `json:"components"`
+}
+
+type endpoint struct {
+	Tags       []string              `json:"tags"`
+	Security   []map[string][]string `json:"security"`
+	Parameters []parameter           `json:"parameters,omitempty"`
+	Request    *request              `json:"requestBody,omitempty"`
+	Responses  map[string]response   `json:"responses"`
+}
+
+type parameter struct {
+	Name        string  `json:"name"`
+	In          string  `json:"in"`
+	Description string  `json:"description,omitempty"`
+	Required    bool    `json:"required"`
+	Schema      *schema `json:"schema"`
+}
+
+type request struct {
+	Required bool    `json:"required"`
+	Content  content `json:"content"`
+}
+
+type response struct {
+	Ref         string  `json:"$ref,omitempty"`
+	Description string  `json:"description,omitempty"`
+	Content     content `json:"content,omitempty"`
+}
+
+// content holds a body's schema under its media type.
+type content map[string]struct {
+	Schema *schema `json:"schema"`
+}
+
+var problems = map[string]string{
+	"400":     "The request is malformed or invalid, or it lacks its Idempotency-Key.",
+	"401":     "The token or the signature was not accepted.",
+	"409":     "A request with this Idempotency-Key is still running, or a webhook's id is known with other content.",
+	"410":     "The request was answered before, and that answer has been erased.",
+	"413":     "The body is larger than 1 MiB.",
+	"422":     "The request cannot be carried out, or its Idempotency-Key was used for another.",
+	"500":     "The service is at fault. Nothing was changed.",
+	"503":     "The service is busy, or something that it needs is away. Repeat the request as it is, after Retry-After.",
+	"default": "A problem of the route's own, such as 404.",
+}
+
+// OpenAPI returns the service's routes as OpenAPI 3.1.
+func (s Service) OpenAPI() ([]byte, error) {
+	document := openAPI{Version: "3.1.0", Info: info{s.Name, "1", generator}, Paths: map[string]map[string]endpoint{}}
+	document.Components.SecuritySchemes = map[string]map[string]string{"token": {"type": "http", "scheme": "bearer"}}
+	document.Components.Responses = map[string]response{}
+	problem := object(map[string]*schema{"title": text(), "status": {Type: "integer"}, "detail": text()})
+	for status, about := range problems {
+		document.Components.Responses[status] = response{Description: about, Content: content{"application/problem+json": {problem}}}
+	}
+	for _, m := range s.Modules {
+		for _, route := range m.Routes {
+			path, e, err := describeRoute(route)
+			if err != nil {
+				return nil, fmt.Errorf("route %s %s: %w", route.Method, route.Path, err)
+			}
+			if document.Paths[path] == nil {
+				document.Paths[path] = map[string]endpoint{}
+			}
+			e.Tags = []string{m.Name}
+			document.Paths[path][methodKey(route.Method)] = e
+		}
+	}
+	return indented(document)
+}
+
+var wildcard = regexp.MustCompile(`\{(\w+)}`)
+
+func describeRoute(route handlers.Route) (path string, e endpoint, err error) {
+	_, path, _ = strings.Cut(route.Path, "/") // A host may stand before it.
+	path = "/" + strings.NewReplacer("{$}", "", "...}", "}").Replace(path)
+	for _, match := range wildcard.FindAllStringSubmatch(path, -1) {
+		e.Parameters = append(e.Parameters, parameter{Name: match[1], In: "path", Required: true, Schema: text()})
+	}
+
+	statuses := []string{"500", "503", "default"}
+	switch {
+	case route.Endpoint.Verify != nil:
+		statuses = append(statuses, "400", "401", "409", "413", "422")
+	case !slices.Contains([]string{http.MethodGet, http.MethodHead, http.MethodOptions}, route.Method):
+		statuses = append(statuses, "400", "409", "410", "413", "422")
+		e.Parameters = append(e.Parameters, parameter{
+			Name: "Idempotency-Key", In: "header", Required: true,
+			Description: "A new one for each request, and the same one for each repeat of it.",
+			Schema:      &schema{Type: "string", MinLength: new(1), MaxLength: new(255)},
+		})
+	}
+	e.Security = []map[string][]string{}
+	if !route.Options.NoAPIToken {
+		statuses = append(statuses, "401")
+		e.Security = append(e.Security, map[string][]string{"token": {}})
+	}
+	e.Responses = map[string]response{}
+	for _, status := range statuses {
+		e.Responses[status] = response{Ref: "#/components/responses/" + status}
+	}
+	return path, e, e.addBodies(route)
+}
+
+func (e *endpoint) addBodies(route handlers.Route) error {
+	if in := route.Endpoint.In; in != nil {
+		body, err := schemaOf(in, receive)
+		if err != nil {
+			return err
+		}
+		e.Request = &request{true, content{plainJSON: {body}}}
+	}
+	success := response{Description: "It has succeeded."}
+	if out := route.Endpoint.Out; out != nil {
+		body, err := schemaOf(out, send)
+		if err != nil {
+			return err
+		}
+		success.Content = content{plainJSON: {body}}
+	}
+	status := "2XX"
+	if route.Endpoint.Status != 0 {
+		status = strconv.Itoa(route.Endpoint.Status)
+	}
+	e.Responses[status] = success
+	return nil
+}
+
+// methodKey makes an extension of a method that OpenAPI does not know.
+func methodKey(method string) string {
+	method = strings.ToLower(method)
+	if slices.Contains(strings.Fields("get put post delete options head patch trace"), method) {
+		return method
+	}
+	return "x-" + method
+}
+
+// terms lists each route's request and its answer.
+func (o openAPI) terms() (terms []term) {
+	for path, methods := range o.Paths {
+		for method, e := range methods {
+			route := "route " + strings.ToUpper(strings.TrimPrefix(method, "x-")) + " " + wildcard.ReplaceAllString(path, "{}")
+			if e.Request != nil && e.Request.Content[plainJSON].Schema != nil {
+				terms = append(terms, term{direction: receive, place: route, name: "request", fields: e.Request.Content[plainJSON].Schema})
+			}
+			for status, answer := range e.Responses {
+				if strings.HasPrefix(status, "2") {
+					terms = append(terms, term{direction: send, place: route, name: "answer", fields: answer.Content[plainJSON].Schema})
+				}
+			}
+		}
+	}
+	return terms
+}
