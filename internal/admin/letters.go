@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/store/waiting"
 )
 
 // Replay runs a dead letter through the consumer that parked it, in this process.
@@ -67,7 +69,7 @@ func (o *Operator) replayAlone(
 	if err := o.mayRun(ctx, c); err != nil {
 		return "", keptError{err}
 	}
-	if err := deadletter.CheckOrder(ctx, o.DB, letter.ID); err != nil {
+	if err := cmp.Or(deadletter.CheckOrder(ctx, o.DB, letter.ID), waiting.CheckNotBehind(ctx, o.DB, letter.ID)); err != nil {
 		return "", keptError{err}
 	}
 	limit := o.Runtime.ReplayTime(c)

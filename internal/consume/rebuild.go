@@ -34,6 +34,9 @@ func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer) (resetAt t
 	if err := waiting.ParkAll(ctx, tx, spec.Name); err != nil {
 		return resetAt, err
 	}
+	if err := deadletter.Unblock(ctx, tx, spec.Name); err != nil {
+		return resetAt, err
+	}
 	reset := handlers.Plain("", "", func(ctx context.Context, tx *handlers.Tx, _ handlers.NoBody) error {
 		return spec.Options.Reset(ctx, tx)
 	})
@@ -51,6 +54,9 @@ func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer) (resetAt t
 func (c *Consumer) BetweenRebuilds(ctx context.Context, db *sql.DB, feed func(context.Context)) {
 	for ; ctx.Err() == nil; pause.For(ctx, wakePoll) {
 		state, err := readmodel.Get(ctx, db, c.spec.Name)
+		if ctx.Err() == nil {
+			c.observer.setProblem(err)
+		}
 		if err != nil || state.Unfinished {
 			continue
 		}

@@ -119,10 +119,12 @@ func changes(before, now []term) (breaks []string) {
 		if same := where(heirs, func(t term) bool { return t.owner == old.owner }); len(same) > 0 {
 			heirs = same
 		}
-		// Its consumer may have been renamed or removed, and then the one that is most like it stands in.
-		found := []string{map[direction]string{send: ": it is no longer sent", receive: ": it is no longer read"}[old.direction]}
-		for i, heir := range heirs {
-			if differences := old.changesTo(heir); i == 0 || len(differences) < len(found) {
+		found := finding("", "it is no longer read")
+		if isSent(old) {
+			found = finding("", "it is no longer sent")
+		}
+		for i, heir := range heirs { // If its consumer was renamed or removed, the one that is most like it stands in.
+			if differences := changesOf(old, heir); i == 0 || len(differences) < len(found) {
 				found = differences
 			}
 		}
@@ -131,16 +133,16 @@ func changes(before, now []term) (breaks []string) {
 	return breaks
 }
 
-func (old term) changesTo(now term) (found []string) {
-	sameWire := reads(now.format, old.format)
-	if old.direction == send {
-		sameWire = sameWire && reads(old.format, now.format) && (old.format == now.format || old.format == "flat" || now.format == "flat")
+func changesOf(old, now term) (found []string) {
+	fit := reads(now.format, old.format)
+	if old.direction == send { // Its readers need not be Millrace's, and may take nothing else.
+		fit = written(now.format) == written(old.format)
 	}
-	if !sameWire {
-		found = append(found, fmt.Sprintf(": its format was %s, and is now %s", old.format, now.format))
+	if !fit {
+		found = append(found, finding("", "its format was %s, and is now %s", old.format, now.format)...)
 	}
 	if old.direction == send && old.orderingKey != "" && old.orderingKey != now.orderingKey {
-		found = append(found, fmt.Sprintf(": its ordering key was %s, and is now %s", old.orderingKey, cmp.Or(now.orderingKey, "not declared")))
+		found = append(found, finding("", "its ordering key was %s, and is now %s", old.orderingKey, cmp.Or(now.orderingKey, "not declared"))...)
 	}
 	return append(found, changedFields(old.fields, now.fields, old.direction, "")...)
 }
@@ -169,8 +171,8 @@ func deliver(from, to Document, sent []term) (types int, breaks []string) {
 		types += min(len(takers), 1)
 		for _, r := range readers {
 			if !reads(r.format, w.format) {
-				breaks = append(breaks, w.naming([]string{fmt.Sprintf(
-					": %s sends the format %s, and %s reads %s", from.Service, w.format, to.Service, r.format)})...)
+				found := finding("", "%s sends the format %s, and %s reads %s", from.Service, w.format, to.Service, r.format)
+				breaks = append(breaks, w.naming(found)...)
 			}
 		}
 		for _, r := range takers {
@@ -180,8 +182,8 @@ func deliver(from, to Document, sent []term) (types int, breaks []string) {
 		for _, r := range readers {
 			fed := slices.ContainsFunc(sent, func(other term) bool { return other.place == r.place && other.isTakenBy(r) })
 			if len(takers) == 0 && !fed && !slices.Contains(r.ignores, w.eventType) {
-				breaks = append(breaks, r.naming([]string{fmt.Sprintf(
-					": %s reads it, but %s does not send it, and sends %s", to.Service, from.Service, w.eventType)})...)
+				found := finding("", "%s reads it, but %s does not send it, and sends %s", to.Service, from.Service, w.eventType)
+				breaks = append(breaks, r.naming(found)...)
 			}
 		}
 	}

@@ -127,6 +127,14 @@ var alsoReads = map[string][]string{
 	"watermill-protobuf": {"watermill"},
 }
 
+// written returns the format that a topic's messages really have.
+func written(format string) string {
+	if format == defaultFormat {
+		return "flat"
+	}
+	return format
+}
+
 func reads(reader, writer string) bool {
 	return reader == writer || slices.Contains(alsoReads[reader], writer)
 }

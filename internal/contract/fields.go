@@ -20,8 +20,8 @@ func kindOf(s *schema) string {
 }
 
 // fits reports whether every value of one kind can be read as another.
-func fits(written, read string) bool {
-	return written == read || read == anyKind || written == "integer" && read == "number" || written == "date-time" && read == "string"
+func fits(sent, read string) bool {
+	return sent == read || read == anyKind || sent == "integer" && read == "number" || sent == "date-time" && read == "string"
 }
 
 func mayBeNull(s *schema) bool { return slices.Contains(s.Types, "null") }
@@ -66,26 +66,26 @@ func changedFields(old, now *schema, d direction, path string) (found []string) 
 type meeting struct{ writer, reader string }
 
 // misfits goes by what Millrace reads: names match in any case, and null fits any field.
-func (m meeting) misfits(written, read *schema, path string) (found []string) {
-	if written == nil || read == nil || kindOf(written) == anyKind {
+func (m meeting) misfits(sent, read *schema, path string) (found []string) {
+	if sent == nil || read == nil || kindOf(sent) == anyKind {
 		return nil
 	}
-	if !fits(kindOf(written), kindOf(read)) {
-		return finding(path, "%s sends %s, and %s reads %s", m.writer, kindOf(written), m.reader, kindOf(read))
+	if !fits(kindOf(sent), kindOf(read)) {
+		return finding(path, "%s sends %s, and %s reads %s", m.writer, kindOf(sent), m.reader, kindOf(read))
 	}
 	for name, field := range read.Properties {
-		sent := cmp.Or(member(written, name), written.AdditionalProperties)
-		if sent == nil && slices.Contains(read.Required, name) {
+		its := cmp.Or(member(sent, name), sent.AdditionalProperties)
+		if its == nil && slices.Contains(read.Required, name) {
 			found = append(found, finding(path+"."+name, "%s reads it, but %s does not send it", m.reader, m.writer)...)
 		}
-		found = append(found, m.misfits(sent, field, path+"."+name)...)
+		found = append(found, m.misfits(its, field, path+"."+name)...)
 	}
-	for name, field := range written.Properties {
+	for name, field := range sent.Properties {
 		found = append(found, m.misfits(field, read.AdditionalProperties, path+"."+name)...)
 	}
 	return slices.Concat(found,
-		m.misfits(written.Items, read.Items, path+"[]"),
-		m.misfits(written.AdditionalProperties, read.AdditionalProperties, path+".*"))
+		m.misfits(sent.Items, read.Items, path+"[]"),
+		m.misfits(sent.AdditionalProperties, read.AdditionalProperties, path+".*"))
 }
 
 func member(s *schema, name string) *schema {

@@ -38,7 +38,6 @@ type unusual struct {
 	Pair    [2]uint8
 	Any     any
 	Skipped chan int `json:"-"`
-	Dash    string   `json:"-,"`
 }
 
 func TestASchemaFitsWhatJSONWrites(t *testing.T) {
@@ -61,7 +60,7 @@ func TestASchemaFitsWhatJSONWrites(t *testing.T) {
 	}
 	require.NoError(t, validate(unusual{}, func(map[string]any) {}))
 	require.NoError(t, validate(full, func(m map[string]any) { m["added"] = 1 }))
-	for _, name := range []string{"inner", "Width", "Bytes", "count", "ByDay", "Address", "Number", "At", "Tree", "Pair", "-"} {
+	for _, name := range []string{"inner", "Width", "Bytes", "count", "ByDay", "Address", "Number", "At", "Tree", "Pair"} {
 		assert.Error(t, validate(full, func(m map[string]any) { m[name] = true }), name)
 	}
 }

@@ -122,7 +122,7 @@ func checkOptions(c handlers.Consumer) error {
 	case o.Reset != nil && slices.ContainsFunc(c.Handlers, func(h job.Handler) bool { return h.Call != nil }):
 		return errors.New("a rebuild must call no provider, so give the handler that calls one a consumer without Reset")
 	case c.Schedule != nil && (o.Reset != nil || !o.StartAt.IsZero()):
-		return errors.New("Reset and StartAt are for a consumer of a topic, and not of a schedule")
+		return errors.New("the options Reset and StartAt are for a consumer of a topic, and not of a schedule")
 	}
 	return nil
 }

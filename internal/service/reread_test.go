@@ -172,6 +172,28 @@ func TestWhatFailsInARebuildHoldsItsKeyAndEmitsNothingLater(t *testing.T) {
 	assert.Equal(t, 200, f.emitted())
 }
 
+func TestALetterFromBeforeARebuildDoesNotOvertakeWhatTheRebuildParked(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://").asReadModel()
+	var failsAt atomic.Int64
+	failsAt.Store(3)
+	f.before = func(_ context.Context, _ *handlers.Tx, e Counted) error {
+		if e.Key == "7" && int64(e.N) == failsAt.Load() {
+			return errors.New("a bug")
+		}
+		return nil
+	}
+	r := f.start()
+	f.send(200)
+	testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM waiting_keys WHERE held_by IS NOT NULL)`)
+	r.awaitStatus(t, isDrained)
+	failsAt.Store(1)
+	f.mustRebuild()
+	failsAt.Store(-1)
+	assert.Equal(t, map[string]int64{"failed": 1, "applied": 1}, r.replayAll(t))
+	f.awaitOnceInOrder()
+}
+
 // A replica that froze after the gate must not write into the new model when it wakes.
 func TestNoWorkIsCarriedAcrossARebuild(t *testing.T) {
 	t.Parallel()
@@ -280,7 +302,7 @@ func TestARebuildRefusesATopicThatLacksItsStart(t *testing.T) {
 func TestARebuildThatCouldNotBeRightDeletesNothing(t *testing.T) {
 	t.Parallel()
 	for cause, prepare := range map[string]func(*fleet, replica){
-		"has no option Reset":     func(f *fleet, _ replica) {},
+		"has no option Reset":     func(*fleet, replica) {},
 		"deploy this build first": func(f *fleet, _ replica) { f.asReadModel() },
 		"on another broker": func(f *fleet, r replica) {
 			r.stop()

@@ -43,6 +43,12 @@ func CheckOrder(ctx context.Context, db *sql.DB, id int64) error {
 	return err
 }
 
+// Unblock takes a consumer's letters out of their keys' order, for a rebuild that will come to each in its turn.
+func Unblock(ctx context.Context, tx *sql.Tx, consumer string) error {
+	_, err := tx.ExecContext(ctx, `UPDATE dead_letters SET blocks = false WHERE consumer = $1 AND blocks`, consumer)
+	return err
+}
+
 // BeginReplay keeps other replays and discards away from a letter, until [EndReplay] or for at most limit.
 func BeginReplay(ctx context.Context, db *sql.DB, id int64, limit time.Duration) error {
 	return onIdleLetter(ctx, db, `

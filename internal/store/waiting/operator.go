@@ -133,6 +133,19 @@ func park(ctx context.Context, tx *sql.Tx, consumer, key, why, cause string) (pa
 	return parked, err
 }
 
+// CheckNotBehind fails for a dead letter whose message has come again, and waits behind another that holds its key.
+func CheckNotBehind(ctx context.Context, db *sql.DB, letter int64) error {
+	var holder int64
+	err := db.QueryRowContext(ctx, `
+		SELECT coalesce(min(held_by), 0)
+		FROM dead_letters l JOIN waiting_messages m ON m.digest = l.digest AND m.consumer = l.consumer COLLATE "C"
+		JOIN waiting_keys k ON k.consumer = m.consumer AND k.key = m.key WHERE l.id = $1 AND held_by <> $1`, letter).Scan(&holder)
+	if holder != 0 {
+		return fmt.Errorf("its message waits behind dead letter %d, and will run in its turn; replay or discard that", holder)
+	}
+	return err
+}
+
 // SetPaused pauses or resumes a consumer on every replica.
 func SetPaused(ctx context.Context, db *sql.DB, consumer string, paused bool) error {
 	statement := `DELETE FROM paused_consumers WHERE consumer = $1`
