@@ -204,9 +204,13 @@ func TestOneTraceCrossesBothBrokers(t *testing.T) {
 
 	first, found := traces.Load("POST /orders")
 	require.True(t, found)
+	flow, _ := traces.Load("POST /orders messaging.message.conversation_id")
+	assert.Regexp(t, "^cor_", flow)
 	for _, name := range []string{"payments.charge", "orders.settle"} {
 		id, _ := traces.Load(name)
 		assert.Equal(t, first, id, name)
+		got, _ := traces.Load(name + " messaging.message.conversation_id")
+		assert.Equal(t, flow, got, name)
 	}
 	for name, want := range map[string]string{
 		"POST /orders http.route": "/orders", "payments.charge messaging.destination.name": "orders",

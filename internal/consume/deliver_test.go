@@ -349,6 +349,19 @@ func TestTheLogHoldsNoValueOfAnEventThatFails(t *testing.T) {
 	assert.Contains(t, b.letters()[0].Reason, "ann@example.com")
 }
 
+func TestALogLineLeadsToItsMessageItsFlowAndItsTrace(t *testing.T) {
+	b := newBench(t)
+	const trace = "4bf92f3577b34da6a3ce929d0e0e4736"
+	msg := message.NewMessage("", []byte(noted("1", "a")))
+	msg.Metadata = message.Metadata{"correlation_id": "ticket-7", "traceparent": "00-" + trace + "-00f067aa0ba902b7-01"}
+	c := b.plain(func(context.Context, *handlers.Tx, Noted) error { return errors.New("a bug") })
+	require.NoError(t, c.Run(t.Context(), msg))
+	require.Contains(t, b.log.String(), "message parked")
+	for line := range strings.Lines(b.log.String()) {
+		assert.Contains(t, line, `"id":"1","correlationId":"ticket-7","traceId":"`+trace+`"`)
+	}
+}
+
 // Each message is a few bytes, and grows to a mebibyte when its format reads it.
 func TestOnlyAWindowOfDecodedEventsIsHeld(t *testing.T) {
 	b := newBench(t)
