@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"os/exec"
 	"strings"
 	"sync"
 	"syscall"
@@ -248,10 +249,8 @@ func BenchmarkRebuild(b *testing.B) {
 				running := s.serve()
 				report("drained/s")
 				s.awaitDrained("spending")
-				rebuild := s.command("rebuild", "spending.sum")
-				require.NoError(b, rebuild.Run())
+				b.ReportMetric(peakMemory(b, s.command("rebuild", "spending.sum")), "peak-MB")
 				report("rebuilt/s")
-				b.ReportMetric(float64(rebuild.ProcessState.SysUsage().(*syscall.Rusage).Maxrss)/1024, "peak-MB")
 				s.pruneMarkers()
 				s.run("", "rebuild", "spending.sum")
 				report("rebuilt-pruned/s")
@@ -260,4 +259,19 @@ func BenchmarkRebuild(b *testing.B) {
 			})
 		}
 	}
+}
+
+// peakMemory runs a command, and returns its largest resident set in MB. The figure that wait gives may be its parent's.
+func peakMemory(b *testing.B, cmd *exec.Cmd) (peak float64) {
+	require.NoError(b, cmd.Start())
+	for pause.For(b.Context(), 50*time.Millisecond) {
+		status, _ := os.ReadFile(fmt.Sprint("/proc/", cmd.Process.Pid, "/status"))
+		_, rest, running := strings.Cut(string(status), "VmHWM:")
+		if !running {
+			break
+		}
+		_, _ = fmt.Sscan(rest, &peak)
+	}
+	require.NoError(b, cmd.Wait())
+	return peak / 1024
 }

@@ -55,6 +55,9 @@ func (s survey) span(ctx context.Context, admin *kadm.Client, topic string, sinc
 	return span, nil
 }
 
+// rereadBytes is less than a consumer fetches, since every fetch of a rereading is full.
+const rereadBytes = 256 << 10
+
 func (c *cluster) Read(ctx context.Context, topic string, parts []backend.Part, each func(backend.Record) error) error {
 	unread, offsets := map[int32]*backend.Part{}, map[int32]kgo.Offset{}
 	for i, p := range parts {
@@ -64,7 +67,7 @@ func (c *cluster) Read(ctx context.Context, topic string, parts []backend.Part, 
 		}
 	}
 	var budget decodeBudget
-	client, err := c.newClient(ctx, append(fetchOptions(&budget),
+	client, err := c.newClient(ctx, append(fetchOptions(&budget), kgo.FetchMaxBytes(rereadBytes),
 		kgo.ConsumePartitions(topicOffsets{topic: offsets}), kgo.ConsumeResetOffset(kgo.NoResetOffset()))...)
 	if err != nil {
 		return err
