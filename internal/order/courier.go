@@ -12,7 +12,7 @@ import (
 // A courier is a goroutine that delivers messages, one after another. Each message in flight
 // also has a goroutine in the router, and thousands of those would cost more than they gain.
 const (
-	maxCouriers = 800
+	maxCouriers = 1000 // That is two full batches: one that commits, and the next.
 
 	// A courier that waits this long for an ack is replaced, so slow messages hold up no others.
 	heldUpAfter = time.Second

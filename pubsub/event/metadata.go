@@ -3,7 +3,6 @@ package event
 import (
 	"fmt"
 	"net/url"
-	"regexp"
 	"strings"
 	"time"
 	"unicode"
@@ -43,11 +42,11 @@ const (
 	MaxKey  = 255       // an AMQP routing key
 )
 
-var validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$`)
+const alphanumeric = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 
 // CheckName refuses a topic, consumer or service name that some broker could not hold.
 func CheckName(name string) error {
-	if !validName.MatchString(name) {
+	if name == "" || len(name) > 100 || !strings.Contains(alphanumeric, name[:1]) || strings.TrimLeft(name, alphanumeric+"._-") != "" {
 		return fmt.Errorf("%.120q is not a valid name: "+
 			"use up to 100 letters, digits, dots, dashes and underscores, starting with a letter or digit", name)
 	}
