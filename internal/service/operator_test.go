@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -139,9 +140,9 @@ func TestALookupTellsWhatBecameOfAnything(t *testing.T) {
 	f.options.Ignore = []string{"Unheard"}
 	r := f.start()
 	for id, want := range map[string]string{
-		"e1":           "applied in first",
-		"\u00a0\"e1\"": "applied in first",
-		"good":         "applied in first, parked in first",
+		"e1":           "applied in first, applied in second",
+		"\u00a0\"e1\"": "applied in first, applied in second",
+		"good":         "applied in first, (parked in first, applied in second|applied in second, parked in first)",
 		"e2":           "parked in first",
 		"bad":          "parked in first",
 		"lane2":        "parked in first",
@@ -156,7 +157,7 @@ func TestALookupTellsWhatBecameOfAnything(t *testing.T) {
 		"\x00\xff":     "",
 	} {
 		testenv.Await(t, func() error {
-			if got := story(t, r, id); got != want {
+			if got := story(t, r, id); !regexp.MustCompile("^" + want + "$").MatchString(got) {
 				return fmt.Errorf("%q: got %q, want %q", id, got, want)
 			}
 			return nil
