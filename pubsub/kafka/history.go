@@ -46,8 +46,11 @@ func (s survey) span(ctx context.Context, admin *kadm.Client, topic string, sinc
 			span.Oldest = time.UnixMilli(first.Timestamp)
 		}
 		from := first.Offset
-		if since.IsZero() { // Some records have no date.
+		switch {
+		case since.IsZero(): // Some records have no date.
 			from = p.start
+		case first.Timestamp < 0: // None was that late. The client has then asked for the end, which may have moved meanwhile.
+			from = p.end
 		}
 		span.Cut = span.Cut || p.start > 0 && from <= p.start
 		span.Parts = append(span.Parts, backend.Part{Partition: id, From: from, To: end.Offset, Next: p.next()})
