@@ -7,9 +7,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/tidwall/gjson"
 
 	"example.com/millrace/pubsub/internal/wire"
 )
@@ -35,14 +38,37 @@ type flat struct {
 	idErr, err error
 }
 
-func readFlat(msg *message.Message) flat {
-	var body struct {
-		ID         json.RawMessage `json:"eventId"`
-		OtherCase  json.RawMessage `json:"TYPE"` // It comes first, so it takes every spelling but the exact one.
-		Type       json.RawMessage `json:"type"`
-		OccurredAt json.RawMessage `json:"occurredAt"`
+// flatFields are the envelope's fields as they stand in a body.
+type flatFields struct {
+	ID, Type, OccurredAt json.RawMessage
+	OtherCase            json.RawMessage // "type" in any spelling but that one
+}
+
+// findFlatFields takes names in any letter case, and the last of two, as [Decode] does. It is several times quicker.
+func findFlatFields(payload []byte) (found flatFields, err error) {
+	body := wire.Trim(payload)
+	if len(body) == 0 || body[0] != '{' || !utf8.Valid(body) || !json.Valid(body) {
+		return found, Decode(payload, &struct{}{})
 	}
-	bodyErr := Decode(msg.Payload, &body)
+	gjson.ParseBytes(body).ForEach(func(name, value gjson.Result) bool {
+		raw := body[value.Index:][:len(value.Raw)]
+		switch {
+		case name.Str == "type":
+			found.Type = raw
+		case strings.EqualFold(name.Str, "type"):
+			found.OtherCase = raw
+		case strings.EqualFold(name.Str, "eventId"):
+			found.ID = raw
+		case strings.EqualFold(name.Str, "occurredAt"):
+			found.OccurredAt = raw
+		}
+		return true
+	})
+	return found, nil
+}
+
+func readFlat(msg *message.Message) flat {
+	body, bodyErr := findFlatFields(msg.Payload)
 	id, idErr := wire.ID("eventId", body.ID)
 	eventType := cmp.Or(wire.String(body.Type), wire.String(body.OtherCase))
 	f := flat{

@@ -1,8 +1,11 @@
 package event
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 	"unicode"
@@ -133,14 +136,23 @@ func Received(msg *message.Message, key, messageID string, at time.Time) {
 // PackHeaders returns msg's UUID and metadata for a text column. They are
 // URL-encoded, which unlike JSON keeps every byte.
 func PackHeaders(msg *message.Message) string {
-	values := make(url.Values, len(msg.Metadata)+1)
-	for name, value := range msg.Metadata {
-		values.Set(name, value)
+	names := slices.AppendSeq(make([]string, 0, 8), maps.Keys(msg.Metadata))
+	if _, named := msg.Metadata[uuidHeader]; msg.UUID != "" && !named {
+		names = append(names, uuidHeader)
 	}
-	if msg.UUID != "" {
-		values.Set(uuidHeader, msg.UUID)
+	slices.Sort(names)
+	packed := make([]byte, 0, 256)
+	for i, name := range names {
+		value := msg.Metadata[name]
+		if name == uuidHeader {
+			value = cmp.Or(msg.UUID, value)
+		}
+		if i > 0 {
+			packed = append(packed, '&')
+		}
+		packed = append(append(append(packed, url.QueryEscape(name)...), '='), url.QueryEscape(value)...)
 	}
-	return values.Encode()
+	return string(packed)
 }
 
 // Unpack rebuilds a message from PackHeaders' text and its body.

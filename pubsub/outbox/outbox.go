@@ -7,6 +7,7 @@ import (
 	"database/sql"
 	"embed"
 	"fmt"
+	"strings"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/lib/pq"
@@ -27,13 +28,11 @@ func Add(ctx context.Context, tx *sql.Tx, msgs ...*message.Message) error {
 	if len(msgs) == 0 {
 		return nil
 	}
-	topics := make(pq.StringArray, len(msgs))
-	headers := make(pq.StringArray, len(msgs))
-	payloads := make(pq.ByteaArray, len(msgs))
+	topics := make([]string, len(msgs))
+	headers := make([]string, len(msgs))
 	for i, msg := range msgs {
 		topics[i] = msg.Metadata[event.Topic]
 		headers[i] = event.PackHeaders(msg)
-		payloads[i] = append([]byte{}, msg.Payload...)
 		if i == 0 || topics[i] != topics[i-1] {
 			if err := event.CheckTopic(topics[i]); err != nil {
 				return fmt.Errorf("topic: %w", err)
@@ -46,15 +45,33 @@ func Add(ctx context.Context, tx *sql.Tx, msgs ...*message.Message) error {
 	const into = `INSERT INTO outbox (topic, headers, payload) `
 	var err error
 	if len(msgs) == 1 { // a statement over arrays is planned anew each time
-		_, err = tx.ExecContext(ctx, into+`VALUES ($1, $2, $3)`, topics[0], headers[0], payloads[0])
-	} else {
-		_, err = tx.ExecContext(ctx, into+`SELECT * FROM unnest($1::text[], $2::text[], $3::bytea[])`,
-			topics, headers, payloads)
+		_, err = tx.ExecContext(ctx, into+`VALUES ($1, $2, $3)`, topics[0], headers[0], append([]byte{}, msgs[0].Payload...))
+	} else { // Arrays would be escaped byte by byte. Neither a topic nor packed headers can hold a line break.
+		payloads, starts, sizes := joinPayloads(msgs)
+		_, err = tx.ExecContext(ctx, into+`
+			SELECT topic, headers, substring($3::bytea FROM start FOR size)
+			FROM unnest(string_to_array($1, E'\n'), string_to_array($2, E'\n'), $4::int[], $5::int[]) AS m (topic, headers, start, size)`,
+			strings.Join(topics, "\n"), strings.Join(headers, "\n"), payloads, starts, sizes)
 	}
 	if err != nil {
 		return fmt.Errorf("write to the outbox: %w", err)
 	}
 	return nil
+}
+
+// joinPayloads returns them in one piece, and where each starts in it, counted from 1.
+func joinPayloads(msgs []*message.Message) (joined []byte, starts, sizes pq.Int64Array) {
+	total := 0
+	for _, msg := range msgs {
+		starts = append(starts, int64(total+1))
+		sizes = append(sizes, int64(len(msg.Payload)))
+		total += len(msg.Payload)
+	}
+	joined = make([]byte, 0, total)
+	for _, msg := range msgs {
+		joined = append(joined, msg.Payload...)
+	}
+	return joined, starts, sizes
 }
 
 // Waiting describes one topic's unsent rows.

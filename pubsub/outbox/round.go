@@ -58,8 +58,10 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 	}
 
 	s := r.send(ctx, topic, rows)
-	if _, err := tx.ExecContext(ctx,
-		`DELETE FROM outbox WHERE topic = $1 AND id = ANY($2)`, topic, s.confirmed); err != nil {
+	// This reads one range of the index. With = ANY, the kept plan would compare each row with each id.
+	if _, err := tx.ExecContext(ctx, `
+		DELETE FROM outbox WHERE topic = $1 AND id BETWEEN $3 AND $4 AND id IN (SELECT unnest($2::bigint[])) IS TRUE`,
+		topic, s.confirmed, rows[0].id, rows[len(rows)-1].id); err != nil {
 		return 0, false, err
 	}
 	for cause, ids := range s.failed {

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -38,10 +39,19 @@ func Trim(body []byte) []byte { return bytes.TrimSpace(bytes.TrimPrefix(body, []
 
 // String returns a JSON string's text, or "" for any other value.
 func String(raw json.RawMessage) (text string) {
+	if isPlainString(raw) {
+		return string(raw[1 : len(raw)-1])
+	}
 	if json.Unmarshal(raw, &text) != nil {
 		return ""
 	}
 	return text
+}
+
+// isPlainString is true of a JSON string that is its own text, as nearly all are.
+func isPlainString(raw []byte) bool {
+	special := func(c byte) bool { return c < ' ' || c > '~' || c == '"' || c == '\\' }
+	return len(raw) >= 2 && raw[0] == '"' && raw[len(raw)-1] == '"' && !slices.ContainsFunc(raw[1:len(raw)-1], special)
 }
 
 var wholeNumber = regexp.MustCompile(`^-?[0-9]+$`)
@@ -51,13 +61,13 @@ const floatDigits = 15
 
 // ID reads the JSON value of the named field as an id. It returns "" for one that is missing or blank.
 func ID(name string, raw json.RawMessage) (string, error) {
-	var id string
+	id := String(raw)
 	switch {
 	case len(raw) == 0:
 		return "", nil
 	case raw[0] != '"' && wholeNumber.Match(raw): // It stays text, because a float would merge long ones.
 		return string(raw), nil
-	case json.Unmarshal(raw, &id) != nil:
+	case id == "" && json.Unmarshal(raw, new(string)) != nil:
 		if plain, ok := Integer(string(raw), floatDigits); ok {
 			return plain, nil
 		}
