@@ -16,8 +16,8 @@ import (
 type benchCmd struct {
 	Orders int      `default:"50000" help:"The backlog for the fastest contenders; slower ones get a part of it."`
 	Runs   int      `default:"1" help:"Run everything this often, and print medians."`
-	Only   []string `default:"pipeline,drain,hot-key,latency,delay,sql" enum:"pipeline,drain,hot-key,latency,delay,sql,failing,scale" help:"The parts to run. failing has one bad message in a hundred, and scale has ten times the backlog with five million markers."`
-	Skip   []string `placeholder:"NAME" enum:"stock,tuned,watermill,plain,shared,batch,sample" help:"Contenders to leave out: stock, tuned, watermill, plain, shared, batch or sample."`
+	Only   []string `default:"pipeline,drain,hot-key,latency,delay,sql" enum:"pipeline,drain,hot-key,latency,delay,delay-pipeline,delay-latency,sql,quorum,failing,scale" help:"The parts to run. Those named delay have the database 1 ms away, quorum is hot-key with that option of RabbitMQ's, failing has one bad message in a hundred, and scale has ten times the backlog with five million markers."`
+	Skip   []string `placeholder:"NAME" enum:"stock,tuned,careful,watermill,plain,shared,batch,sample" help:"Contenders to leave out: stock, tuned, careful, watermill, plain, shared, batch or sample."`
 }
 
 // trial is one contender under one load.
@@ -26,6 +26,9 @@ type trial struct {
 	Contender contender `json:"contender"`
 	Orders    int       `json:"orders"`
 
+	load string // what the part sends, and what it measures
+
+	AddedMs    float64 `json:"addedMs,omitempty"` // to each round trip, by the proxy
 	PerSecond  float64 `json:"perSecond,omitempty"`
 	P50        float64 `json:"p50Ms,omitempty"`
 	P99        float64 `json:"p99Ms,omitempty"`
@@ -37,18 +40,23 @@ type trial struct {
 // parts lists each part's contenders, with the baselines first, and what the backlog is divided by for each.
 var parts = []struct {
 	name     string
+	load     string
 	entrants []entrant
 }{
-	{"pipeline", []entrant{{tunedStock, 10}, {watermillClient, 50}, {sample, 2}}},
-	{"drain", []entrant{
-		{stock, 20}, {tunedStock, 4}, {watermillClient, 20}, {plainHandler, 4}, {sharedHandler, 2}, {batchHandler, 1},
+	{"pipeline", "pipeline", []entrant{{tunedStock, 10}, {carefulStock, 10}, {watermillClient, 50}, {sample, 2}}},
+	{"drain", "drain", []entrant{
+		{stock, 20}, {tunedStock, 4}, {carefulStock, 4},
+		{watermillClient, 20}, {plainHandler, 4}, {sharedHandler, 2}, {batchHandler, 1},
 	}},
-	{"hot-key", []entrant{{stock, 20}, {watermillClient, 20}, {plainHandler, 20}, {sharedHandler, 5}, {batchHandler, 2}}},
-	{"latency", []entrant{{plainHandler, 10}, {sharedHandler, 10}, {batchHandler, 10}}},
-	{"delay", []entrant{{stock, 100}, {tunedStock, 10}, {plainHandler, 10}, {sharedHandler, 10}, {batchHandler, 1}}},
-	{"sql", []entrant{{plainHandler, 5}, {sharedHandler, 2}, {batchHandler, 1}}},
-	{"failing", []entrant{{plainHandler, 4}, {sharedHandler, 4}}},
-	{"scale", []entrant{{batchHandler, 1}}},
+	{"hot-key", "hot-key", []entrant{{stock, 20}, {watermillClient, 20}, {plainHandler, 20}, {sharedHandler, 5}, {batchHandler, 2}}},
+	{"quorum", "hot-key", []entrant{{sharedHandler, 5}, {batchHandler, 2}}},
+	{"latency", "latency", []entrant{{plainHandler, 10}, {sharedHandler, 10}, {batchHandler, 10}}},
+	{"delay-pipeline", "pipeline", []entrant{{tunedStock, 10}, {carefulStock, 10}, {sample, 2}}},
+	{"delay", "drain", []entrant{{tunedStock, 8}, {carefulStock, 8}, {plainHandler, 8}, {sharedHandler, 3}, {batchHandler, 1}}},
+	{"delay-latency", "latency", []entrant{{plainHandler, 10}, {sharedHandler, 10}, {batchHandler, 10}}},
+	{"sql", "drain", []entrant{{plainHandler, 5}, {sharedHandler, 2}, {batchHandler, 1}}},
+	{"failing", "drain", []entrant{{plainHandler, 4}, {sharedHandler, 4}}},
+	{"scale", "drain", []entrant{{batchHandler, 1}}},
 }
 
 type entrant struct {
@@ -66,8 +74,9 @@ func (cmd benchCmd) trials(broker string) (trials []trial) {
 			switch {
 			case !slices.Contains(cmd.Only, part.name), slices.Contains(cmd.Skip, strings.Fields(string(e.contender))[0]):
 			case broker == "sql" && (part.name == "sql" || e.contender.isStock() || e.contender == watermillClient):
+			case broker != "rabbitmq" && part.name == "quorum":
 			default:
-				trials = append(trials, trial{Part: part.name, Contender: e.contender, Orders: orders / e.divisor})
+				trials = append(trials, trial{Part: part.name, load: part.load, Contender: e.contender, Orders: orders / e.divisor})
 			}
 		}
 	}
@@ -91,9 +100,6 @@ func (cmd benchCmd) Run(ctx context.Context, parent *Command, settings service.S
 		return err
 	}
 	defer on.stop()
-	if parent.Broker == "rabbitmq" { // The benchmark makes every queue, so it can vouch for them.
-		on.settings.BrokerURL = withOption(on.settings.BrokerURL, "queues=quorum")
-	}
 
 	trials := cmd.trials(parent.Broker)
 	samples := make([][]trial, len(trials))
@@ -119,13 +125,17 @@ func (cmd benchCmd) Run(ctx context.Context, parent *Command, settings service.S
 }
 
 func (t trial) figure() string {
-	if t.Part == "latency" {
-		return fmt.Sprintf("p50 %.1f ms, p99 %.1f ms", t.P50, t.P99)
+	figure := fmt.Sprintf("%.0f/s", t.PerSecond)
+	if t.load == "latency" {
+		figure = fmt.Sprintf("p50 %.1f ms, p99 %.1f ms", t.P50, t.P99)
 	}
 	if t.OutOfOrder > 0 {
-		return fmt.Sprintf("%.0f/s, %d out of order", t.PerSecond, t.OutOfOrder)
+		figure += fmt.Sprintf(", %d out of order", t.OutOfOrder)
 	}
-	return fmt.Sprintf("%.0f/s", t.PerSecond)
+	if t.AddedMs > 0 {
+		figure += fmt.Sprintf(", %.2f ms away", t.AddedMs)
+	}
+	return figure
 }
 
 // summarize gives each trial its medians, and its ratios to the baselines before it.
@@ -142,6 +152,7 @@ func summarize(trials []trial, samples [][]trial) {
 		t := &trials[i]
 		t.PerSecond = median(func(t trial) float64 { return t.PerSecond })
 		t.PeakMB = median(func(t trial) float64 { return t.PeakMB })
+		t.AddedMs = median(func(t trial) float64 { return t.AddedMs })
 		t.P50 = median(func(t trial) float64 { return t.P50 })
 		t.P99 = median(func(t trial) float64 { return t.P99 })
 		for _, sample := range samples[i] {

@@ -29,7 +29,7 @@ func (t *trial) audit(ctx context.Context, s *stage) (first time.Time, err error
 		return first, fmt.Errorf("the audit failed: %d payments for %d of %d orders took %s",
 			payments, orders, t.Orders, money(taken))
 	}
-	if t.Part == "hot-key" {
+	if t.load == "hot-key" {
 		if err := t.auditPublished(ctx, s); err != nil {
 			return first, err
 		}

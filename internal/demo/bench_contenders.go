@@ -19,6 +19,7 @@ type contender string
 const (
 	stock         contender = "stock"
 	tunedStock    contender = "tuned stock"
+	carefulStock  contender = "careful stock" // It is tuned, and inserts a marker in its transaction.
 	plainHandler  contender = "plain handler"
 	sharedHandler contender = "shared handler"
 	batchHandler  contender = "batch handler"
@@ -30,7 +31,8 @@ const (
 	tunedWidth = 16 // partitions or subscriptions
 )
 
-func (c contender) isStock() bool { return c == stock || c == tunedStock }
+func (c contender) isStock() bool { return c == stock || c.isTuned() }
+func (c contender) isTuned() bool { return c == tunedStock || c == carefulStock }
 
 // debit is the business work of every contender but the batch handler, which is the sample's own.
 func debit(ctx context.Context, tx handlers.SQL, o payments.OrderPlaced) error {

@@ -25,7 +25,7 @@ import (
 // runStock is Watermill as it comes, with no deduplication: a transaction per message, and the router
 // publishes the result. Durability is turned up to match, so every publish waits for the broker.
 func runStock(ctx context.Context, j job, p *parent) error {
-	tuned := j.Bench == tunedStock
+	tuned := j.Bench.isTuned()
 	connections := tunedWidth * len(j.Settings.Consumers)
 	db, err := sql.Open("postgres", j.Settings.DatabaseURL)
 	if tuned { // This pool prepares its statements.
@@ -52,15 +52,34 @@ func runStock(ctx context.Context, j job, p *parent) error {
 			return err
 		}
 		step := stockSteps[consumer]
+		handle := step.handle
+		if j.Bench == carefulStock {
+			handle = withMarker(consumer, handle)
+		}
 		for i := range subscriptions {
 			router.AddHandler(fmt.Sprint(consumer, i), prefix+step.from, subscriber,
-				prefix+step.to, publisher, inTransaction(db, step.handle))
+				prefix+step.to, publisher, inTransaction(db, handle))
 		}
 	}
 	p.report(step{}, ready)
 	go router.Run(context.WithoutCancel(ctx)) //nolint:errcheck // The trial then times out.
 	<-ctx.Done()
 	return nil
+}
+
+// withMarker skips a message whose id is known. A crash between the commit and the publish still loses the result.
+func withMarker(consumer string, next message.HandlerFunc) message.HandlerFunc {
+	return func(msg *message.Message) ([]*message.Message, error) {
+		result, err := idempotency.Tx(msg.Context()).ExecContext(msg.Context(),
+			`INSERT INTO bench_markers VALUES ($1, $2) ON CONFLICT DO NOTHING`, msg.UUID, consumer)
+		if err != nil {
+			return nil, err
+		}
+		if inserted, err := result.RowsAffected(); inserted == 0 {
+			return nil, err
+		}
+		return next(msg)
+	}
 }
 
 // stockStep does what one of the sample's consumers does. Its work turns the event into the one to publish.

@@ -28,9 +28,11 @@ func (t *trial) measure(ctx context.Context, on servers) error {
 	switch {
 	case t.Part == "sql":
 		on.settings.BrokerURL = "sql://"
-	case t.Contender == tunedStock && on.isKafka():
+	case t.Part == "quorum":
+		on.settings.BrokerURL = withOption(on.settings.BrokerURL, "queues=quorum")
+	case t.Contender.isTuned() && on.isKafka():
 		on.settings.BrokerURL = withOption(on.settings.BrokerURL, fmt.Sprint("partitions=", tunedWidth))
-	case t.Contender == tunedStock:
+	case t.Contender.isTuned():
 		on.settings.BrokerURL = withOption(on.settings.BrokerURL, "consumers=competing")
 	}
 	s, err := newStage(ctx, &on, job{Bench: t.Contender})
@@ -42,28 +44,33 @@ func (t *trial) measure(ctx context.Context, on servers) error {
 		return err
 	}
 	j := s.job
-	j.Checkpoints = t.Part == "latency"
+	j.Checkpoints = t.load == "latency"
 	j.Settings.Consumers = []string{charger}
-	if t.Part == "pipeline" {
+	if t.load == "pipeline" {
 		j.Settings.Consumers = []string{placer, charger, settler}
 	}
 	if t.Contender == watermillClient { // Only the worker has it, so the backlog is sent and counted as for the others.
 		j.Settings.BrokerURL = withClient(j.Settings.BrokerURL, "watermill")
 	}
-	if t.Part == "delay" {
+	if strings.HasPrefix(t.Part, "delay") {
 		proxy, err := embedded.NewProxy(j.Settings.DatabaseURL)
 		if err != nil {
 			return err
 		}
 		defer proxy.Close()
-		proxy.Delay(time.Millisecond)
+		proxy.Delay(distance)
+		added, err := gaugeDistance(ctx, j.Settings.DatabaseURL, proxy.URL)
+		if err != nil {
+			return err
+		}
+		defer func() { t.AddedMs = added().Seconds() * 1000 }()
 		j.Settings.DatabaseURL = proxy.URL
 	}
 	worker, err := s.launch(ctx, "A", j)
 	if err != nil {
 		return err
 	}
-	if t.Part == "latency" {
+	if t.load == "latency" {
 		if err := t.sendSteadily(ctx, s, worker); err != nil {
 			return err
 		}
@@ -77,7 +84,7 @@ func (t *trial) measure(ctx context.Context, on servers) error {
 	worker.stop(ctx)
 
 	first, err := t.audit(ctx, s)
-	if t.Part != "latency" {
+	if t.load != "latency" {
 		t.PerSecond = float64(t.Orders) / end.Sub(first).Seconds()
 	}
 	return err
@@ -102,7 +109,7 @@ func (t *trial) awaitEnd(ctx context.Context, s *stage, worker *process) error {
 }
 
 func (t *trial) countDone(ctx context.Context, s *stage) (done int64, err error) {
-	if t.Part == "pipeline" {
+	if t.load == "pipeline" {
 		err = s.db.QueryRowContext(ctx, `SELECT count(*) FROM orders WHERE status = 'paid'`).Scan(&done)
 		return done, err
 	}
@@ -115,16 +122,19 @@ func (t *trial) prepare(ctx context.Context, s *stage) error {
 		return err
 	}
 	topic := "orders"
-	if t.Part == "pipeline" {
+	if t.load == "pipeline" {
 		topic = "checkouts"
 	}
-	for sent := 0; t.Part != "latency" && sent < t.Orders; sent += backend.MaxSend {
+	for sent := 0; t.load != "latency" && sent < t.Orders; sent += backend.MaxSend {
 		if err := s.send(ctx, topic, t.orders(sent, min(backend.MaxSend, t.Orders-sent))...); err != nil {
 			return err
 		}
 	}
 	// Each trial starts with statistics, and with no earlier writes waiting for the disk.
-	statements := []string{`ALTER TABLE payments ADD place bigserial`, `ANALYZE wallets`, `CHECKPOINT`}
+	statements := []string{
+		`CREATE TABLE bench_markers (id text, consumer text, PRIMARY KEY (id, consumer))`,
+		`ALTER TABLE payments ADD place bigserial`, `ANALYZE wallets`, `CHECKPOINT`,
+	}
 	if t.Part == "scale" { // ids spread over the whole index, as the orders' are
 		statements = slices.Insert(statements, 0, `
 			INSERT INTO processed_messages (consumer, message_id, forever)
@@ -156,9 +166,9 @@ func (t *trial) orders(from, n int) []body {
 			OrderID: fmt.Sprintf("ord_%x", id), WalletID: walletID(number * 7919 % benchWallets), Amount: int64(number),
 		}
 		switch {
-		case t.Part == "hot-key":
+		case t.load == "hot-key":
 			o.WalletID = walletID(0)
-		case t.Part == "pipeline":
+		case t.load == "pipeline":
 			o.Type = "CheckoutCompleted"
 			o.OrderID = ""
 		case t.Part == "failing" && number%100 == 0:

@@ -23,6 +23,7 @@ type chaosCmd struct {
 	Duration time.Duration `default:"1m" help:"How long the load and the faults go on; up to an hour."`
 	Pace     time.Duration `default:"500ms" help:"The average pause between two faults of replicas. Deploys are twice as far apart, and faults of servers 25 times."`
 	Rate     int           `default:"200" help:"Checkouts per second; up to 2000."`
+	Distant  bool          `help:"Put the database 1 ms away."`
 	Mode     mode          `default:"idempotent" enum:"idempotent,at-least-once" help:"at-least-once shows that the audit can fail."`
 }
 
@@ -47,6 +48,11 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings service.S
 	defer c.close()
 	if err := c.start(ctx, settings, parent, cmd.Mode); err != nil {
 		return err
+	}
+	if cmd.Distant {
+		for _, database := range c.databases {
+			database.proxy.Delay(distance)
+		}
 	}
 	result, err := cmd.runAndAudit(ctx, c)
 	if err != nil {

@@ -137,11 +137,13 @@ func (p *Proxy) serve(client net.Conn) {
 			}
 		})
 	})
+	sleep, free := preciseSleep()
+	defer free()
 	l.pipe(server, client, func([]byte) {
 		if l.doomed.Load() {
 			l.close()
 		}
-		time.Sleep(time.Duration(p.delay.Load()))
+		sleep(time.Duration(p.delay.Load()))
 	})
 	both.Wait()
 }
