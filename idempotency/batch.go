@@ -3,20 +3,16 @@ package idempotency
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 )
 
-const (
-	maxBatch = 500
-	// Two batches run at once, so one is prepared while the other commits.
-	maxRunning = 2
-	// A batch that takes longer lets another start, and waits no longer for a
-	// lock: one slow message must not hold up the consumer.
-	patience = 250 * time.Millisecond
-)
+// A batch that takes longer than patience lets another start, and waits no longer
+// for a lock: one slow message must not hold up the consumer.
+const patience = 250 * time.Millisecond
 
 // BatchFunc handles messages that are not duplicates, in [Tx](ctx), and returns
 // what they emit.
@@ -29,7 +25,7 @@ type BatchFunc func(ctx context.Context, msgs []*message.Message) ([]*message.Me
 // company, and every member of a batch that failed. A failed batch is rolled
 // back whole, so only a message's failure alone is ever reported.
 func Batch(cfg Config, handle BatchFunc) message.HandlerMiddleware {
-	b := &batcher{cfg: cfg, handle: handle, limit: maxBatch, gather: cfg.Gather}
+	b := &batcher{cfg: cfg, handle: handle, sizer: newSizer(cfg), gather: cfg.Gather}
 	return func(alone message.HandlerFunc) message.HandlerFunc {
 		return func(msg *message.Message) (emitted []*message.Message, err error) {
 			m := b.join(msg)
@@ -39,10 +35,10 @@ func Batch(cfg Config, handle BatchFunc) message.HandlerMiddleware {
 			case sentBack:
 				return nil, ErrSentBack
 			case single:
-				succeeded := false
-				defer func() { b.finish(m.batch, succeeded) }()
+				ended := errPanicked
+				defer func() { b.finish(m.batch, ended) }()
 				emitted, err = alone(msg)
-				succeeded = err == nil
+				ended = err
 				return emitted, err
 			}
 			return alone(msg)
@@ -59,13 +55,16 @@ type Place struct {
 	// Taken is called when the next message may be given this place as its After.
 	Taken func()
 
-	batch *batch // nil while it waits for one
-	ahead int    // how many of its key waited ahead of it when it came
+	batch  *batch  // nil while it waits for one
+	behind *member // follows it, while both wait
+	ahead  int     // how many of its key waited ahead of it when it came
 }
 
 // ErrSentBack is the error of a message whose [Place.After] was rolled back.
 // Nothing has happened to it. Give it again once that message is done.
 var ErrSentBack = errors.New("an earlier message of this key was rolled back, so this one will run again after it")
+
+var errPanicked = errors.New("the handler did not return")
 
 type verdict int
 
@@ -85,9 +84,10 @@ type member struct {
 
 // batch is the members of one transaction.
 type batch struct {
-	members           []member
+	members           []*member
 	committed, failed bool
 	overdue           *time.Timer
+	handledIn         time.Duration // for each message that was not a duplicate
 }
 
 // rolledBack stands for the batch of a member that was sent back before it had one.
@@ -97,15 +97,16 @@ type batcher struct {
 	cfg    Config
 	handle BatchFunc
 
-	mu      sync.Mutex
-	waiting []member
-	running int
-	limit   int // of the messages in a batch
-	gather  int
+	mu       sync.Mutex
+	waiting  []*member
+	running  int
+	starting int // those of them that have no connection yet
+	sizer
+	gather int
 }
 
-func (b *batcher) join(msg *message.Message) member {
-	m := member{Place: b.cfg.place(msg), msg: msg, verdict: make(chan verdict, 1), taken: func() {}}
+func (b *batcher) join(msg *message.Message) *member {
+	m := &member{Place: b.cfg.place(msg), msg: msg, verdict: make(chan verdict, 1), taken: func() {}}
 	if m.Taken != nil {
 		m.taken = sync.OnceFunc(m.Taken)
 		m.Taken = nil // The next message keeps this place, and through that function would keep this message.
@@ -114,9 +115,10 @@ func (b *batcher) join(msg *message.Message) member {
 	defer b.mu.Unlock()
 	if m.After != nil && m.After.batch == nil {
 		m.ahead = m.After.ahead + 1
+		m.After.behind = m
 	}
 	b.waiting = append(b.waiting, m)
-	if m.ahead+1 < b.limit { // More than the next batch can take would only be sent back if it fails.
+	if m.ahead+1 < b.size() { // More than the next batch can take would only be sent back if it fails.
 		m.taken()
 	}
 	if m.ahead == 0 || b.gather > 0 { // One that stands behind another cannot start a batch.
@@ -127,7 +129,7 @@ func (b *batcher) join(msg *message.Message) member {
 
 // dispatch starts a batch if there is room for one, and anyone may run. The caller holds mu.
 func (b *batcher) dispatch() {
-	if b.running == maxRunning || len(b.waiting) < b.gather {
+	if len(b.waiting) < b.gather || !b.hasRoom(b.running, b.starting, len(b.waiting)) {
 		return
 	}
 	next := b.take()
@@ -145,6 +147,7 @@ func (b *batcher) dispatch() {
 	if len(next.members) == 1 {
 		next.members[0].verdict <- single
 	} else {
+		b.starting++
 		go b.run(next)
 	}
 	b.dispatch()
@@ -152,27 +155,32 @@ func (b *batcher) dispatch() {
 
 // take makes a batch of those that wait, in their order. It leaves one whose key is in a running batch.
 func (b *batcher) take() *batch {
-	next := &batch{}
-	left := b.waiting[:0]
+	next, size := &batch{}, b.size()
 	for _, m := range b.waiting {
 		before := next
 		if m.After != nil {
 			before = m.After.batch
 		}
 		switch {
-		case before != nil && before.failed:
+		case m.batch != nil, before == nil:
+		case before.failed:
 			m.batch = rolledBack
 			m.verdict <- sentBack
-		case before != nil && (before == next || before.committed) && len(next.members) < b.limit:
-			m.batch = next
-			next.members = append(next.members, m)
-			m.taken()
-		default:
-			left = append(left, m)
+		case before == next || before.committed:
+			// A paced batch takes each key's run whole. With a little of every key, it would keep other batches from starting.
+			for one := m; one != nil && len(next.members) < size && (one == m || b.cfg.Pace > 0); one = one.behind {
+				one.batch = next
+				next.members = append(next.members, one)
+				one.taken()
+			}
 		}
 	}
-	clear(b.waiting[len(left):])
-	b.waiting = left
+	b.waiting = slices.DeleteFunc(b.waiting, func(m *member) bool {
+		if m.batch != nil {
+			m.behind = nil
+		}
+		return m.batch != nil
+	})
 	return next
 }
 
@@ -181,17 +189,29 @@ func (b *batcher) run(this *batch) {
 	for i, m := range this.members {
 		msgs[i] = m.msg
 	}
-	succeeded := false
+	started := sync.OnceFunc(func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.starting--
+		b.dispatch()
+	})
+	err := errPanicked
 	defer func() { // This runs even if the handler panics or ends the goroutine.
 		_ = recover()
-		b.finish(this, succeeded)
+		started()
+		b.finish(this, err)
 	}()
-	// Why it failed is of no interest, since each member will run alone and report its own error.
-	succeeded = b.cfg.transact(msgs, b.handle) == nil
+	// Its error is reported to nobody, since each member will run alone and report its own.
+	err = b.cfg.transact(msgs, func(ctx context.Context, news []*message.Message) ([]*message.Message, error) {
+		started()
+		defer func(start time.Time) { this.handledIn = time.Since(start) / time.Duration(len(news)) }(time.Now())
+		return b.handle(ctx, news)
+	})
 }
 
 // finish starts the next batch, and tells the members of this one how it ended.
-func (b *batcher) finish(this *batch, succeeded bool) {
+func (b *batcher) finish(this *batch, err error) {
+	succeeded := err == nil
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	members := this.members
@@ -201,7 +221,7 @@ func (b *batcher) finish(this *batch, succeeded bool) {
 	if this.overdue.Stop() {
 		b.running--
 	}
-	b.resize(len(members), succeeded)
+	b.learn(len(members), this.handledIn, err)
 	b.dispatch()
 	for _, m := range members {
 		switch {
@@ -213,17 +233,5 @@ func (b *batcher) finish(this *batch, succeeded bool) {
 			m.verdict <- spoiled
 		}
 		m.After = nil // A busy key would otherwise keep all its places in memory.
-	}
-}
-
-// resize makes batches smaller while they fail, and lets them grow again slowly.
-// With one bad message in a hundred, a full batch would nearly always be wasted.
-func (b *batcher) resize(size int, succeeded bool) {
-	switch {
-	case size == 1:
-	case succeeded:
-		b.limit = min(b.limit+1+b.limit/16, maxBatch)
-	default:
-		b.limit = max(min(b.limit, size)/2, 2)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"embed"
 	"errors"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 )
@@ -44,6 +45,10 @@ type Config struct {
 
 	// Place, if set, tells [Batch] which message must be applied before this one. It may return nil.
 	Place func(*message.Message) *Place
+
+	// Pace, if set, is about how long the handler should take for one [Batch]. It is for a handler whose time
+	// grows with each message, such as by a round trip. Batches are then smaller, and more of them run at once.
+	Pace time.Duration
 
 	// Gather makes the first [Batch] wait for this many messages. It is for tests.
 	Gather int

@@ -10,14 +10,14 @@ import (
 // A marker that was made under the present format is another event's, since this message would have got its
 // present id. And several events may share a former id, which may be why the format was changed. So a
 // former marker counts only if its content matches, and only for one event, which takes it over.
-func claimFormer(ctx context.Context, tx *sql.Tx, consumer string, m Marker) (fresh bool, err error) {
-	result, err := tx.ExecContext(ctx, `
-		UPDATE processed_messages SET format = $4
-		WHERE consumer = $1 AND message_id = $2 AND fingerprint = $3 AND format IS DISTINCT FROM $4`,
-		consumer, StoredID(m.Former.ID), m.Former.Fingerprint, m.Format)
-	if err != nil {
-		return false, err
-	}
-	taken, err := result.RowsAffected()
-	return taken == 0, err
+//
+// It reads the horizon again, since pruning may have taken the former marker after the insert.
+func claimFormer(ctx context.Context, tx *sql.Tx, consumer string, m Marker) (fresh bool, horizon sql.NullTime, err error) {
+	err = tx.QueryRowContext(ctx, `
+		WITH taken AS (
+			UPDATE processed_messages SET format = $4
+			WHERE consumer = $1 AND message_id = $2 AND fingerprint = $3 AND format IS DISTINCT FROM $4 RETURNING true)
+		SELECT count(*) = 0, prune_horizon($1) FROM taken`,
+		consumer, StoredID(m.Former.ID), m.Former.Fingerprint, m.Format).Scan(&fresh, &horizon)
+	return fresh, horizon, err
 }

@@ -7,14 +7,27 @@ import (
 	"github.com/lib/pq"
 )
 
-const insertInto = `
-	INSERT INTO processed_messages
-		(consumer, message_id, occurred_at, fingerprint, forever, alias, format, fields, key, correlation, processed_at)`
+const (
+	insertInto = `
+		WITH added AS (
+			INSERT INTO processed_messages
+				(consumer, message_id, occurred_at, fingerprint, forever, alias, format, fields, key, correlation, processed_at)`
 
-// insert returns the markers that it added.
-func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) (map[string]content, error) {
+	// The function is called once every row is in, and reads the horizon in a statement of its own.
+	thenReadHorizon = `
+			ON CONFLICT DO NOTHING RETURNING message_id, forever)
+		SELECT array_agg(message_id), CASE WHEN NOT bool_and(forever) THEN prune_horizon($1) END FROM added`
+)
+
+// insert returns a row with the ids that it added, and the consumer's horizon unless they are all kept for ever.
+func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) *sql.Row {
 	if len(markers) == 1 { // A statement over arrays is planned anew each time.
-		return insertOne(ctx, tx, consumer, markers[0])
+		m := markers[0]
+		return tx.QueryRowContext(ctx, insertInto+`
+			VALUES ($1, $2, nullif($3, '')::timestamptz, $4, $5, nullif($6, ''), $7, $8, nullif($9, ''), nullif($10, ''), now())`+
+			thenReadHorizon,
+			consumer, StoredID(m.ID), m.date(), m.Fingerprint, m.Forever, StoredID(m.Alias), m.Format, m.Fields,
+			StoredID(m.Key), StoredID(m.CorrelationID))
 	}
 	var (
 		ids, dates, aliases, formats, keys, correlations pq.StringArray
@@ -34,27 +47,11 @@ func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) 
 		correlations = append(correlations, StoredID(m.CorrelationID))
 	}
 	// The rows go in by id, so that two batches cannot deadlock. Their times are a microsecond apart, and so keep their order.
-	return contentByID(ctx, tx, insertInto+`
+	return tx.QueryRowContext(ctx, insertInto+`
 		SELECT $1, id, nullif(date, '')::timestamptz, fingerprint, forever, nullif(alias, ''), format, fields,
 		       nullif(key, ''), nullif(correlation, ''), now() + (n - 1) * interval '1 microsecond'
 		FROM unnest($2::text[], $3::text[], $4::bigint[], $5::boolean[], $6::text[], $7::text[], $8::bytea[], $9::text[], $10::text[])
 			WITH ORDINALITY AS m (id, date, fingerprint, forever, alias, format, fields, key, correlation, n)
-		ORDER BY id COLLATE "C", n
-		ON CONFLICT DO NOTHING RETURNING message_id, 0, NULL`,
+		ORDER BY id COLLATE "C", n`+thenReadHorizon,
 		consumer, ids, dates, fingerprints, forever, aliases, formats, fields, keys, correlations)
-}
-
-func insertOne(ctx context.Context, tx *sql.Tx, consumer string, m Marker) (map[string]content, error) {
-	result, err := tx.ExecContext(ctx, insertInto+`
-		VALUES ($1, $2, nullif($3, '')::timestamptz, $4, $5, nullif($6, ''), $7, $8, nullif($9, ''), nullif($10, ''), now())
-		ON CONFLICT DO NOTHING`,
-		consumer, StoredID(m.ID), m.date(), m.Fingerprint, m.Forever, StoredID(m.Alias), m.Format, m.Fields,
-		StoredID(m.Key), StoredID(m.CorrelationID))
-	if err != nil {
-		return nil, err
-	}
-	if n, err := result.RowsAffected(); n == 0 {
-		return nil, err
-	}
-	return map[string]content{StoredID(m.ID): {}}, nil
 }

@@ -55,34 +55,36 @@ func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) 
 	if slices.ContainsFunc(markers, func(m Marker) bool { return m.ID == "" }) {
 		return nil, ErrNoID
 	}
-	inserted, err := insert(ctx, tx, consumer, markers)
-	if err != nil {
+	var added pq.StringArray
+	var horizon sql.NullTime
+	if err := insert(ctx, tx, consumer, markers).Scan(&added, &horizon); err != nil {
 		return nil, fmt.Errorf("insert the marker: %w", err)
+	}
+	inserted := make(map[string]bool, len(added))
+	for _, id := range added {
+		inserted[id] = true
 	}
 
 	fresh = make([]bool, len(markers))
-	var news, copies []Marker
+	var copies []Marker
 	for i, m := range markers {
 		id := StoredID(m.ID)
-		_, fresh[i] = inserted[id]
+		fresh[i] = inserted[id]
 		if !fresh[i] {
 			copies = append(copies, m)
 			continue
 		}
 		delete(inserted, id)
 		if m.Former != nil {
-			if fresh[i], err = claimFormer(ctx, tx, consumer, m); err != nil {
+			if fresh[i], horizon, err = claimFormer(ctx, tx, consumer, m); err != nil {
 				return nil, fmt.Errorf("read the former marker: %w", err)
 			}
-		}
-		if fresh[i] {
-			news = append(news, m)
 		}
 	}
 	if err := checkCopies(ctx, tx, consumer, copies); err != nil {
 		return nil, err
 	}
-	return fresh, checkHorizon(ctx, tx, consumer, news)
+	return fresh, checkHorizon(horizon, markers, fresh)
 }
 
 // checkCopies fails if a copy's content differs from its marker's. It also moves

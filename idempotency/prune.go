@@ -3,7 +3,6 @@ package idempotency
 import (
 	"context"
 	"database/sql"
-	"errors"
 	"fmt"
 	"time"
 )
@@ -64,25 +63,12 @@ func PruneExcept(ctx context.Context, db *sql.DB, retention time.Duration, condi
 }
 
 // checkHorizon fails if a message that looks new may be a copy of a pruned one.
-func checkHorizon(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) error {
-	var earliest Marker
-	for _, m := range markers {
-		checked := !m.Forever && !m.Force && !m.OccurredAt.IsZero()
-		if checked && (earliest.ID == "" || m.OccurredAt.Before(earliest.OccurredAt)) {
-			earliest = m
+func checkHorizon(horizon sql.NullTime, markers []Marker, fresh []bool) error {
+	for i, m := range markers {
+		checked := horizon.Valid && fresh[i] && !m.Forever && !m.Force && !m.OccurredAt.IsZero()
+		if checked && !m.OccurredAt.Truncate(time.Microsecond).After(horizon.Time) {
+			return fmt.Errorf("%w (dated %s, pruned up to %s)", ErrTooOld, m.date(), horizon.Time.UTC().Format(time.RFC3339Nano))
 		}
 	}
-	if earliest.ID == "" {
-		return nil
-	}
-	var horizon time.Time
-	err := tx.QueryRowContext(ctx, `SELECT horizon FROM prune_horizons WHERE consumer = $1 AND horizon >= $2`,
-		consumer, earliest.date()).Scan(&horizon)
-	if errors.Is(err, sql.ErrNoRows) {
-		return nil
-	}
-	if err != nil {
-		return fmt.Errorf("read the pruning horizon: %w", err)
-	}
-	return fmt.Errorf("%w (dated %s, pruned up to %s)", ErrTooOld, earliest.date(), horizon.UTC().Format(time.RFC3339Nano))
+	return nil
 }

@@ -19,13 +19,15 @@ var (
 	timersLateGauge  = gauge("timers_overdue_seconds", "How late the latest of them is.")
 	outboxRowsGauge  = gauge("outbox_rows", "Events that are not sent yet.")
 	outboxAgeGauge   = gauge("outbox_oldest_seconds", "The age of the oldest of them.")
+
+	connectionsGauge = gauge("database_connections", "This replica's connections that are in use, or waited for.", "state")
 )
 
 func gauge(name, help string, labels ...string) *prometheus.Desc {
 	return prometheus.NewDesc("millrace_"+name, help, labels, nil)
 }
 
-// gauges are the same on every replica: aggregate them with max.
+// gauges are the same on every replica, apart from its connections: aggregate them with max.
 type gauges struct{ operator *Operator }
 
 func (gauges) Describe(chan<- *prometheus.Desc) {} // unchecked, so that registering queries nothing
@@ -34,6 +36,9 @@ func (g gauges) Collect(out chan<- prometheus.Metric) {
 	set := func(desc *prometheus.Desc, value float64, labels ...string) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
 	}
+	inUse, awaited := g.operator.Budget.Usage()
+	set(connectionsGauge, float64(inUse), "in use")
+	set(connectionsGauge, float64(awaited), "awaited")
 	status, err := g.operator.Status(context.Background())
 	if err != nil {
 		set(upGauge, 0, "database")

@@ -52,8 +52,7 @@ func NewMetrics(o *Operator) *Metrics {
 		}
 	}
 	m.registry.MustRegister(m.messages, m.seconds, gauges{o}, collectors.NewGoCollector(),
-		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
-		collectors.NewDBStatsCollector(o.Runtime.DB, "handlers"))
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return m
 }
 

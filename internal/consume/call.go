@@ -21,13 +21,10 @@ var errOutcomeUnknown = errors.New("outcome unknown")
 func (c *Consumer) call(msg *message.Message) error {
 	ctx := msg.Context()
 	t := tryOf(ctx)
-	var sinceFirst time.Duration
-	err := c.gate.connections.with(ctx, func() (err error) {
-		if err = c.checkDiscarded(ctx, t.delivery); err == nil {
-			sinceFirst, err = calls.Begin(ctx, c.rt.DB, c.spec.Name, t.marker.ID, t.replay.Force)
-		}
+	if err := c.checkDiscarded(ctx, t.delivery); err != nil {
 		return err
-	})
+	}
+	sinceFirst, err := calls.Begin(ctx, c.db, c.spec.Name, t.marker.ID, t.replay.Force)
 	if err != nil {
 		return err
 	}
@@ -42,7 +39,7 @@ func (c *Consumer) call(msg *message.Message) error {
 		func(ctx context.Context) (any, error) { return call(ctx, j) })
 	if sinceFirst == 0 && hadNoEffect(err) {
 		// If this fails, the call is taken for one that may have had an effect, which is safe.
-		_ = c.gate.connections.with(ctx, func() error { return calls.End(ctx, c.rt.DB, c.spec.Name, t.marker.ID) })
+		_ = calls.End(ctx, c.db, c.spec.Name, t.marker.ID)
 	}
 	return err
 }

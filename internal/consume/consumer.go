@@ -8,7 +8,9 @@
 package consume
 
 import (
+	"cmp"
 	"context"
+	"database/sql"
 	"log/slog"
 	"slices"
 	"sync/atomic"
@@ -28,6 +30,7 @@ import (
 // Consumer is one of the owner's consumers, running.
 type Consumer struct {
 	rt      *Runtime
+	db      *sql.DB
 	spec    handlers.Consumer // as the owner wrote it
 	options handlers.Options  // with the defaults filled in
 
@@ -54,15 +57,17 @@ type Consumer struct {
 
 // Start runs a consumer's router, until [Consumer.Stop].
 func (rt *Runtime) Start(spec handlers.Consumer) *Consumer {
-	options := rt.withDefaults(spec.Options)
+	options := rt.withDefaults(spec)
 	observer := newObserver(rt, spec)
+	db := cmp.Or(rt.OwnDB[spec.Name], rt.DB)
 	c := &Consumer{
 		rt:          rt,
+		db:          db,
 		spec:        spec,
 		options:     options,
 		decoder:     rt.decoderOf(spec),
 		lines:       order.New(context.Background()),
-		gate:        newGate(rt, spec, options.Concurrency, observer),
+		gate:        newGate(db, spec, options.Concurrency, observer),
 		observer:    observer,
 		declared:    emit.Declare(spec.Emits),
 		stopped:     make(chan struct{}),

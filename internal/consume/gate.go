@@ -3,6 +3,7 @@ package consume
 import (
 	"cmp"
 	"context"
+	"database/sql"
 	"errors"
 	"sync"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"example.com/millrace/internal/contain"
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
 )
 
@@ -25,20 +27,17 @@ type gate struct {
 	breakers map[*job.Handler]*breaker // One that works must not hide one that fails.
 	observer *observer
 
-	trying      sync.RWMutex // Each try holds this for reading, and drain takes it for good.
-	running     slots        // one for each handler or batch that is running
-	connections slots        // one for each database connection in use
+	trying  sync.RWMutex // Each try holds this for reading, and drain takes it for good.
+	running slots        // one for each handler or batch that is running
 }
 
-func newGate(rt *Runtime, spec handlers.Consumer, concurrency int, o *observer) *gate {
+func newGate(db *sql.DB, spec handlers.Consumer, concurrency int, o *observer) *gate {
 	g := &gate{observer: o, running: make(slots, concurrency)}
-	g.keys = &waitingKeys{db: rt.DB, consumer: spec.Name, paused: &g.paused}
+	g.keys = &waitingKeys{db: db, consumer: spec.Name, paused: &g.paused}
 	g.breakers = map[*job.Handler]*breaker{nil: {}} // That one is for messages that could not be read.
 	for i := range spec.Handlers {
 		g.breakers[&spec.Handlers[i]] = &breaker{}
 	}
-	// A consumer may ask for more than its share of connections, but must leave one share to the others.
-	g.connections = make(slots, min(concurrency, 2*rt.share()))
 	return g
 }
 
@@ -150,7 +149,15 @@ func (g *gate) draining() bool {
 	return false
 }
 
-// admit waits for room to run a handler, and then looks again, since much may have changed meanwhile.
+// lookAgain is for a try that has waited for something, since much may have changed meanwhile.
+func (g *gate) lookAgain(ctx context.Context) error {
+	if t := tryOf(ctx); ctx.Err() != nil || g.draining() || g.holdsBack(t.delivery, t.pass) {
+		return cmp.Or(ctx.Err(), errHeldBack)
+	}
+	return nil
+}
+
+// admit waits for room to run a handler. A transaction counts as one, however many messages it has.
 //
 // Work that has started is not cancelled when the broker takes its message back. It
 // finishes, and the next delivery finds its marker.
@@ -158,9 +165,9 @@ func (g *gate) admit(ctx context.Context) (context.Context, func(), error) {
 	if err := g.running.take(ctx); err != nil {
 		return nil, nil, err
 	}
-	if t := tryOf(ctx); ctx.Err() != nil || g.draining() || g.holdsBack(t.delivery, t.pass) {
+	if err := g.lookAgain(ctx); err != nil {
 		g.running.free()
-		return nil, nil, cmp.Or(ctx.Err(), errHeldBack)
+		return nil, nil, err
 	}
 	work, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	stop := context.AfterFunc(ctx, func() {
@@ -168,26 +175,10 @@ func (g *gate) admit(ctx context.Context) (context.Context, func(), error) {
 			cancel()
 		}
 	})
-	return work, func() {
+	return postgres.BeginLater(work), func() {
 		stop()
 		cancel()
 		g.running.free()
-	}, nil
-}
-
-// admitTransaction counts a transaction as one handler with one connection, however many messages it has.
-func (g *gate) admitTransaction(ctx context.Context) (context.Context, func(), error) {
-	ctx, done, err := g.admit(ctx)
-	if err != nil {
-		return nil, nil, err
-	}
-	if err := g.connections.take(ctx); err != nil {
-		done()
-		return nil, nil, err
-	}
-	return ctx, func() {
-		g.connections.free()
-		done()
 	}, nil
 }
 

@@ -20,7 +20,7 @@ func (c *Consumer) park(ctx context.Context, d *delivery, r result) result {
 		return r
 	}
 	for failures := 1; ; failures++ {
-		err := c.gate.connections.with(ctx, func() error { return c.writeLetter(ctx, d, r.cause) })
+		err := c.writeLetter(ctx, d, r.cause)
 		switch {
 		case err == nil:
 			return r
@@ -36,7 +36,7 @@ func (c *Consumer) park(ctx context.Context, d *delivery, r result) result {
 
 func (c *Consumer) writeLetter(ctx context.Context, d *delivery, cause error) error {
 	digest := d.digest()
-	untyped, err := c.untypedDigests(ctx, c.rt.DB, []*delivery{d})
+	untyped, err := c.untypedDigests(ctx, c.db, []*delivery{d})
 	if err != nil {
 		return err
 	}
@@ -53,7 +53,7 @@ func (c *Consumer) writeLetter(ctx context.Context, d *delivery, cause error) er
 	if !d.keyless {
 		letter.Key = d.key
 	}
-	id, err := deadletter.Store(ctx, c.rt.DB, letter, digest, d.msg, d.names()...)
+	id, err := deadletter.Store(ctx, c.db, letter, digest, d.msg, d.names()...)
 	if err != nil {
 		return err
 	}
@@ -142,7 +142,7 @@ func (c *Consumer) checkDiscarded(ctx context.Context, d *delivery) error {
 		return nil
 	}
 	untyped := deadletter.UntypedDigest(d.envelope.ID, d.msg.Payload)
-	return deadletter.CheckDiscarded(ctx, c.rt.DB, c.spec.Name, d.digest(), untyped)
+	return deadletter.CheckDiscarded(ctx, c.db, c.spec.Name, d.digest(), untyped)
 }
 
 // forget deletes the dead letter of a replayed message that turns out to hold nothing for the consumer.
@@ -150,7 +150,7 @@ func (c *Consumer) forget(ctx context.Context, d *delivery, r result) result {
 	if d.source != fromOperator || !d.isIgnored() {
 		return r
 	}
-	if _, err := deadletter.Release(ctx, c.rt.DB, c.spec.Name, [][]byte{d.digest()}); err != nil {
+	if _, err := deadletter.Release(ctx, c.db, c.spec.Name, [][]byte{d.digest()}); err != nil {
 		return result{outcome: Parked, cause: err}
 	}
 	return r

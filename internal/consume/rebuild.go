@@ -22,7 +22,7 @@ import (
 // Reset empties a consumer's read model, and takes the consumer from the replicas. All of that commits, or none.
 // What was waiting is parked, since the rebuild must come to it in its turn, and not before its key's earlier messages.
 func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer) (resetAt time.Time, err error) {
-	timeout := rt.withDefaults(spec.Options).Timeout
+	timeout := rt.withDefaults(spec).Timeout
 	tx, err := rt.DB.BeginTx(postgres.WithTimeout(ctx, timeout), &sql.TxOptions{Isolation: sql.LevelReadCommitted})
 	if err != nil {
 		return resetAt, err
@@ -63,8 +63,9 @@ func (c *Consumer) BetweenRebuilds(ctx context.Context, db *sql.DB, feed func(co
 		c.resetAt.Store(&state.ResetAt)
 		feeding, stop := context.WithCancel(ctx)
 		go func() {
-			for c.options.Reset != nil && pause.For(feeding, moment) {
-				if now, err := readmodel.Get(feeding, db, c.spec.Name); err == nil && !now.ResetAt.Equal(state.ResetAt) {
+			wasReset := func(s waiting.Standing) bool { return !s.ResetAt.Time.Equal(state.ResetAt) }
+			for c.options.Reset != nil && feeding.Err() == nil {
+				if c.awaitNews(feeding, db, nil, wasReset) == nil {
 					stop()
 				}
 			}
@@ -118,9 +119,9 @@ func (d *delivery) wasFinished() bool { return d.msg.Metadata[event.Finished] !=
 func (c *Consumer) changeLine(ctx context.Context, d *delivery, change func(postgres.Execer) error) error {
 	defer c.gate.keys.changed() // Even a change that reports an error may have committed.
 	if c.options.Reset == nil {
-		return change(c.rt.DB)
+		return change(c.db)
 	}
-	tx, err := c.rt.DB.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	tx, err := c.db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
 	if err != nil {
 		return err
 	}

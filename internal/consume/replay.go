@@ -44,5 +44,5 @@ func (rt *Runtime) Replay(ctx context.Context, spec handlers.Consumer, msg *mess
 
 // ReplayTime returns how long a replay may take: a provider's call, the transaction after it, and some slack.
 func (rt *Runtime) ReplayTime(spec handlers.Consumer) time.Duration {
-	return 2*rt.withDefaults(spec.Options).Timeout + 10*time.Second
+	return 2*rt.withDefaults(spec).Timeout + 10*time.Second
 }

@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"log/slog"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -12,6 +13,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/crashwatch"
 	"example.com/millrace/internal/health"
+	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/pubsub/event"
@@ -20,6 +22,9 @@ import (
 // Runtime is what a service's consumers share. Only DB is required. Set the fields before the first use.
 type Runtime struct {
 	DB *sql.DB
+
+	// OwnDB holds the consumers' shares of the connections, by name. One that has none uses DB.
+	OwnDB map[string]*sql.DB
 
 	// Service is part of every id that a handler emits or mints.
 	Service string
@@ -34,10 +39,10 @@ type Runtime struct {
 	// Formats holds the format of each topic that does not have the default one.
 	Formats map[string]event.Format
 
-	// These are the defaults of each consumer's options. Concurrency is also its share of DB's connections.
+	// These are the defaults of each consumer's options.
 	MaxAttempts int           // Default 5.
 	Timeout     time.Duration // Default 30 s.
-	Concurrency int           // Default 8.
+	Concurrency int           // Default 8. It is not for a consumer that calls a provider.
 
 	// Middleware wraps every consumer, outside the consumer's own.
 	Middleware []message.HandlerMiddleware
@@ -60,12 +65,20 @@ type Runtime struct {
 
 	// Gather makes a consumer's first shared transaction wait for this many messages.
 	Gather int
+
+	lookout lookout
 }
 
-func (rt *Runtime) share() int        { return cmp.Or(rt.Concurrency, 8) }
 func (rt *Runtime) log() *slog.Logger { return cmp.Or(rt.Log, slog.Default()) }
 
-func (rt *Runtime) withDefaults(o handlers.Options) handlers.Options {
+// callConcurrency is the default for a consumer that calls a provider. A call holds no connection.
+const callConcurrency = 64
+
+func (rt *Runtime) withDefaults(c handlers.Consumer) handlers.Options {
+	o := c.Options
+	if slices.ContainsFunc(c.Handlers, func(h job.Handler) bool { return h.Call != nil }) {
+		o.Concurrency = cmp.Or(o.Concurrency, callConcurrency)
+	}
 	o.Timeout = cmp.Or(o.Timeout, rt.Timeout, 30*time.Second)
 	if o.Retry.MaxAge > 0 {
 		o.MaxAttempts = cmp.Or(o.MaxAttempts, math.MaxInt32)
@@ -75,6 +88,6 @@ func (rt *Runtime) withDefaults(o handlers.Options) handlers.Options {
 	o.Retry.First = cmp.Or(o.Retry.First, pause.First)
 	o.ProviderKeyLifetime = cmp.Or(o.ProviderKeyLifetime, 24*time.Hour)
 	o.MaxWaiting = cmp.Or(o.MaxWaiting, 1_000_000)
-	o.Concurrency = cmp.Or(o.Concurrency, rt.share())
+	o.Concurrency = cmp.Or(o.Concurrency, rt.Concurrency, 8)
 	return o
 }

@@ -56,17 +56,3 @@ func (s slots) take(ctx context.Context) error {
 }
 
 func (s slots) free() { <-s }
-
-// admit is an idempotency.Admit.
-func (s slots) admit(ctx context.Context) (context.Context, func(), error) {
-	return ctx, s.free, s.take(ctx)
-}
-
-// with runs do in a slot.
-func (s slots) with(ctx context.Context, do func() error) error {
-	if err := s.take(ctx); err != nil {
-		return err
-	}
-	defer s.free()
-	return do()
-}

@@ -24,20 +24,21 @@ import (
 // idempotency returns the middleware that commits the marker, the handler's writes and its events together.
 func (c *Consumer) idempotency() message.HandlerMiddleware {
 	cfg := idempotency.Config{
-		DB:           c.rt.DB,
+		DB:           c.db,
 		Consumer:     c.spec.Name,
 		Marker:       MarkerOf,
-		Emit:         emit.Save,
+		Emit:         saveWithCommit,
+		AfterBegin:   c.afterBegin,
 		BeforeCommit: c.beforeCommit,
-		Admit:        c.gate.admitTransaction,
+		Admit:        c.gate.admit,
 		Place:        placeOf,
 		Gather:       c.rt.Gather,
 	}
-	if c.options.Reset != nil {
-		cfg.AfterBegin = c.enterReadModel
+	if !slices.ContainsFunc(c.spec.Handlers, func(h job.Handler) bool { return h.Batch }) {
+		cfg.Pace = min(sharedPace, c.options.Timeout/4)
 	}
-	afterCall := cfg
-	afterCall.Admit = c.gate.connections.admit // The call has been admitted, and holds no connection.
+	afterCall := cfg // The call has been admitted, and its answer must be recorded whatever has happened since.
+	afterCall.Admit, afterCall.AfterBegin = nil, nil
 
 	standard := func(handler message.HandlerFunc) message.HandlerFunc {
 		alone := idempotency.Middleware(cfg)(handler)
@@ -76,6 +77,18 @@ func placeOf(msg *message.Message) *idempotency.Place {
 		place.Taken = func() { t.turn.Lead(place) }
 	}
 	return place
+}
+
+// afterBegin runs once the transaction has its connection, which may have taken long.
+func (c *Consumer) afterBegin(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error {
+	if err := c.gate.lookAgain(ctx); err != nil || c.options.Reset == nil {
+		return err
+	}
+	return c.enterReadModel(ctx, tx, msgs)
+}
+
+func saveWithCommit(ctx context.Context, tx *sql.Tx, emitted ...*message.Message) error {
+	return emit.Save(postgres.Later(ctx), tx, emitted...)
 }
 
 func (c *Consumer) beforeCommit(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool) error {
@@ -129,9 +142,15 @@ func apply(ctx context.Context, handler *job.Handler, jobs []*job.Job) (all []*m
 	return all, err
 }
 
-// sharedTimeout is how long plain handlers may take together. A slow one must not hold up
-// the others, so after that they run alone, each with the whole of its timeout.
-const sharedTimeout = 2 * time.Second
+const (
+	// sharedPace is how long plain handlers should take together. They run one after
+	// another, so with a distant database only more transactions at once are faster.
+	sharedPace = 100 * time.Millisecond
+
+	// sharedTimeout is how long they may take. A slow one must not hold up the
+	// others, so after that they run alone, each with the whole of its timeout.
+	sharedTimeout = 2 * time.Second
+)
 
 // handleInTurn runs plain handlers one after another, each in its own message's context.
 func (c *Consumer) handleInTurn(ctx context.Context, msgs []*message.Message) ([]*message.Message, error) {
@@ -152,7 +171,7 @@ func (c *Consumer) handleInTurn(ctx context.Context, msgs []*message.Message) ([
 	slices.SortStableFunc(turns, func(a, b call) int { return cmp.Compare(a.key, b.key) })
 
 	timeout := min(c.options.Timeout, sharedTimeout)
-	if _, err := tx.ExecContext(ctx, fmt.Sprint("SET LOCAL statement_timeout = ", timeout.Milliseconds())); err != nil {
+	if _, err := tx.ExecContext(postgres.Later(ctx), fmt.Sprint("SET LOCAL statement_timeout = ", timeout.Milliseconds())); err != nil {
 		return nil, err
 	}
 	return withTimeout(ctx, timeout, func(shared context.Context) (all []*message.Message, _ error) {

@@ -146,7 +146,7 @@ func (k *knownTypes) countUnhandled(ctx context.Context, c *Consumer) (_ int64, 
 	defer k.mu.Unlock()
 	if time.Since(k.countedAt) > 3*time.Second {
 		filter := deadletter.Filter{Consumer: c.spec.Name, Cause: deadletter.Unhandled}
-		if k.unhandled, _, err = deadletter.Count(ctx, c.rt.DB, filter); err != nil {
+		if k.unhandled, _, err = deadletter.Count(ctx, c.db, filter); err != nil {
 			return 0, err
 		}
 		k.countedAt = time.Now()

@@ -96,18 +96,16 @@ func (c *Consumer) save(ctx context.Context, d *delivery, r result) error {
 			line = append(line, deliveryOf(behind))
 		}
 	}
-	err := c.gate.connections.with(ctx, func() (err error) {
-		if line, err = c.reserveRoom(ctx, line); err != nil {
-			return err
-		}
+	line, err := c.reserveRoom(ctx, line)
+	if err == nil {
 		msgs := make([]waiting.Message, len(line))
 		for i, one := range line {
 			msgs[i] = one.forStore()
 		}
-		return c.changeLine(ctx, d, func(db postgres.Execer) error {
+		err = c.changeLine(ctx, d, func(db postgres.Execer) error {
 			return waiting.Store(ctx, db, c.spec.Name, d.key, d.waitFor(r), msgs...)
 		})
-	})
+	}
 	if err != nil {
 		if ctx.Err() == nil {
 			c.observer.stall(d, fmt.Errorf("store a waiting message: %w", err))
@@ -161,7 +159,7 @@ func (c *Consumer) reserveRoom(ctx context.Context, line []*delivery) (_ []*deli
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if time.Since(u.countedAt) > 3*time.Second {
-		if u.messages, u.bytes, err = waiting.Usage(ctx, c.rt.DB, c.spec.Name); err != nil {
+		if u.messages, u.bytes, err = waiting.Usage(ctx, c.db, c.spec.Name); err != nil {
 			return nil, err
 		}
 		u.countedAt = time.Now()

@@ -12,11 +12,8 @@ import (
 	"example.com/millrace/internal/store/waiting"
 )
 
-const (
-	wakePoll = 250 * time.Millisecond
-	// maxAwake is how many of a consumer's waiting keys one replica runs at once.
-	maxAwake = 64
-)
+// maxAwake is how many of a consumer's waiting keys one replica runs at once.
+const maxAwake = 64
 
 // Wake runs the consumer's waiting keys as they fall due, and its schedule if it has one, until ctx ends.
 // It also notices when the consumer is paused or resumed. db is for that bookkeeping.
@@ -55,11 +52,10 @@ func (c *Consumer) Wake(ctx context.Context, db *sql.DB) {
 				}
 			})
 		}
-		select {
-		case <-ended:
-		case <-time.After(wakePoll):
-		case <-ctx.Done():
-		}
+		// If the poll fails, so will the next claim.
+		_ = c.awaitNews(ctx, db, ended, func(s waiting.Standing) bool {
+			return s.Paused != c.gate.keys.paused.isSet() || s.Due && !s.Paused
+		})
 	}
 }
 
@@ -89,11 +85,11 @@ func (c *Consumer) Schedule() *ticks.Schedule {
 // WakeDue runs the keys that are due until none is, one after another. It is for the test kit.
 func (c *Consumer) WakeDue(ctx context.Context) error {
 	for {
-		turns, err := c.claim(ctx, c.rt.DB, 1)
+		turns, err := c.claim(ctx, c.db, 1)
 		if err != nil || len(turns) == 0 {
 			return err
 		}
-		if err := c.runKey(ctx, c.rt.DB, turns[0]); err != nil {
+		if err := c.runKey(ctx, c.db, turns[0]); err != nil {
 			return err
 		}
 	}

@@ -4,9 +4,9 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
+	"maps"
 	"net"
 	"os"
-	"regexp"
 	"time"
 
 	"github.com/lib/pq"
@@ -27,6 +27,7 @@ const (
 type pqConn interface {
 	driver.Conn
 	driver.ConnBeginTx
+	driver.Tx
 	driver.ConnPrepareContext
 	driver.ExecerContext
 	driver.QueryerContext
@@ -44,15 +45,22 @@ type conn struct {
 	pqConn
 	pool     *connector
 	socket   net.Conn
+	pipeline *pipeline
 	era      int64
 	prepared map[string]pqStmt
+	timeout  time.Duration // what the session's settings are made for
 	limit    time.Duration // for one statement
 	inTx     bool
 	readOnly bool // The transaction asked to be.
 
-	shared    bool   // A pooler is in between.
-	setLocal  string // what each transaction of a shared connection begins with
-	ownSchema bool   // The URL's search path is not the one that a shared session starts with.
+	serverInTx func() bool
+	usedAt     time.Time // when it last came back to its budget
+	lost       bool      // The server or the network has ended it.
+
+	shared    bool     // A pooler is in between.
+	settings  settings // of a shared connection
+	setLocal  []string // makes them, at the start of each transaction
+	ownSchema bool     // The URL's search path is not the one that a shared session starts with.
 
 	// unreplicated is set when the server stops waiting for its standby. It says so only in a warning.
 	unreplicated bool
@@ -80,55 +88,65 @@ func (c *conn) note(err error) error {
 		c.unreplicated = false
 		return errUnreplicated
 	}
+	if err == nil {
+		return nil
+	}
 	if c.readOnly && isForbiddenWrite(err) {
 		return errors.New(err.Error()) // Without its code, it is not taken for a server that has become a standby.
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) || isStalePlan(err) || isReadOnly(err) {
 		c.pool.era.Add(1)
 	}
+	c.lost = c.lost || errors.Is(err, driver.ErrBadConn) || errors.As(err, new(*net.OpError))
 	return err
 }
 
-func (c *conn) IsValid() bool { return c.era == c.pool.era.Load() && c.pqConn.IsValid() }
+func (c *conn) IsValid() bool {
+	return c.era == c.pool.era.Load() && c.pqConn.IsValid() && !c.pipeline.failed && !c.serverInTx()
+}
 
-func (c *conn) ResetSession(ctx context.Context) error {
-	if !c.IsValid() {
-		return driver.ErrBadConn
-	}
+func (c *conn) Ping(ctx context.Context) error {
 	c.allow(ctx, c.limit)
+	return c.note(c.pqConn.Ping(ctx))
+}
+
+// setTimeout readies the connection for another user of its budget.
+func (c *conn) setTimeout(ctx context.Context, timeout time.Duration) error {
+	if timeout = orDefault(timeout); timeout == c.timeout {
+		return nil
+	}
+	if c.shared {
+		maps.Copy(c.settings, serverTimeouts(timeout))
+		c.setLocal = c.settings.statements("SET LOCAL")
+	} else {
+		c.allow(ctx, promptly)
+		if _, err := c.pqConn.ExecContext(ctx, script(serverTimeouts(timeout).statements("SET")), nil); err != nil {
+			return c.note(err)
+		}
+	}
+	c.timeout = timeout
+	c.limit = timeout + serverGrace
 	return nil
 }
 
-func (c *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, error) {
-	c.allow(ctx, promptly)
-	// database/sql still rolls the transaction back if ctx ends before the commit begins.
-	inner, err := c.pqConn.BeginTx(context.WithoutCancel(ctx), opts)
-	if err != nil {
-		return nil, c.note(err)
+func (c *conn) ResetSession(context.Context) error {
+	if !c.IsValid() {
+		return driver.ErrBadConn
 	}
-	setLocal, limit := c.setLocal, c.pool.limit
-	if c.pool.migrating {
-		setLocal += "SET LOCAL lock_timeout = " + milliseconds(maxLockWait)
-	}
-	if timeout, ok := ctx.Value(timeoutKey{}).(time.Duration); ok {
-		setLocal = c.setLocal + serverTimeouts(timeout).statements("SET LOCAL")
-		limit = timeout + serverGrace
-	}
-	if setLocal != "" {
-		if _, err := c.pqConn.ExecContext(ctx, setLocal, nil); err != nil {
-			return nil, errors.Join(c.note(err), inner.Rollback())
-		}
-	}
-	c.inTx = true
-	c.readOnly = opts.ReadOnly
-	c.limit = limit
-	return tx{inner, c}, nil
+	return nil
 }
 
 func (c *conn) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (result driver.Result, err error) {
 	stmt, err := c.prepare(ctx, query, args)
 	switch {
 	case err != nil:
+	case c.mayHold(ctx, query, args):
+		var name string
+		if stmt != nil {
+			name = nameOf(stmt)
+		}
+		c.pipeline.hold(query, name, args)
+		result = driver.ResultNoRows
 	case stmt != nil:
 		result, err = stmt.ExecContext(forDriver(ctx), args)
 	case c.betweenSessions():
@@ -172,37 +190,4 @@ func (c *conn) prepare(ctx context.Context, query string, args []driver.NamedVal
 	}
 	c.prepared[query] = stmt.(pqStmt)
 	return c.prepared[query], nil
-}
-
-var endsTransaction = regexp.MustCompile(`(?i)^\s*(COMMIT|END|ABORT|ROLLBACK)(\s+(WORK|TRANSACTION))?\s*(;|$)`)
-
-// refuseEnd keeps a handler from committing half of its work with the marker by a statement.
-func (c *conn) refuseEnd(query string) error {
-	if c.inTx && !c.pool.migrating && endsTransaction.MatchString(query) {
-		return errors.New("a statement may not end the transaction that it runs in")
-	}
-	return nil
-}
-
-func (c *conn) leaveTx() {
-	c.inTx = false
-	c.readOnly = false
-	c.limit = c.pool.limit
-}
-
-type tx struct {
-	driver.Tx
-	conn *conn
-}
-
-func (t tx) Commit() error {
-	defer t.conn.leaveTx()
-	t.conn.allow(context.Background(), t.conn.limit)
-	return t.conn.note(t.Tx.Commit())
-}
-
-func (t tx) Rollback() error {
-	defer t.conn.leaveTx()
-	t.conn.allow(context.Background(), promptly)
-	return t.conn.note(t.Tx.Rollback())
 }

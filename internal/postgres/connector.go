@@ -20,7 +20,7 @@ type connector struct {
 	address
 	primary   bool
 	migrating bool
-	limit     time.Duration // for one statement
+	timeout   time.Duration
 	timeouts  settings
 
 	// fussy is set once a pooler has refused the settings of a start-up message.
@@ -37,7 +37,10 @@ type connector struct {
 
 func (*connector) Driver() driver.Driver { return pq.Driver{} }
 
-func (c *connector) Connect(ctx context.Context) (driver.Conn, error) {
+func (c *connector) Connect(ctx context.Context) (driver.Conn, error) { return c.connectAny(ctx) }
+
+// connectAny connects to the first host that will do.
+func (c *connector) connectAny(ctx context.Context) (*conn, error) {
 	var failures connectError
 	first := int(c.first.Load())
 	for i := range c.hosts {
@@ -77,7 +80,8 @@ func (c *connector) connect(ctx context.Context, cfg pq.Config) (*conn, error) {
 
 	cn := &conn{
 		pqConn: opened.(pqConn), pool: c, socket: d.socket,
-		era: c.era.Load(), limit: c.limit, prepared: map[string]pqStmt{},
+		pipeline: insertPipeline(opened.(pqConn)), serverInTx: transactionStatus(opened.(pqConn)),
+		era: c.era.Load(), timeout: c.timeout, limit: c.timeout + serverGrace, prepared: map[string]pqStmt{},
 	}
 	pq.SetNoticeHandler(opened, cn.hear)
 	if err := c.setUp(ctx, cn); err != nil {
@@ -128,13 +132,13 @@ func (c *connector) setUp(ctx context.Context, cn *conn) error {
 	wanted["synchronous_commit"] = cmp.Or(c.settings["synchronous_commit"], durable(found.synchronousCommit))
 	apply := wanted.statements("SET")
 	if cn.shared {
-		all := maps.Clone(c.settings)
-		maps.Copy(all, wanted)
-		apply = all.statements("SET LOCAL")
+		cn.settings = maps.Clone(c.settings)
+		maps.Copy(cn.settings, wanted)
+		apply = cn.settings.statements("SET LOCAL")
 		cn.setLocal = apply
 		cn.ownSchema = schemaList(wanted["search_path"]) != schemaList(found.searchPath)
 	}
-	ready, err := inspect(ctx, cn, apply)
+	ready, err := inspect(ctx, cn, script(apply))
 	switch {
 	case err != nil:
 		return err

@@ -5,38 +5,25 @@ import (
 	"context"
 	"database/sql/driver"
 	"fmt"
-	"reflect"
 
 	"github.com/lib/pq"
 )
 
 // Behind a pooler, each transaction may run in another session, which other clients use too. So a shared
 // connection keeps nothing in its session and relies on nothing there. It prepares no statement
-// under a name, and makes its settings in each transaction. A statement outside any gets one of its own.
-
-// driverField reads a field of lib/pq's connection. The driver has no other way to tell what the server said.
-func driverField(c pqConn, name string) reflect.Value {
-	return reflect.ValueOf(c).Elem().FieldByName(name)
-}
-
-// greetedBy returns the process id in the server's greeting. A pooler makes one up, since it has no session to name.
-func greetedBy(c pqConn) int64 { return driverField(c, "pid").Int() }
+// under a name, and makes its settings in each transaction. A statement outside any gets
+// one of its own, which also holds one session for the two steps in which the driver sends its arguments.
 
 // betweenSessions reports whether the pooler is free to give the next message to any session.
-func (c *conn) betweenSessions() bool {
-	const idle = 'I'
-	return c.shared && driverField(c.pqConn, "txnStatus").Uint() == idle
-}
+func (c *conn) betweenSessions() bool { return c.shared && !c.inTx && !c.serverInTx() }
 
 func (c *conn) execAlone(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
 	if len(args) > 0 {
-		if err := c.beginAlone(); err != nil {
-			return nil, err
-		}
+		c.holdBegin("BEGIN", c.setLocal)
 		result, err := c.pqConn.ExecContext(ctx, query, args)
 		return result, c.endAlone(err)
 	}
-	result, err := c.pqConn.ExecContext(ctx, c.setLocal+query, nil) // Statements that are sent together are one transaction.
+	result, err := c.pqConn.ExecContext(ctx, script(c.setLocal)+query, nil) // Statements that are sent together are one transaction.
 	refusesTransaction := pq.As(err, "25001", "2D000") != nil
 	if !refusesTransaction {
 		return result, err
@@ -50,11 +37,9 @@ func (c *conn) execAlone(ctx context.Context, query string, args []driver.NamedV
 
 func (c *conn) queryAlone(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
 	if len(args) == 0 {
-		return c.pqConn.QueryContext(ctx, c.setLocal+query, nil)
+		return c.pqConn.QueryContext(ctx, script(c.setLocal)+query, nil)
 	}
-	if err := c.beginAlone(); err != nil {
-		return nil, err
-	}
+	c.holdBegin("BEGIN", c.setLocal)
 	rows, err := c.pqConn.QueryContext(ctx, query, args)
 	if err != nil {
 		return nil, c.endAlone(err)
@@ -62,15 +47,10 @@ func (c *conn) queryAlone(ctx context.Context, query string, args []driver.Named
 	return committingRows{rows.(pqRows), c}, nil
 }
 
-// beginAlone holds one session for a statement with arguments, which the driver sends in two steps.
-func (c *conn) beginAlone() error {
-	if _, err := c.pqConn.ExecContext(context.Background(), "BEGIN;"+c.setLocal, nil); err != nil {
-		return c.endAlone(err)
-	}
-	return nil
-}
-
 func (c *conn) endAlone(failure error) error {
+	if c.pipeline.drop() {
+		return failure
+	}
 	end := "COMMIT"
 	if failure != nil {
 		end = "ROLLBACK"

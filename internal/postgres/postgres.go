@@ -69,16 +69,18 @@ func newConnector(url string, o Options) (*connector, error) {
 	if err != nil {
 		return nil, err
 	}
-	timeout := cmp.Or(o.Timeout, 10*time.Second)
-	c := &connector{address: address, primary: o.Primary, limit: timeout + serverGrace, timeouts: serverTimeouts(timeout)}
+	timeout := orDefault(o.Timeout)
+	c := &connector{address: address, primary: o.Primary, timeout: timeout, timeouts: serverTimeouts(timeout)}
 	c.pooler = c.pooler || o.Pooler
 	return c, nil
 }
+
+func orDefault(timeout time.Duration) time.Duration { return cmp.Or(timeout, 10*time.Second) }
 
 func (c *connector) open(size int) *sql.DB {
 	db := sql.OpenDB(c)
 	db.SetMaxOpenConns(size)
 	db.SetMaxIdleConns(size)
-	db.SetConnMaxIdleTime(time.Minute)
+	db.SetConnMaxIdleTime(maxIdleTime)
 	return db
 }

@@ -25,17 +25,19 @@ func serverTimeouts(timeout time.Duration) settings {
 func milliseconds(d time.Duration) string { return strconv.FormatInt(max(d.Milliseconds(), 1), 10) }
 
 // statements returns SQL that makes the settings. set is SET or SET LOCAL.
-func (s settings) statements(set string) string {
-	var statements strings.Builder
+func (s settings) statements(set string) (statements []string) {
 	for name, value := range s {
 		literal := pq.QuoteLiteral(value)
 		if name == "search_path" {
 			literal = schemaList(value)
 		}
-		fmt.Fprintf(&statements, "%s %s = %s;", set, pq.QuoteIdentifier(name), literal)
+		statements = append(statements, fmt.Sprintf("%s %s = %s;", set, pq.QuoteIdentifier(name), literal))
 	}
-	return statements.String()
+	return statements
 }
+
+// script joins what [settings.statements] returns.
+func script(statements []string) string { return strings.Join(statements, "") }
 
 var schemaName = regexp.MustCompile(`"((?:[^"]|"")*)"|[^,\s]+`)
 

@@ -13,7 +13,6 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/pause"
-	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/internal/store/waiting"
 	"example.com/millrace/pubsub/sqlbroker"
@@ -39,14 +38,7 @@ func (s *Service) runBackground(ctx context.Context, m handlers.Module) (err err
 			err = fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
 		}
 	}()
-	db, err := postgres.Open(s.settings.DatabaseURL, postgres.Options{
-		Size: 2, Timeout: s.settings.HandlerTimeout, Pooler: s.settings.DatabasePooler, Primary: true,
-	})
-	if err != nil {
-		return err
-	}
-	defer db.Close()
-	return m.Background(ctx, db)
+	return m.Background(ctx, s.pools.background[m.Name])
 }
 
 // unreadyModule returns the name of a module whose own check fails, or "".

@@ -21,11 +21,11 @@ type web struct {
 
 func (s *Service) serveHTTP(metrics *admin.Metrics, committed func()) (*web, error) {
 	routes, err := api.New(api.Config{
-		DB:          s.pools.handlers,
+		DB:          s.pools.api,
 		Service:     s.settings.ServiceName,
 		Formats:     s.Runtime.Formats,
 		Timeout:     s.settings.HandlerTimeout,
-		Connections: s.Runtime.Concurrency,
+		Connections: s.settings.DatabasePool / 3,
 		Retention:   s.settings.Retention,
 		Authorize:   s.requireToken,
 		Committed:   committed,

@@ -52,7 +52,7 @@ var (
 
 // New checks the settings and the modules. The URLs may be empty, for commands that need only one.
 func New(settings Settings, owned []handlers.Module, log *slog.Logger) (_ *Service, err error) {
-	if err := settings.check(); err != nil {
+	if err := cmp.Or(settings.check(), checkPoolSize(settings.DatabasePool, owned)); err != nil {
 		return nil, err
 	}
 	s := &Service{settings: settings, modules: owned, log: log}
@@ -65,7 +65,7 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger) (_ *Servi
 		Consumers:   s.consumers,
 		MaxAttempts: settings.MaxAttempts,
 		Timeout:     settings.HandlerTimeout,
-		Concurrency: settings.DatabasePool / 3,
+		Concurrency: settings.DatabasePool,
 		Log:         log,
 		System:      messagingSystem(settings.BrokerURL),
 		Health:      board,
@@ -74,11 +74,12 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger) (_ *Servi
 		return nil, err
 	}
 	if settings.DatabaseURL != "" {
-		if s.pools, err = openPools(settings, len(s.consumers)); err != nil {
-			return nil, fmt.Errorf("DATABASE_URL: %w", err)
+		if s.pools, err = openPools(settings, owned, s.consumers); err != nil {
+			return nil, err
 		}
 	}
 	s.Runtime.DB = s.pools.handlers
+	s.Runtime.OwnDB = s.pools.consumers
 	s.Runtime.Emits = modules.Emits(owned...)
 	s.Runtime.Ledger = ledger.New(s.pools.waking, settings.ServiceName, s.consumers, s.Runtime.Emits)
 	s.metrics = sync.OnceValue(func() *admin.Metrics { return admin.NewMetrics(s.Operator) })
@@ -116,6 +117,7 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger) (_ *Servi
 		Modules:      owned,
 		DB:           s.pools.operator,
 		DatabaseName: postgres.Name(settings.DatabaseURL),
+		Budget:       s.pools.budget,
 		Health:       board,
 	}
 	return s, nil

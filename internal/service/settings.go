@@ -35,7 +35,7 @@ type Settings struct {
 	MaxAttempts    int           `env:"MAX_ATTEMPTS" default:"5" help:"How often a failing handler runs before its message is parked."`
 	HandlerTimeout time.Duration `env:"HANDLER_TIMEOUT" default:"30s" help:"The limit for one call of a handler."`
 
-	DatabasePool   int        `env:"DATABASE_POOL" default:"24" help:"Connections for handlers and the API; the API and each consumer take up to a third."`
+	DatabasePool   int        `env:"DATABASE_POOL" default:"28" help:"The most connections that a replica opens, for all of its work."`
 	DatabasePooler bool       `env:"DATABASE_POOLER" help:"Use no prepared statements or session settings. PgBouncer is noticed without it."`
 	LogLevel       slog.Level `env:"LOG_LEVEL" default:"info" help:"debug, info, warn or error."`
 }
@@ -48,8 +48,6 @@ func (s Settings) check() error {
 		return errors.New("HANDLER_TIMEOUT must be a positive duration of up to 24h, like 30s")
 	case s.MaxAttempts < 1:
 		return errors.New("MAX_ATTEMPTS must be at least 1, like 5")
-	case s.DatabasePool < 3:
-		return errors.New("DATABASE_POOL must be at least 3, like 24")
 	case s.PreviousBrokerURL != "" && s.PreviousBrokerURL == s.BrokerURL:
 		return errors.New("PREVIOUS_BROKER_URL is the same as BROKER_URL: name the other broker, or unset it")
 	case event.CheckName(s.ServiceName) != nil || strings.HasPrefix(s.ServiceName+".", "amq."):

@@ -19,9 +19,7 @@ import (
 // transaction id. It reads a whole page as one row, because the subscriber
 // delivers one row at a time.
 type schema struct {
-	topic, group string
-	myTurn       bool  // in the subscriber's current transaction
-	head         int64 // the topic's end, as that transaction found it
+	feed
 
 	page            []*message.Message // what has been read and not yet passed on
 	last            int64              // the position of the last message that was read
@@ -55,17 +53,17 @@ const pageAfter = `,
 	       (array_agg(published_at ORDER BY position DESC))[1]
 	FROM page WHERE bytes_before < $3 HAVING count(*) > 0`
 
-// SelectQuery reads the next page, or nothing while another replica has the turn.
+// SelectQuery reads the next page. It runs once the turn is taken, and so sees the offset that the last holder committed.
 func (s *schema) SelectQuery(wsql.SelectQueryParams) (wsql.Query, error) {
 	return wsql.Query{
-		Query: `WITH turn AS (SELECT position FROM broker_offsets WHERE topic = $1 AND consumer_group = $4 AND $5)` + pageAfter,
-		Args:  []any{s.topic, backend.WindowMessages, backend.WindowBytes, s.group, s.myTurn},
+		Query: `WITH turn AS (SELECT position FROM broker_offsets WHERE topic = $1 AND consumer_group = $4)` + pageAfter,
+		Args:  []any{s.topic, backend.WindowMessages, backend.WindowBytes, s.group},
 	}, nil
 }
 
 // readOn adds up to limit messages to the page. It adds none if the topic has been deleted and made again.
-func (s *schema) readOn(ctx context.Context, tx wsql.Tx, limit int) error {
-	rows, err := tx.QueryContext(ctx,
+func (s *schema) readOn(ctx context.Context, db wsql.ContextExecutor, limit int) error {
+	rows, err := db.QueryContext(ctx,
 		`WITH turn AS (SELECT position FROM broker_messages WHERE topic = $1 AND position = $4 AND published_at = $5)`+pageAfter,
 		s.topic, limit, backend.WindowBytes, s.last, s.lastPublishedAt)
 	if err != nil {
@@ -74,11 +72,7 @@ func (s *schema) readOn(ctx context.Context, tx wsql.Tx, limit int) error {
 	if rows.Next() {
 		_, err = s.UnmarshalMessage(wsql.UnmarshalMessageParams{Row: rows})
 	}
-	if err := errors.Join(err, rows.Close()); err != nil {
-		return err
-	}
-	_, err = tx.ExecContext(ctx, `SELECT`) // This ends the query's snapshot, which would hold up vacuum.
-	return err
+	return errors.Join(err, rows.Close())
 }
 
 func (s *schema) UnmarshalMessage(p wsql.UnmarshalMessageParams) (wsql.Row, error) {

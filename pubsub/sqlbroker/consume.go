@@ -13,19 +13,20 @@ import (
 	"example.com/millrace/pubsub/backend"
 )
 
-const pollInterval = 50 * time.Millisecond
-
 // Consume takes a page at a time, and moves the group's offset when all of it is acked.
 func (d *database) Consume(ctx context.Context, topic, group string, out chan<- backend.Delivery) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
-	adapter := &schema{topic: topic, group: group}
-	subscriber, err := wsql.NewSubscriber(turns{wsql.BeginnerFromStdSQL(d.DB), d, adapter, topic, group}, wsql.SubscriberConfig{
+	adapter := &schema{feed: feed{topic, group}}
+	news, stopListening := d.poller.listen(adapter.feed)
+	defer stopListening()
+	r := &reader{Beginner: wsql.BeginnerFromStdSQL(d.DB), database: d, schema: adapter, news: news, fail: fail}
+	subscriber, err := wsql.NewSubscriber(r, wsql.SubscriberConfig{
 		ConsumerGroup:  group,
 		SchemaAdapter:  adapter,
 		OffsetsAdapter: offsets{read: adapter},
 		AckDeadline:    new(time.Duration), // none: an outage may last any time
-		BackoffManager: polling{fail},
+		BackoffManager: r,
 	}, watermill.NopLogger{})
 	if err != nil {
 		return err
@@ -36,7 +37,7 @@ func (d *database) Consume(ctx context.Context, topic, group string, out chan<- 
 		return err
 	}
 	for page := range pages {
-		if err := adapter.deliver(page.Context(), backend.NewWindow(page.Context(), out)); err != nil {
+		if err := r.deliver(page.Context(), backend.NewWindow(page.Context(), out)); err != nil {
 			fail(fmt.Errorf("%w: %w", backend.ErrTakenBack, err))
 		}
 		if ctx.Err() == nil {
@@ -46,98 +47,96 @@ func (d *database) Consume(ctx context.Context, topic, group string, out chan<- 
 	return context.Cause(ctx)
 }
 
-// turns begins the subscriber's transactions, and tries for the group's turn in each.
-//
-// The turn is an advisory lock. A row lock would give the transaction an id, and
-// then one waiting message would stop vacuum in the whole database.
-type turns struct {
+// reader is the database as the subscriber sees it. What that takes for a transaction is only the group's
+// turn, and holds no connection: its statements run each by itself. So any number of consumers fit a small pool.
+type reader struct {
 	wsql.Beginner
-	database     *database
-	adapter      *schema
-	topic, group string
+	*schema
+	database *database
+	news     <-chan standing
+	fail     func(error)
+
+	head int64 // the topic's end, as the last poll found it
+	more bool  // The last read found messages, so the next need not wait for a poll.
 }
 
-func (t turns) BeginTx(ctx context.Context, options *sql.TxOptions) (wsql.Tx, error) {
-	tx, err := t.Beginner.BeginTx(ctx, options)
-	if err != nil {
-		return nil, err
+// BeginTx waits until there may be something to read, and it is this replica's turn.
+func (r *reader) BeginTx(ctx context.Context, _ *sql.TxOptions) (wsql.Tx, error) {
+	for ; ; r.more = false {
+		if err := r.awaitUnread(ctx); err != nil {
+			return nil, err
+		}
+		if taken, err := r.database.turns.take(ctx, r.feed); taken || err != nil {
+			return r, err
+		}
 	}
-	if t.adapter.myTurn, err = t.try(ctx, tx); err != nil {
-		return nil, errors.Join(err, tx.Rollback())
-	}
-	t.database.Report.Problem(t.group, nil)
-	return tx, nil
 }
 
-// try is a statement of its own, so that the next one sees the offset that the last holder committed.
-func (t turns) try(ctx context.Context, tx wsql.Tx) (myTurn bool, err error) {
-	rows, err := tx.QueryContext(ctx, `
-		SELECT coalesce(head, 0), coalesce(position <= head, false), coalesce(position < head, false) AND
-			pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' consumer ' || $1 || ' ' || $2, 0))
-		FROM (SELECT (SELECT head FROM broker_topics WHERE topic = $1),
-		             (SELECT position FROM broker_offsets WHERE topic = $1 AND consumer_group = $2)) AS now,
-		     pg_advisory_xact_lock_shared(`+presence+`) AS present`,
-		t.topic, t.group)
+func (r *reader) awaitUnread(ctx context.Context) error {
+	for !r.more {
+		var s standing
+		select {
+		case s = <-r.news:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+		if s.err != nil {
+			return s.err
+		}
+		if !s.inLog && s.head < max(r.head, r.last) {
+			r.database.Report.Lost(r.group, 1, "the topic "+r.topic+" was deleted, with whatever was unread in it")
+		}
+		if !s.inLog { // Declare mends this before the next subscription.
+			return errors.New("the group's offset or its topic is missing, or the offset lies past the topic's end")
+		}
+		r.database.Report.Problem(r.group, nil)
+		r.head, r.more = s.head, s.unread
+	}
+	return nil
+}
+
+func (r *reader) Commit() error { return r.Rollback() }
+
+func (r *reader) Rollback() error {
+	r.database.turns.release(r.feed)
+	return nil
+}
+
+// HandleError ends the subscription on an error, so that it is reported like any broker's.
+func (r *reader) HandleError(_ watermill.LoggerAdapter, empty bool, err error) time.Duration {
 	if err != nil {
-		return false, err
+		r.fail(err)
+		return time.Hour
 	}
-	defer rows.Close()
-	if !rows.Next() {
-		return false, errors.New("the connection failed while the offset was read")
-	}
-	var head int64
-	var inLog bool
-	if err := rows.Scan(&head, &inLog, &myTurn); err != nil {
-		return false, err
-	}
-	if !inLog && head < t.adapter.head {
-		t.database.Report.Lost(t.group, 1, "the topic "+t.topic+" was deleted, with whatever was unread in it")
-	}
-	t.adapter.head = head
-	if !inLog { // Declare mends this before the next subscription.
-		return false, errors.New("the group's offset or its topic is missing, or the offset lies past the topic's end")
-	}
-	return myTurn, nil
+	r.more = !empty
+	return 0
 }
 
 // deliver returns when all of the page is acked. While that takes long, the page grows by what has
 // been published since, up to a window's worth, so that a slow message holds up no other key.
 //
-// Asking for more also keeps the transaction from going idle. So a slow handler keeps its turn, and a frozen replica loses it.
-func (s *schema) deliver(ctx context.Context, window *backend.Window) error {
-	tx, _ := wsql.TxFromContext(ctx)
+// It also confirms the turn. So a slow handler keeps it, and a frozen replica loses it.
+func (r *reader) deliver(ctx context.Context, window *backend.Window) error {
 	room := backend.WindowMessages
 	for ctx.Err() == nil {
-		for ; len(s.page) > 0 && !window.Full(); room-- {
-			window.Add(s.page[0], func() {})
-			s.page[0] = nil // A message that is done takes its decoded body with it.
-			s.page = s.page[1:]
+		for ; len(r.page) > 0 && !window.Full(); room-- {
+			window.Add(r.page[0], func() {})
+			r.page[0] = nil // A message that is done takes its decoded body with it.
+			r.page = r.page[1:]
 		}
-		if window.WaitFor(time.Second) {
-			if len(s.page) == 0 {
-				return nil
-			}
+		finished := window.WaitFor(time.Second)
+		if finished && len(r.page) == 0 {
+			return nil
+		}
+		if err := r.database.turns.confirm(r.feed); err != nil {
+			return err
+		}
+		if len(r.page) > 0 || window.Full() {
 			continue
 		}
-		limit := room
-		if len(s.page) > 0 || window.Full() {
-			limit = 0
-		}
-		if err := s.readOn(ctx, tx, limit); err != nil {
+		if err := r.readOn(ctx, r.Beginner, room); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-// polling ends the subscription on an error, so that it is reported like any broker's.
-type polling struct{ fail func(error) }
-
-func (p polling) HandleError(_ watermill.LoggerAdapter, empty bool, err error) time.Duration {
-	if err != nil {
-		p.fail(err)
-	} else if !empty {
-		return 0
-	}
-	return pollInterval
 }

@@ -8,8 +8,8 @@ import (
 	"example.com/millrace/pubsub/backend"
 )
 
-// presence names the advisory lock that each poll of the topic $1 by the group $2 shares.
-const presence = `hashtextextended(current_schema() || ' present ' || $1 || ' ' || $2, 0)`
+// presence names the advisory lock that each poll shares, for each row of the table "feed".
+const presence = `hashtextextended(current_schema() || ' present ' || feed.topic || ' ' || feed.consumer_group, 0)`
 
 // Retire deletes the group's offset. An idle consumer holds nothing between two polls,
 // so this takes the lock that they need, and watches for one to come and wait for it.
@@ -21,7 +21,9 @@ func (d *database) Retire(ctx context.Context, topic, group string) error {
 	defer tx.Rollback()
 
 	var inUse bool
-	err = tx.QueryRowContext(ctx, `SELECT NOT pg_try_advisory_xact_lock(`+presence+`)`, topic, group).Scan(&inUse)
+	err = tx.QueryRowContext(ctx, `
+		SELECT NOT pg_try_advisory_xact_lock(`+presence+`) FROM (SELECT $1::text, $2::text) AS feed (topic, consumer_group)`,
+		topic, group).Scan(&inUse)
 	const pollsToWatch = 20
 	for polls := 0; err == nil && !inUse && polls < pollsToWatch; polls++ {
 		pause.For(ctx, pollInterval)

@@ -26,7 +26,11 @@ var migrations embed.FS
 // Schema creates the log's tables.
 var Schema = postgres.Schema{Name: "broker", Files: migrations}
 
-type database struct{ backend.Env }
+type database struct {
+	backend.Env
+	turns  *turns
+	poller *poller
+}
 
 // New returns the backend. The caller keeps the pool, and closes it.
 func New(u backend.URL, env backend.Env) (backend.Backend, error) {
@@ -36,7 +40,11 @@ func New(u backend.URL, env backend.Env) (backend.Backend, error) {
 	if env.DB == nil {
 		return nil, errors.New("sql:// needs DATABASE_URL")
 	}
-	return &database{env}, nil
+	return &database{
+		Env:    env,
+		turns:  &turns{db: env.DB, held: map[feed]*sql.Conn{}},
+		poller: &poller{db: env.DB, soon: make(chan struct{}, 1), listeners: map[chan standing]feed{}},
+	}, nil
 }
 
 // Declare looks before it writes, because a write would wait for whoever has locked that row.
@@ -82,7 +90,8 @@ func (*database) Close() error                     { return nil }
 
 type producer struct {
 	*wsql.Publisher
-	topic string
+	topic     string
+	published func()
 }
 
 func (d *database) Producer(_ context.Context, topic string) (backend.Producer, error) {
@@ -91,7 +100,7 @@ func (d *database) Producer(_ context.Context, topic string) (backend.Producer, 
 	if err != nil {
 		return nil, err
 	}
-	return producer{publisher, topic}, nil
+	return producer{publisher, topic, d.poller.wake}, nil
 }
 
 func (p producer) Send(ctx context.Context, msgs []*message.Message) []error {
@@ -106,6 +115,7 @@ func (p producer) SendRun(ctx context.Context, msgs []*message.Message) error {
 		rows[i].SetContext(ctx)
 		event.Received(rows[i], msg.Metadata[event.Key], "", time.Now())
 	}
+	defer p.published()
 	return p.Publish(p.topic, rows...)
 }
 

@@ -126,6 +126,33 @@ func Look(ctx context.Context, db *sql.DB, consumer string, keys []string) (v Vi
 	return v, err
 }
 
+// Standing is what a replica must notice about a consumer while no message comes.
+type Standing struct {
+	Paused  bool
+	Due     bool         // Some key is due, or waits for a version that may be this one.
+	ResetAt sql.NullTime // of its read model
+}
+
+// Survey returns the consumers' standings, by name.
+func Survey(ctx context.Context, db *sql.DB, consumers []string) (map[string]Standing, error) {
+	type row struct {
+		consumer string
+		Standing
+	}
+	// With min, each is read from the start of an index, whatever the statistics say.
+	rows, err := postgres.Select(ctx, db, func(r *row) []any { return []any{&r.consumer, &r.Paused, &r.Due, &r.ResetAt} }, `
+		SELECT name, name IN (SELECT consumer FROM paused_consumers),
+		       (SELECT min(due_at) FROM waiting_keys WHERE consumer = name AND held_by IS NULL) <= now() IS TRUE
+		           OR (SELECT min(needs) FROM waiting_keys WHERE consumer = name) IS NOT NULL,
+		       (SELECT reset_at FROM consumer_rebuilds WHERE consumer = name)
+		FROM (SELECT DISTINCT unnest((SELECT $1::text[]))) AS asked (name)`, pq.StringArray(consumers))
+	standings := make(map[string]Standing, len(rows))
+	for _, r := range rows {
+		standings[r.consumer] = r.Standing
+	}
+	return standings, err
+}
+
 // Usage returns how many messages of a consumer wait, and how many bytes they have.
 func Usage(ctx context.Context, db *sql.DB, consumer string) (messages, bytes int64, err error) {
 	err = db.QueryRowContext(ctx, `
