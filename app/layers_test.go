@@ -18,7 +18,7 @@ var layers = []string{
 	"internal/consume internal/api internal/modules internal/settings",
 	"internal/ledger internal/contract internal/erase",
 	"handlers",
-	"internal/job internal/crashwatch",
+	"internal/job internal/crashwatch internal/pace",
 	"internal/emit",
 	"internal/failure",
 	"internal/store",

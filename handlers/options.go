@@ -33,9 +33,12 @@ type Options struct {
 	// they wait on the broker, where they can hold up other keys. Default: 1,000,000.
 	MaxWaiting int
 
-	// Concurrency is how many handlers run at once. Default: a third of DATABASE_POOL.
-	// Whatever it says, the consumer's transactions take at most two thirds of the pool.
+	// Concurrency is how many handlers run at once. Default: as many as DATABASE_POOL has connections
+	// to spare, or 64 for a consumer that calls a provider, since a call holds none.
 	Concurrency int
+
+	// Rate limits the calls to a provider. Default: none, and the consumer slows down while the provider refuses it.
+	Rate Rate
 
 	// SharedTx lets the messages that are already waiting share one transaction, which is several times faster.
 	// Plain handlers run in it one after another, so they share now(), SET LOCAL and their locks. A batch handler
@@ -78,6 +81,13 @@ type Options struct {
 	Binding *Binding
 }
 
+// Rate is calls a second, shared by every consumer and replica of the service that names it. The consumers
+// that have calls waiting get equal turns, and one alone gets all of it. Each try of a plain or batch handler counts as a call.
+type Rate struct {
+	Name      string
+	PerSecond float64 // may be below 1
+}
+
 // Retry is a schedule of attempts. The pause doubles from First up to Longest, and gets up to a tenth more at random.
 type Retry struct {
 	First   time.Duration // Default: 100 ms.
@@ -112,6 +122,7 @@ func (c Consumer) With(o Options) Consumer {
 		SkipParked:    o.SkipParked || had.SkipParked,
 		MaxWaiting:    cmp.Or(o.MaxWaiting, had.MaxWaiting),
 		Concurrency:   cmp.Or(o.Concurrency, had.Concurrency),
+		Rate:          cmp.Or(o.Rate, had.Rate),
 		SharedTx:      o.SharedTx || had.SharedTx,
 		Unordered:     o.Unordered || had.Unordered,
 		Middleware:    slices.Concat(had.Middleware, o.Middleware),

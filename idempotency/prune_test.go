@@ -82,3 +82,22 @@ func TestACopyThatRacesPruningIsNeverApplied(t *testing.T) {
 	require.NoError(t, <-pruned)
 	assert.Zero(t, b.rows("effects")+b.rows("processed_messages"))
 }
+
+// The copy's statement has begun, and has its snapshot, before the horizon is committed.
+func TestACopyWhoseInsertWaitsForPruningSeesTheNewHorizon(t *testing.T) {
+	b := newBench(t)
+	marker := idempotency.Marker{ID: "a", OccurredAt: time.Now().Add(-3 * time.Hour)}
+	require.NoError(t, b.deliverAs(marker))
+	pruning, err := b.DB.BeginTx(t.Context(), nil)
+	require.NoError(t, err)
+	defer pruning.Rollback()
+	var pid int
+	require.NoError(t, pruning.QueryRowContext(t.Context(), `DELETE FROM processed_messages RETURNING pg_backend_pid()`).Scan(&pid))
+
+	ended := make(chan error, 1)
+	go func() { ended <- b.deliverAs(marker) }()
+	testenv.AwaitValue(t, b.DB, true, `SELECT EXISTS (SELECT FROM pg_stat_activity WHERE $1 = ANY(pg_blocking_pids(pid)))`, pid)
+	testenv.Exec(t, b.DB, `INSERT INTO prune_horizons VALUES ($1, now())`, b.Consumer)
+	require.NoError(t, pruning.Commit())
+	require.ErrorIs(t, testenv.Receive(t, ended), idempotency.ErrTooOld)
+}

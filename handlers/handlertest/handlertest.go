@@ -228,6 +228,7 @@ func (k *Kit) runtime() *consume.Runtime {
 		Log:         k.log(),
 
 		OutagesInProcess: true,
+		Unpaced:          true,
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"net/http"
 	"time"
 
 	"example.com/millrace/handlers"
@@ -38,28 +39,49 @@ func (e DeliveryDue) Validate() error { return handlers.CheckID("orderId", e.Ord
 
 func timerOf(orderID string) string { return "delivery:" + orderID }
 
-// book runs outside any transaction, and may run again under the same key.
-func (s settings) book(ctx context.Context, idempotencyKey string, e PaymentCharged) (booked ShipmentBooked, err error) {
-	answer, err := provider.Post(ctx, provider.Provider{Name: "the carrier", URL: s.CarrierURL}, idempotencyKey, e)
-	if err != nil {
-		return booked, err
-	}
-	if json.Unmarshal(answer, &booked) != nil || booked.Validate() != nil {
-		return booked, errors.New(`the carrier's answer has no "tracking"`)
-	}
-	booked.OrderID = e.OrderID
-	return booked, nil
+// carrier is the company that delivers.
+type carrier struct {
+	api      provider.Provider
+	deadline time.Duration // for a delivery
 }
 
-func (s settings) record(ctx context.Context, tx *handlers.Tx, e PaymentCharged, booked ShipmentBooked) error {
-	_, err := tx.ExecContext(ctx, `INSERT INTO shipments (order_id, tracking) VALUES ($1, $2)`, e.OrderID, booked.Tracking)
+// booking is the carrier's answer. It has a tracking number, or else the reason why not.
+type booking struct {
+	Tracking string `json:"tracking"`
+	Reason   string `json:"reason"`
+}
+
+// book runs outside any transaction, and may run again under the same key.
+func (c carrier) book(ctx context.Context, idempotencyKey string, e PaymentCharged) (b booking, err error) {
+	answer, err := provider.Do(ctx, c.api, idempotencyKey, provider.Request{Method: http.MethodPost, JSON: e})
+	if refusal, ok := provider.Answered(err, http.StatusPaymentRequired); ok { // That is a result, and no failure.
+		if json.Unmarshal(refusal.Body, &b) != nil || handlers.CheckID("reason", b.Reason) != nil {
+			b.Reason = "payment required"
+		}
+		return booking{Reason: b.Reason}, nil
+	}
+	if err != nil {
+		return b, err
+	}
+	if json.Unmarshal(answer, &b) != nil || handlers.CheckID("tracking", b.Tracking) != nil {
+		return b, errors.New(`the carrier's answer has no "tracking"`)
+	}
+	return b, nil
+}
+
+func (c carrier) record(ctx context.Context, tx *handlers.Tx, e PaymentCharged, b booking) error {
+	if b.Tracking == "" {
+		_, err := tx.ExecContext(ctx, `INSERT INTO refused_shipments (order_id, reason) VALUES ($1, $2)`, e.OrderID, b.Reason)
+		return err
+	}
+	_, err := tx.ExecContext(ctx, `INSERT INTO shipments (order_id, tracking) VALUES ($1, $2)`, e.OrderID, b.Tracking)
 	if err != nil {
 		return err
 	}
-	if err := tx.Emit("shipments", e.OrderID, booked); err != nil {
+	if err := tx.Emit("shipments", e.OrderID, ShipmentBooked{e.OrderID, b.Tracking}); err != nil {
 		return err
 	}
-	deadline := time.Now().Add(s.DeliveryDeadline)
+	deadline := time.Now().Add(c.deadline)
 	return tx.Schedule(timerOf(e.OrderID), deadline, "shipments", e.OrderID, DeliveryDue{e.OrderID})
 }
 

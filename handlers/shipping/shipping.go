@@ -6,11 +6,13 @@ import (
 	"embed"
 	"encoding/base64"
 	"errors"
+	"net/http"
 	"net/url"
 	"strings"
 	"time"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/handlers/provider"
 )
 
 //go:embed migrations
@@ -18,12 +20,22 @@ var migrations embed.FS
 
 type settings struct {
 	CarrierURL       string        `name:"carrier-url" env:"CARRIER_URL" placeholder:"URL" help:"Where shipments are booked; unset, none are."`
+	CarrierToken     string        `env:"CARRIER_TOKEN" placeholder:"TOKEN" help:"The bearer token that the carrier asks for, if any."`
+	CarrierRate      float64       `env:"CARRIER_RATE" placeholder:"NUMBER" help:"How many bookings a second the carrier allows, if it says."`
 	CarrierSecret    string        `env:"CARRIER_SECRET" placeholder:"SECRET" help:"Signs the carrier's webhooks; unset, all are refused."`
 	DeliveryDeadline time.Duration `env:"DELIVERY_DEADLINE" default:"72h" help:"When a shipment that is not delivered is overdue."`
 }
 
 // Module lists what this package serves. Without CARRIER_URL that is nothing.
 func Module() handlers.Module { return handlers.WithSettings("shipping", build) }
+
+func (s settings) api() provider.Provider {
+	api := provider.Provider{Name: "the carrier", URL: s.CarrierURL, Client: &http.Client{Timeout: 20 * time.Second}}
+	if s.CarrierToken != "" {
+		api.Header = http.Header{"Authorization": {"Bearer " + s.CarrierToken}}
+	}
+	return api
+}
 
 func build(s settings) (m handlers.Module, err error) {
 	if s.CarrierURL == "" {
@@ -35,16 +47,23 @@ func build(s settings) (m handlers.Module, err error) {
 	if s.DeliveryDeadline <= 0 {
 		return m, errors.New("DELIVERY_DEADLINE must be a positive duration, like 72h")
 	}
+	if s.CarrierRate < 0 {
+		return m, errors.New("CARRIER_RATE must be a positive number, like 50")
+	}
 	key, err := base64.StdEncoding.DecodeString(strings.TrimPrefix(s.CarrierSecret, "whsec_"))
 	if err != nil {
 		return m, errors.New("CARRIER_SECRET must be whsec_ and then base64, as the carrier gives it")
 	}
 	byOrder := handlers.KeyedBy(func(e PaymentCharged) string { return e.OrderID })
-	onlyCharges := handlers.Options{Ignore: []string{"PaymentDeclined"}} // Any other type on the topic is parked and told.
+	options := handlers.Options{Ignore: []string{"PaymentDeclined"}} // Any other type on the topic is parked and told.
+	if s.CarrierRate > 0 {
+		options.Rate = handlers.Rate{Name: "carrier", PerSecond: s.CarrierRate}
+	}
+	c := carrier{s.api(), s.DeliveryDeadline}
 	return handlers.Module{
 		Migrations: migrations,
 		Consumers: []handlers.Consumer{
-			handlers.Call("shipping.book", "payments", s.book, s.record, byOrder).With(onlyCharges),
+			handlers.Call("shipping.book", "payments", c.book, c.record, byOrder).With(options),
 			handlers.Plain("shipping.overdue", "shipments", markOverdue),
 		},
 		Emits: []handlers.Emission{

@@ -104,3 +104,18 @@ func TestOtherNewsFromTheCarrierIsAcceptedAndChangesNothing(t *testing.T) {
 	assert.Equal(t, http.StatusBadRequest, webhookWith(kit, secret, time.Now(), "3", `{"status":"delivered"}`))
 	assert.Equal(t, "booked", status(kit))
 }
+
+func TestARefusalIsRecordedAndNotTriedAgain(t *testing.T) {
+	carrier := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		assert.Equal(t, "Bearer token", r.Header.Get("Authorization"))
+		http.Error(w, `{"reason":"the account is overdrawn"}`, http.StatusPaymentRequired)
+	}))
+	t.Cleanup(carrier.Close)
+	t.Setenv("CARRIER_URL", carrier.URL)
+	t.Setenv("CARRIER_TOKEN", "token")
+	t.Setenv("CARRIER_RATE", "50")
+	kit := handlertest.New(t, shipping.Module())
+	assert.Empty(t, kit.CheckRepeatable("shipping.book", paid))
+	assert.Equal(t, "the account is overdrawn", kit.Text(`SELECT reason FROM refused_shipments`))
+	assert.Equal(t, "none", status(kit))
+}

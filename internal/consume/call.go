@@ -24,6 +24,10 @@ func (c *Consumer) call(msg *message.Message) error {
 	if err := c.checkDiscarded(ctx, t.delivery); err != nil {
 		return err
 	}
+	refused, err := c.gate.awaitPace(ctx)
+	if err != nil {
+		return err
+	}
 	sinceFirst, err := calls.Begin(ctx, c.db, c.spec.Name, t.marker.ID, t.replay.Force)
 	if err != nil {
 		return err
@@ -37,6 +41,9 @@ func (c *Consumer) call(msg *message.Message) error {
 
 	t.answer, err = withTimeout(job.With(ctx, j), c.options.Timeout,
 		func(ctx context.Context) (any, error) { return call(ctx, j) })
+	if cameTooSoon(err) {
+		refused()
+	}
 	if sinceFirst == 0 && hadNoEffect(err) {
 		// If this fails, the call is taken for one that may have had an effect, which is safe.
 		_ = calls.End(ctx, c.db, c.spec.Name, t.marker.ID)

@@ -67,7 +67,7 @@ func (rt *Runtime) Start(spec handlers.Consumer) *Consumer {
 		options:     options,
 		decoder:     rt.decoderOf(spec),
 		lines:       order.New(context.Background()),
-		gate:        newGate(db, spec, options.Concurrency, observer),
+		gate:        newGate(db, spec, options.Concurrency, rt.pacerOf(db, spec), observer),
 		observer:    observer,
 		declared:    emit.Declare(spec.Emits),
 		stopped:     make(chan struct{}),

@@ -14,25 +14,32 @@ import (
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/contain"
 	"example.com/millrace/internal/job"
+	"example.com/millrace/internal/pace"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
 )
 
 // gate answers "may it run now?". A message needs its turn in its key's line, and no earlier one of its key may
-// be stored. The consumer must not be paused or draining, and the handler's breaker must be closed. Last, there must be room.
+// be stored. The consumer must not be paused or draining, and the handler's breaker must be closed. Last, there must be room,
+// and a call to a provider waits for its pace.
 type gate struct {
 	keys     *waitingKeys
 	paused   latch
 	breakers map[*job.Handler]*breaker // One that works must not hide one that fails.
+	pacer    pace.Pacer                // nil if nothing is paced
 	observer *observer
+
+	closing context.Context // ends when the drain begins
+	close   func()
 
 	trying  sync.RWMutex // Each try holds this for reading, and drain takes it for good.
 	running slots        // one for each handler or batch that is running
 }
 
-func newGate(db *sql.DB, spec handlers.Consumer, concurrency int, o *observer) *gate {
-	g := &gate{observer: o, running: make(slots, concurrency)}
+func newGate(db *sql.DB, spec handlers.Consumer, concurrency int, pacer pace.Pacer, o *observer) *gate {
+	g := &gate{pacer: pacer, observer: o, running: make(slots, concurrency)}
+	g.closing, g.close = context.WithCancel(context.Background())
 	g.keys = &waitingKeys{db: db, consumer: spec.Name, paused: &g.paused}
 	g.breakers = map[*job.Handler]*breaker{nil: {}} // That one is for messages that could not be read.
 	for i := range spec.Handlers {
@@ -58,7 +65,7 @@ func (g *gate) await(ctx context.Context, d *delivery) (p pass, err error) {
 			return p, err
 		}
 	}
-	if ctx.Err() != nil || !g.trying.TryRLock() {
+	if ctx.Err() != nil || g.draining() || !g.trying.TryRLock() {
 		<-ctx.Done()
 		return p, ctx.Err()
 	}
@@ -139,15 +146,12 @@ func (g *gate) succeeded(d *delivery) {
 }
 
 // drain lets no further try start, and waits for the running ones or for ctx.
-func (g *gate) drain(ctx context.Context) { contain.Wait(ctx, g.trying.Lock) }
-
-func (g *gate) draining() bool {
-	if !g.trying.TryRLock() {
-		return true
-	}
-	g.trying.RUnlock()
-	return false
+func (g *gate) drain(ctx context.Context) {
+	g.close()
+	contain.Wait(ctx, g.trying.Lock)
 }
+
+func (g *gate) draining() bool { return g.closing.Err() != nil }
 
 // lookAgain is for a try that has waited for something, since much may have changed meanwhile.
 func (g *gate) lookAgain(ctx context.Context) error {

@@ -63,6 +63,9 @@ type Runtime struct {
 	// OutagesInProcess never stores a message for an outage, and has no breaker.
 	OutagesInProcess bool
 
+	// Unpaced keeps no rate, and does not slow down.
+	Unpaced bool
+
 	// Gather makes a consumer's first shared transaction wait for this many messages.
 	Gather int
 

@@ -48,14 +48,19 @@ func (c *Consumer) idempotency() message.HandlerMiddleware {
 			if timeout := c.spec.Options.Timeout; timeout != 0 {
 				msg.SetContext(postgres.WithTimeout(msg.Context(), timeout))
 			}
-			switch t := tryOf(msg.Context()); {
-			case t.handler.Call != nil:
+			t := tryOf(msg.Context())
+			if t.handler.Call != nil {
 				return withCall(msg)
-			case c.shares(t.handler) && !t.alone && t.transacted.Load() == nil:
-				return together(msg)
-			default:
-				return alone(msg)
 			}
+			if c.options.Rate.Name != "" { // With no call of its own, each try counts as one.
+				if _, err := c.gate.awaitPace(msg.Context()); err != nil {
+					return nil, err
+				}
+			}
+			if c.shares(t.handler) && !t.alone && t.transacted.Load() == nil {
+				return together(msg)
+			}
+			return alone(msg)
 		}
 	}
 	if c.rt.Guard != nil {

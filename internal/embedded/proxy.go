@@ -21,6 +21,7 @@ type Proxy struct {
 	target   atomic.Pointer[string]
 	down     atomic.Bool
 	delay    atomic.Int64
+	requests atomic.Int64
 	fatal    atomic.Pointer[[]byte]
 	links    sync.Map // of *link
 }
@@ -96,6 +97,9 @@ func (p *Proxy) SetDown(down bool) {
 // Delay holds each of the server's replies for d.
 func (p *Proxy) Delay(d time.Duration) { p.delay.Store(int64(d)) }
 
+// Requests counts the clients' writes. For small requests that is their round trips.
+func (p *Proxy) Requests() int64 { return p.requests.Load() }
+
 // LoseReplyTo passes on the next request that contains text, and closes that
 // connection in place of the reply.
 func (p *Proxy) LoseReplyTo(text string) { p.fatal.Store(new([]byte(text))) }
@@ -132,6 +136,7 @@ func (p *Proxy) serve(client net.Conn) {
 	var both sync.WaitGroup
 	both.Go(func() {
 		l.pipe(client, server, func(request []byte) {
+			p.requests.Add(1)
 			if text := p.fatal.Load(); text != nil && bytes.Contains(request, *text) && p.fatal.CompareAndSwap(text, nil) {
 				l.doomed.Store(true)
 			}

@@ -18,6 +18,7 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/calls"
 	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/store/rates"
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/internal/store/ticks"
 	"example.com/millrace/internal/store/waiting"
@@ -36,6 +37,7 @@ func Schemas(modules ...handlers.Module) []postgres.Schema {
 		waiting.Schema,
 		ticks.Schema,
 		calls.Schema,
+		rates.Schema,
 		readmodel.Schema,
 		crashwatch.Schema,
 		ledger.Schema,
@@ -82,7 +84,28 @@ func Consumers(modules ...handlers.Module) (consumers []handlers.Consumer, err e
 			consumers = append(consumers, c)
 		}
 	}
-	return consumers, nil
+	return consumers, checkRates(consumers)
+}
+
+func checkRates(consumers []handlers.Consumer) error {
+	const slowest, fastest = 1.0 / 3600, 100_000
+	first := map[string]handlers.Consumer{}
+	for _, c := range consumers {
+		rate := c.Options.Rate
+		if rate == (handlers.Rate{}) {
+			continue
+		}
+		if inRange := rate.PerSecond >= slowest && rate.PerSecond <= fastest; !inRange || event.CheckName(rate.Name) != nil {
+			return fmt.Errorf("consumer %q: its Rate needs a Name of letters, digits, dots, dashes and underscores, "+
+				"and a PerSecond from one an hour to 100,000", c.PresentName)
+		}
+		if other, named := first[rate.Name]; named && other.Options.Rate != rate {
+			return fmt.Errorf("the rate %s is %g a second in the consumer %q and %g in %q: give both the same",
+				rate.Name, other.Options.Rate.PerSecond, other.PresentName, rate.PerSecond, c.PresentName)
+		}
+		first[rate.Name] = c
+	}
+	return nil
 }
 
 func checkHandlers(all []job.Handler) error {

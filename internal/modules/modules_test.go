@@ -32,7 +32,12 @@ func TestRegistrationMistakesAreNamed(t *testing.T) {
 		`make it with Plain, Batch or External`:                  {module("a", handlers.Consumer{Name: "add", Topic: "notes"})},
 		`two of its handlers take the type "Noted"`:              {module("a", handlers.Group("add", "notes", handlers.On(note), handlers.On(note)))},
 		`must not be negative`:                                   {module("a", good.With(handlers.Options{Concurrency: -1}))},
-		`must be a struct`:                                       {module("a", handlers.Plain("add", "notes", func(context.Context, *handlers.Tx, *Noted) error { return nil }))},
+		`its Rate needs a Name`:                                  {module("a", good.With(handlers.Options{Rate: handlers.Rate{PerSecond: 1}}))},
+		`a PerSecond from one an hour`:                           {module("a", good.With(handlers.Options{Rate: handlers.Rate{Name: "bank"}}))},
+		`the rate bank is 1 a second in the consumer "add" and 2 in "other"`: {module("a",
+			good.With(handlers.Options{Rate: handlers.Rate{Name: "bank", PerSecond: 1}}),
+			handlers.Plain("other", "notes", note).With(handlers.Options{Rate: handlers.Rate{Name: "bank", PerSecond: 2}}))},
+		`must be a struct`: {module("a", handlers.Plain("add", "notes", func(context.Context, *handlers.Tx, *Noted) error { return nil }))},
 	} {
 		_, err := modules.Consumers(owned...)
 		assert.ErrorContains(t, err, cause)

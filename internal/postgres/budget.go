@@ -80,7 +80,7 @@ func (b *Budget) Usage() (inUse, awaited int) {
 	return b.lent, len(b.waiting)
 }
 
-// Close closes the idle connections, and each other one as it comes back.
+// Close closes the idle connections, and each other one as it comes back. It gives running statements a second to end.
 func (b *Budget) Close() {
 	b.mu.Lock()
 	shares := b.shares
@@ -92,6 +92,12 @@ func (b *Budget) Close() {
 	b.mu.Unlock()
 	for _, db := range shares {
 		db.Close()
+	}
+	for range 100 {
+		if inUse, _ := b.Usage(); inUse == 0 {
+			return
+		}
+		time.Sleep(10 * time.Millisecond)
 	}
 }
 

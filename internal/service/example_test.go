@@ -42,7 +42,7 @@ func ExampleService_Run_backgroundAndReady() {
 	settings := service.Settings{
 		DatabaseURL: database.URL, BrokerURL: "sql://", ServiceName: "shop",
 		HTTPAddr: embedded.FreeAddr(), AdminAddr: embedded.FreeAddr(),
-		Retention: time.Hour, MaxAttempts: 1, HandlerTimeout: time.Minute, DatabasePool: 4,
+		Retention: time.Hour, MaxAttempts: 1, HandlerTimeout: time.Minute, DatabasePool: 6,
 	}
 	s := must(service.New(settings, []handlers.Module{prices}, slog.New(slog.DiscardHandler)))
 	defer s.Close()

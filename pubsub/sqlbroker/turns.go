@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"database/sql/driver"
+	"errors"
 	"sync"
 )
 
@@ -58,6 +59,9 @@ func (t *turns) take(ctx context.Context, f feed) (taken bool, err error) {
 func (t *turns) confirm(f feed) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if t.held[f] == nil {
+		return errors.New("the turn has ended")
+	}
 	return t.exec(t.held[f], `SELECT`)
 }
 

@@ -1,0 +1,46 @@
+package consume
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"time"
+
+	"example.com/millrace/handlers"
+	"example.com/millrace/internal/failure"
+	"example.com/millrace/internal/pace"
+)
+
+func (rt *Runtime) pacerOf(db *sql.DB, c handlers.Consumer) pace.Pacer {
+	switch rate := c.Options.Rate; {
+	case rt.Unpaced:
+		return nil
+	case rate.Name != "":
+		return pace.Shared(db, c.Name, rate.Name, rate.PerSecond)
+	}
+	return pace.Adaptive()
+}
+
+// awaitPace returns when a try may call its provider. It gives up if the consumer drains, or the message is taken back.
+func (g *gate) awaitPace(ctx context.Context) (refused func(), err error) {
+	if g.pacer == nil {
+		return func() {}, nil
+	}
+	waiting, stop := context.WithCancel(tryOf(ctx).turn.Key.Source)
+	defer stop()
+	defer context.AfterFunc(g.closing, stop)()
+	refused, err = g.pacer.Await(waiting, func() error { return g.lookAgain(ctx) })
+	if err != nil && waiting.Err() != nil {
+		return nil, errHeldBack
+	}
+	return refused, err
+}
+
+// cameTooSoon is true of a provider's 429, and of a handler that asks for a short wait.
+// A long wait is about a quota or a tenant, and slowing the other calls down would not help.
+func cameTooSoon(err error) bool {
+	if delay, asked := failure.Delay(err); asked {
+		return delay <= 5*time.Second
+	}
+	return failure.IsOutage(err) && errors.As(err, new(failure.Refused))
+}
