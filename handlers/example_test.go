@@ -5,12 +5,15 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/handlers/handlertest"
+	"example.com/millrace/handlers/provider"
 )
 
 func subscribe(ctx context.Context, tx *handlers.Tx, e Subscribed) error {
@@ -135,6 +138,39 @@ func ExampleCall() {
 		fmt.Println(calls, "calls under one key:", kit.Text(`SELECT string_agg(state, ' ') FROM subscriptions`))
 	}
 	// Output: 2 calls under one key: trial
+}
+
+func ExampleCall_declined() {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		fmt.Println(r.Method, r.URL, r.Header.Get("Authorization"))
+		w.WriteHeader(http.StatusPaymentRequired)
+	}))
+	defer server.Close()
+	bankURL, token := server.URL, "secret"
+
+	bank := provider.Provider{Name: "the bank", URL: bankURL, Header: http.Header{"Authorization": {"Bearer " + token}}}
+	open := func(ctx context.Context, idempotencyKey string, e Subscribed) (state string, err error) {
+		request := provider.Request{Method: http.MethodPut, Path: []string{"customers", e.Customer, "plan"}, JSON: e}
+		_, err = provider.Do(ctx, bank, idempotencyKey, request)
+		if _, declined := provider.Answered(err, http.StatusPaymentRequired); declined {
+			return "declined", nil
+		}
+		return "active", err
+	}
+	record := func(ctx context.Context, tx *handlers.Tx, e Subscribed, state string) error {
+		_, err := tx.ExecContext(ctx, `INSERT INTO subscriptions VALUES ($1, $2)`, e.Customer, state)
+		return err
+	}
+	consumer := handlers.Call("open", "subscriptions", open, record).
+		With(handlers.Options{Rate: handlers.Rate{Name: "bank", PerSecond: 50}})
+	kit, stop := start(consuming(consumer))
+	defer stop()
+
+	kit.Deliver("open", Subscribed{"cus_1"})
+	fmt.Println(kit.Text(`SELECT state FROM subscriptions`))
+	// Output:
+	// PUT /customers/cus_1/plan Bearer secret
+	// declined
 }
 
 func ExampleMetaOf() {
