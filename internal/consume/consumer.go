@@ -77,6 +77,9 @@ func (rt *Runtime) Start(spec handlers.Consumer) *Consumer {
 		running:     rt.Watch.Step(spec.Name, options.Concurrency),
 	}
 	c.resetAt.Store(&time.Time{})
+	if callsProvider(spec) && spec.Options.Concurrency == 0 {
+		c.gate.startSlowly()
+	}
 	router := c.router()
 	go func() {
 		defer close(c.stopped)

@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -33,8 +34,9 @@ type gate struct {
 	closing context.Context // ends when the drain begins
 	close   func()
 
-	trying  sync.RWMutex // Each try holds this for reading, and drain takes it for good.
-	running slots        // one for each handler or batch that is running
+	trying   sync.RWMutex // Each try holds this for reading, and drain takes it for good.
+	running  slots        // one for each handler or batch that is running
+	keptBack atomic.Int64
 }
 
 func newGate(db *sql.DB, spec handlers.Consumer, concurrency int, pacer pace.Pacer, o *observer) *gate {
@@ -140,7 +142,19 @@ func (g *gate) probing() bool {
 	return false
 }
 
+// startSlowly keeps back all but a few of the running slots. Each success gives one back, so a provider that is down is not met with all of them.
+func (g *gate) startSlowly() {
+	const atFirst = 8
+	for len(g.running) < cap(g.running)-atFirst {
+		g.running <- struct{}{}
+		g.keptBack.Add(1)
+	}
+}
+
 func (g *gate) succeeded(d *delivery) {
+	if g.keptBack.Add(-1) >= 0 {
+		g.running.free()
+	}
 	g.breakers[d.handler].succeeded(d)
 	g.breakers[nil].succeeded(d)
 }

@@ -77,9 +77,13 @@ func (rt *Runtime) log() *slog.Logger { return cmp.Or(rt.Log, slog.Default()) }
 // callConcurrency is the default for a consumer that calls a provider. A call holds no connection.
 const callConcurrency = 64
 
+func callsProvider(c handlers.Consumer) bool {
+	return slices.ContainsFunc(c.Handlers, func(h job.Handler) bool { return h.Call != nil })
+}
+
 func (rt *Runtime) withDefaults(c handlers.Consumer) handlers.Options {
 	o := c.Options
-	if slices.ContainsFunc(c.Handlers, func(h job.Handler) bool { return h.Call != nil }) {
+	if callsProvider(c) {
 		o.Concurrency = cmp.Or(o.Concurrency, callConcurrency)
 	}
 	o.Timeout = cmp.Or(o.Timeout, rt.Timeout, 30*time.Second)

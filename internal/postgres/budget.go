@@ -14,20 +14,20 @@ import (
 
 // Budget is all the connections that a process may have. Each of its users has a share, which borrows them.
 //
-// A connection cannot be taken back from a slow statement. So the more a user holds, the more must stay
-// free for it to take another, up to a quarter of the budget. A consumer leaves an eighth even for its first.
+// A connection cannot be taken back from a slow statement, so some always stay free for those who have none.
 // Of those who wait, the one that holds the fewest goes first.
 type Budget struct {
 	connector *connector
 	size      int
 
-	mu      sync.Mutex
-	lent    int
-	idle    []*conn // The one that came back last is at the end.
-	waiting []*claim
-	shares  []*sql.DB
-	sweep   *time.Timer
-	closed  chan struct{}
+	mu        sync.Mutex
+	lent      int
+	consumers []*share
+	idle      []*conn // The one that came back last is at the end.
+	waiting   []*claim
+	shares    []*sql.DB
+	sweep     *time.Timer
+	closed    chan struct{}
 }
 
 // Share describes one user of a budget.
@@ -64,12 +64,16 @@ func NewBudget(url string, o Options) (*Budget, error) {
 
 // Open returns a pool for one user. The budget closes it.
 func (b *Budget) Open(s Share) *sql.DB {
-	db := sql.OpenDB(&share{Share: s, budget: b})
+	opened := &share{Share: s, budget: b}
+	db := sql.OpenDB(opened)
 	db.SetMaxOpenConns(s.Most)
 	db.SetMaxIdleConns(0)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.shares = append(b.shares, db)
+	if s.Consumer {
+		b.consumers = append(b.consumers, opened)
+	}
 	return db
 }
 
@@ -170,9 +174,9 @@ func (b *Budget) await(ctx context.Context, s *share) (err error) {
 // grant serves those who wait, as far as it can. The caller holds mu.
 func (b *Budget) grant() {
 	for {
-		first := -1
+		first, forConsumers := -1, b.consumersWithNone()
 		for i, c := range b.waiting {
-			if b.size-b.lent > b.mustLeave(c.share) && (first < 0 || c.share.held < b.waiting[first].share.held) {
+			if b.size-b.lent > b.mustLeave(c.share, forConsumers) && (first < 0 || c.share.held < b.waiting[first].share.held) {
 				first = i
 			}
 		}
@@ -186,13 +190,25 @@ func (b *Budget) grant() {
 	}
 }
 
-// mustLeave returns how many connections must stay free when s takes one.
-func (b *Budget) mustLeave(s *share) int {
-	leave := s.held
-	if s.Consumer {
-		leave += max(b.size/8, 1)
+func (b *Budget) consumersWithNone() (n int) {
+	for _, s := range b.consumers {
+		if s.held == 0 {
+			n++
+		}
 	}
-	return min(leave, b.size/4)
+	return n
+}
+
+// mustLeave returns how many connections must stay free when s takes one.
+func (b *Budget) mustLeave(s *share, forConsumers int) int {
+	forOthers := max(b.size/8, 1)
+	switch {
+	case !s.Consumer:
+		return min(s.held, b.size/4)
+	case s.held == 0:
+		return forOthers
+	}
+	return min(max(forOthers+forConsumers, b.size/4), b.size/2)
 }
 
 // takeIdle returns nil if a connection must be opened. It prefers one that has the right timeout already.

@@ -40,11 +40,14 @@ func takeAll(t *testing.T, budget *postgres.Budget, db *sql.DB) (taken []*sql.Co
 func TestABusyConsumerLeavesConnectionsForEveryOtherUser(t *testing.T) {
 	t.Parallel()
 	budget := openBudget(t, testenv.URL(t, "postgres"), postgres.Options{Size: 16})
-	consumer := func() *sql.DB { return budget.Open(postgres.Share{Consumer: true}) }
-	assert.Len(t, takeAll(t, budget, consumer()), 12)
-	assert.Len(t, takeAll(t, budget, consumer()), 1)
-	assert.Len(t, takeAll(t, budget, consumer()), 1)
-	assert.Empty(t, takeAll(t, budget, consumer()))
+	var consumers []*sql.DB
+	for range 5 {
+		consumers = append(consumers, budget.Open(postgres.Share{Consumer: true}))
+	}
+	assert.Len(t, takeAll(t, budget, consumers[0]), 10)
+	for _, other := range consumers[1:] {
+		assert.Len(t, takeAll(t, budget, other), 1)
+	}
 	assert.Len(t, takeAll(t, budget, budget.Open(postgres.Share{})), 1)
 	assert.Len(t, takeAll(t, budget, budget.Open(postgres.Share{})), 1)
 	assert.Empty(t, takeAll(t, budget, budget.Open(postgres.Share{})))

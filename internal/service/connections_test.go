@@ -56,7 +56,7 @@ func TestStuckConsumersLeaveRoomForTheRestOfTheirReplica(t *testing.T) {
 		r := f.start()
 		f.send(50)
 		testenv.Await(t, func() error {
-			if n := holding.Load(); n < 20 {
+			if n := holding.Load(); n < 18 {
 				return fmt.Errorf("the stuck consumers hold only %d connections", n)
 			}
 			return nil
