@@ -61,6 +61,7 @@ type cli struct {
 	Local       localCommands  `embed:""`
 	Serve       serveCmd       `cmd:"" help:"Migrate, then run the service."`
 	Migrate     migrateCmd     `cmd:"" help:"Bring the tables up to date."`
+	Distribute  distributeCmd  `cmd:"" help:"On Citus, spread the large tables over the workers."`
 	Check       checkCmd       `cmd:"" help:"Try the database and broker settings, and say what is wrong."`
 	Contract    contractCmd    `cmd:"" help:"Print what the service receives and sends, or check that against other documents."`
 	Publish     publishCmd     `cmd:"" help:"Send events from JSON."`

@@ -35,6 +35,10 @@ type Module struct {
 	// Formats are formats of your own, which TopicFormats and TOPIC_FORMATS can then name.
 	Formats []event.Format
 
+	// Distributed names the tables that the distribute command spreads over the workers of Citus, in this order.
+	// The others stay on the coordinator. Without Citus it does nothing.
+	Distributed []Table
+
 	// Background runs on every replica, from when the tables are up to date until ctx ends.
 	// If it fails or panics, that is logged and it is started again. db has two connections.
 	Background func(ctx context.Context, db *sql.DB) error
@@ -46,6 +50,10 @@ type Module struct {
 	settings any // a pointer to the module's own struct
 	build    func() (Module, error)
 }
+
+// Table is a table to spread by one of its columns, which each of its unique keys must include.
+// Without a column, every node gets a copy of it.
+type Table struct{ Name, By string }
 
 // WithSettings returns a module that has settings of its own. Each field of S becomes a flag,
 // and its tags are those of github.com/alecthomas/kong, such as env, default and help.

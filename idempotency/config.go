@@ -36,6 +36,10 @@ type Config struct {
 	// AfterBegin, if set, runs first in the transaction, before Marker is asked.
 	AfterBegin func(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error
 
+	// OnDuplicate, if set, runs before the handler in a transaction that has found a duplicate.
+	// It is for a database in which the marker can be seen before the rest of the first copy's work.
+	OnDuplicate func(context.Context) error
+
 	// BeforeCommit, if set, runs last in the transaction, for duplicates too.
 	// fresh[i] is false if msgs[i] was one.
 	BeforeCommit func(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool) error

@@ -13,11 +13,16 @@ import (
 //
 // It reads the horizon again, since pruning may have taken the former marker after the insert.
 func claimFormer(ctx context.Context, tx *sql.Tx, consumer string, m Marker) (fresh bool, horizon sql.NullTime, err error) {
-	err = tx.QueryRowContext(ctx, `
-		WITH taken AS (
-			UPDATE processed_messages SET format = $4
-			WHERE consumer = $1 AND message_id = $2 AND fingerprint = $3 AND format IS DISTINCT FROM $4 RETURNING true)
-		SELECT count(*) = 0, prune_horizon($1) FROM taken`,
-		consumer, StoredID(m.Former.ID), m.Former.Fingerprint, m.Format).Scan(&fresh, &horizon)
-	return fresh, horizon, err
+	result, err := tx.ExecContext(ctx, `
+		UPDATE processed_messages SET format = $4
+		WHERE consumer = $1 AND message_id = $2 AND fingerprint = $3 AND format IS DISTINCT FROM $4`,
+		consumer, StoredID(m.Former.ID), m.Former.Fingerprint, m.Format)
+	if err != nil {
+		return false, horizon, err
+	}
+	taken, err := result.RowsAffected()
+	if err == nil {
+		err = tx.QueryRowContext(ctx, `SELECT prune_horizon($1)`, consumer).Scan(&horizon)
+	}
+	return taken == 0, horizon, err
 }

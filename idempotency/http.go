@@ -33,6 +33,9 @@ type Requests struct {
 	// Caller, if set, says who made a request. Each caller has keys of its own, whatever its credentials.
 	Caller func(context.Context) string
 
+	// OnDuplicate, if set, runs before a stored answer is given, as in [Config].
+	OnDuplicate func(context.Context) error
+
 	// Fail, if set, logs and answers a request whose transaction failed. Unless the error is [ErrInDoubt], nothing was changed.
 	Fail func(http.ResponseWriter, *http.Request, error)
 }
@@ -145,9 +148,22 @@ func (q Requests) answerOnce(next http.Handler, reply *answer, r *http.Request, 
 		*reply = stored.answer
 		reply.header = req.keepable(reply.header)
 		reply.header.Set("Idempotent-Replayed", "true")
-		return Commit(tx)
+		return q.confirm(ctx, tx, stored.key)
 	}
 	return nil
+}
+
+// confirm returns when a stored answer may be given. Locking its row is a write, so the commit waits until the standby has it too.
+func (q Requests) confirm(ctx context.Context, tx *sql.Tx, key string) error {
+	if _, err := tx.ExecContext(ctx, `SELECT FROM idempotency_keys WHERE key = $1 FOR KEY SHARE`, key); err != nil {
+		return err
+	}
+	if q.OnDuplicate != nil {
+		if err := q.OnDuplicate(ctx); err != nil {
+			return fmt.Errorf("%w: %w", ErrInDoubt, err)
+		}
+	}
+	return Commit(tx)
 }
 
 // storedAnswer is a row of idempotency_keys.
@@ -159,13 +175,12 @@ type storedAnswer struct {
 }
 
 // find also finds the answer to this very request from before its route knew its callers.
-// Locking the row is a write, so a replay's commit waits until the standby has the first answer too.
 func (req request) find(ctx context.Context, tx *sql.Tx) (stored storedAnswer, err error) {
 	var headers []byte
 	err = tx.QueryRowContext(ctx, `
 		SELECT key, fingerprint, credentials, status, headers, body FROM idempotency_keys
 		WHERE key IN ($1, $2) AND (key = $1 OR fingerprint = $3)
-		ORDER BY key = $1 DESC LIMIT 1 FOR KEY SHARE`,
+		ORDER BY key = $1 DESC LIMIT 1`,
 		req.key, req.bareKey, req.fingerprint).
 		Scan(&stored.key, &stored.fingerprint, &stored.proof, &stored.status, &headers, &stored.body)
 	if err != nil {

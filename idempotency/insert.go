@@ -13,9 +13,13 @@ const (
 			INSERT INTO processed_messages
 				(consumer, message_id, occurred_at, fingerprint, forever, alias, format, fields, key, correlation, processed_at)`
 
+	// A marker that is there already is locked. It can be seen before the standby has it, such as after
+	// a restart of the primary. Locking it is a write, so the copy's commit waits for the standby too.
+	//
 	// The function is called once every row is in, and reads the horizon in a statement of its own.
 	thenReadHorizon = `
-			ON CONFLICT DO NOTHING RETURNING message_id, forever)
+			ON CONFLICT (message_id, consumer) DO UPDATE SET forever = excluded.forever WHERE false
+			RETURNING message_id, forever)
 		SELECT array_agg(message_id), CASE WHEN NOT bool_and(forever) THEN prune_horizon($1) END FROM added`
 )
 
@@ -35,7 +39,12 @@ func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) 
 		forever                                          pq.BoolArray
 		fields                                           pq.ByteaArray
 	)
+	seen := make(map[string]bool, len(markers))
 	for _, m := range markers {
+		if seen[m.ID] { // One statement may not meet a row twice.
+			continue
+		}
+		seen[m.ID] = true
 		ids = append(ids, StoredID(m.ID))
 		dates = append(dates, m.date())
 		fingerprints = append(fingerprints, m.Fingerprint)

@@ -89,9 +89,6 @@ func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) 
 
 // checkCopies fails if a copy's content differs from its marker's. It also moves
 // the marker's date up to the copy's, so that the horizon will cover both.
-//
-// A marker can be seen before the standby has it, such as after a restart of the
-// primary. Locking it is a write, so the copy's commit waits for the standby too.
 func checkCopies(ctx context.Context, tx *sql.Tx, consumer string, copies []Marker) error {
 	if len(copies) == 0 {
 		return nil
@@ -108,7 +105,7 @@ func checkCopies(ctx context.Context, tx *sql.Tx, consumer string, copies []Mark
 			      FROM unnest($2::text[], $3::text[]) AS c (id, date) GROUP BY id) c
 			WHERE consumer = $1 AND message_id = ANY($2) AND message_id = c.id
 			  AND NOT forever AND c.date > coalesce(occurred_at, processed_at))
-		SELECT message_id, fingerprint, fields FROM processed_messages WHERE consumer = $1 AND message_id = ANY($2) FOR KEY SHARE`,
+		SELECT message_id, fingerprint, fields FROM processed_messages WHERE consumer = $1 AND message_id = ANY($2)`,
 		consumer, ids, dates)
 	if err != nil {
 		return fmt.Errorf("read the marker: %w", err)

@@ -5,6 +5,7 @@ package idempotency
 
 import (
 	"context"
+	"slices"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 )
@@ -41,6 +42,11 @@ func (c Config) transact(msgs []*message.Message, handle BatchFunc) error {
 	fresh, err := Claim(ctx, tx, c.consumer(ctx), c.markers(msgs)...)
 	if err != nil {
 		return err
+	}
+	if c.OnDuplicate != nil && slices.Contains(fresh, false) {
+		if err := c.OnDuplicate(ctx); err != nil {
+			return err
+		}
 	}
 	if news := onlyFresh(msgs, fresh); len(news) > 0 {
 		emitted, err := handle(WithTx(ctx, tx), news)

@@ -5,35 +5,16 @@ import (
 	"database/sql"
 	"fmt"
 	"time"
+
+	"github.com/lib/pq"
 )
 
-// Each step is one short statement over 2,000 rows. It does nothing while
-// another replica is in a step of its own. The planner makes no guess about a
-// condition inside coalesce, and so keeps to the index.
-const (
-	myTurn = `(SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' pruning', 0)))`
-	cutoff = `now() - make_interval(secs => $1)`
-	oldest = `FROM processed_messages p WHERE ` + myTurn + ` AND NOT forever
-		AND greatest(processed_at, occurred_at) < ` + cutoff + ` AND NOT coalesce(%s, false)
-		ORDER BY greatest(processed_at, occurred_at) LIMIT 2000`
-
-	raiseHorizons = `
-		INSERT INTO prune_horizons AS h
-		SELECT consumer, max(date)
-			FROM (SELECT consumer, coalesce(occurred_at, processed_at) AS date ` + oldest + `) old GROUP BY consumer
-		ON CONFLICT (consumer) DO UPDATE SET horizon = excluded.horizon WHERE excluded.horizon > h.horizon`
-	deleteMarkers = `
-		DELETE FROM processed_messages m WHERE ctid = ANY(ARRAY(SELECT ctid ` + oldest + ` FOR UPDATE SKIP LOCKED))
-		AND coalesce(occurred_at, processed_at) <= (SELECT horizon FROM prune_horizons WHERE consumer = m.consumer)`
-	deleteKeys = `
-		DELETE FROM idempotency_keys WHERE ctid = ANY(ARRAY(
-			SELECT ctid FROM idempotency_keys WHERE ` + myTurn + ` AND created_at < ` + cutoff + `
-				ORDER BY created_at LIMIT 2000))`
-)
+// pruneStep is how many rows one statement deletes, so that each is short.
+const pruneStep = 2000
 
 // Prune deletes markers and HTTP keys that are older than retention, and
 // returns how many. A marker's age counts from its processing or its message's
-// date, whichever is later.
+// date, whichever is later. It stops if it finds another replica at the same work.
 //
 // A consumer's horizon is committed before the markers behind it are deleted,
 // and Claim reads it after its insert. So a late copy of a message either still finds its
@@ -42,24 +23,132 @@ func Prune(ctx context.Context, db *sql.DB, retention time.Duration) (total int6
 	return PruneExcept(ctx, db, retention, "false")
 }
 
-// PruneExcept is [Prune], but it keeps each row p of processed_messages for which an SQL condition is true.
+// PruneExcept is [Prune], but it keeps each marker for which an SQL condition on p.consumer and p.message_id is true.
 func PruneExcept(ctx context.Context, db *sql.DB, retention time.Duration, condition string) (total int64, err error) {
-	steps := []string{fmt.Sprintf(raiseHorizons, condition), fmt.Sprintf(deleteMarkers, condition), deleteKeys}
-	for {
-		before := total
-		for i, step := range steps {
-			result, err := db.ExecContext(ctx, step, retention.Seconds())
-			if err != nil {
-				return total, fmt.Errorf("prune markers: %w", err)
-			}
-			if n, _ := result.RowsAffected(); i > 0 {
-				total += n
-			}
+	p := &pruning{db: db, keep: condition}
+	if err = db.QueryRowContext(ctx, `SELECT now() - make_interval(secs => $1)`, retention.Seconds()).Scan(&p.cutoff); err == nil {
+		err = p.markers(ctx)
+	}
+	for deleted := int64(pruneStep); err == nil && deleted == pruneStep; {
+		deleted, err = p.delete(ctx, `
+			DELETE FROM idempotency_keys
+			WHERE key IN (SELECT key FROM idempotency_keys WHERE created_at < $1 ORDER BY created_at LIMIT `+fmt.Sprint(pruneStep)+`)`,
+			p.cutoff)
+	}
+	if err != nil {
+		err = fmt.Errorf("prune markers: %w", err)
+	}
+	return p.total, err
+}
+
+type pruning struct {
+	db     *sql.DB
+	keep   string
+	cutoff time.Time
+
+	total     int64
+	otherTurn bool // Another replica is pruning.
+
+	// The next page begins at this age, past the markers of just that age that were kept.
+	from time.Time
+	kept int
+}
+
+// oldMarkers are one consumer's, in one page.
+type oldMarkers struct {
+	ids    pq.StringArray
+	latest time.Time // of their dates
+}
+
+func (p *pruning) markers(ctx context.Context) error {
+	for more := true; more && !p.otherTurn; {
+		var page map[string]*oldMarkers
+		var err error
+		if page, more, err = p.nextPage(ctx); err != nil {
+			return err
 		}
-		if total == before {
-			return total, nil
+		for consumer, old := range page {
+			if _, err := p.db.ExecContext(ctx, `
+				INSERT INTO prune_horizons AS h VALUES ($1, $2)
+				ON CONFLICT (consumer) DO UPDATE SET horizon = excluded.horizon WHERE excluded.horizon > h.horizon`,
+				consumer, old.latest); err != nil {
+				return err
+			}
+			// A marker may have been given a later date since it was read.
+			if _, err := p.delete(ctx, `
+				DELETE FROM processed_messages WHERE message_id = ANY($2) AND consumer = $1
+				AND NOT forever AND coalesce(occurred_at, processed_at) <= $3 AND processed_at < $4`,
+				consumer, old.ids, old.latest, p.cutoff); err != nil {
+				return err
+			}
 		}
 	}
+	return nil
+}
+
+// nextPage reads the oldest markers, and only then asks which to keep. On Citus, the tables that say so are on another node.
+func (p *pruning) nextPage(ctx context.Context) (page map[string]*oldMarkers, more bool, err error) {
+	const age = `greatest(processed_at, occurred_at)`
+	rows, err := p.db.QueryContext(ctx, `
+		WITH p AS MATERIALIZED (
+			SELECT consumer, message_id, coalesce(occurred_at, processed_at) AS date, `+age+` AS age FROM processed_messages
+			WHERE NOT forever AND `+age+` >= $1 AND `+age+` < $2 ORDER BY `+age+` OFFSET $3 LIMIT $4)
+		SELECT consumer, message_id, date, age, coalesce(`+p.keep+`, false) FROM p ORDER BY age`, p.from, p.cutoff, p.kept, pruneStep)
+	if err != nil {
+		return nil, false, err
+	}
+	defer rows.Close()
+	page = map[string]*oldMarkers{}
+	n := 0
+	for ; rows.Next(); n++ {
+		var consumer, id string
+		var date, age time.Time
+		var keep bool
+		if err := rows.Scan(&consumer, &id, &date, &age, &keep); err != nil {
+			return nil, false, err
+		}
+		if age.After(p.from) {
+			p.from, p.kept = age, 0
+		}
+		if keep {
+			p.kept++
+			continue
+		}
+		if page[consumer] == nil {
+			page[consumer] = &oldMarkers{latest: date}
+		}
+		old := page[consumer]
+		old.ids = append(old.ids, id)
+		if date.After(old.latest) {
+			old.latest = date
+		}
+	}
+	return page, n == pruneStep, rows.Err()
+}
+
+// delete runs a statement, unless another replica is in one.
+func (p *pruning) delete(ctx context.Context, statement string, args ...any) (deleted int64, err error) {
+	tx, err := p.db.BeginTx(ctx, readCommitted)
+	if err != nil {
+		return 0, err
+	}
+	defer tx.Rollback()
+	var busy bool
+	err = tx.QueryRowContext(ctx, `SELECT NOT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' pruning', 0))`).Scan(&busy)
+	if err != nil || busy {
+		p.otherTurn = true
+		return 0, err
+	}
+	result, err := tx.ExecContext(ctx, statement, args...)
+	if err == nil {
+		err = tx.Commit()
+	}
+	if err != nil {
+		return 0, err
+	}
+	deleted, err = result.RowsAffected()
+	p.total += deleted
+	return deleted, err
 }
 
 // checkHorizon fails if a message that looks new may be a copy of a pruned one.

@@ -10,12 +10,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 )
 
 // pruneLater prunes as if the markers had been written two hours ago, with a retention of one.
 func (b *bench) pruneLater() int64 {
-	testenv.Exec(b.t, b.DB, `UPDATE processed_messages SET processed_at = processed_at - interval '2 hours'`)
+	testenv.Exec(b.t, b.DB, `UPDATE processed_messages SET processed_at = $1`, time.Now().Add(-2*time.Hour))
 	n, err := idempotency.Prune(b.t.Context(), b.DB, time.Hour)
 	require.NoError(b.t, err)
 	return n
@@ -92,11 +93,17 @@ func TestACopyWhoseInsertWaitsForPruningSeesTheNewHorizon(t *testing.T) {
 	require.NoError(t, err)
 	defer pruning.Rollback()
 	var pid int
-	require.NoError(t, pruning.QueryRowContext(t.Context(), `DELETE FROM processed_messages RETURNING pg_backend_pid()`).Scan(&pid))
+	require.NoError(t, pruning.QueryRowContext(t.Context(), `SELECT pg_backend_pid()`).Scan(&pid))
+	_, err = pruning.ExecContext(t.Context(), `DELETE FROM processed_messages`)
+	require.NoError(t, err)
 
 	ended := make(chan error, 1)
 	go func() { ended <- b.deliverAs(marker) }()
-	testenv.AwaitValue(t, b.DB, true, `SELECT EXISTS (SELECT FROM pg_stat_activity WHERE $1 = ANY(pg_blocking_pids(pid)))`, pid)
+	isBlocking := `SELECT EXISTS (SELECT FROM pg_stat_activity WHERE $1 = ANY(pg_blocking_pids(pid)))`
+	if postgres.HasCitus(b.DB) {
+		isBlocking = `SELECT EXISTS (SELECT FROM citus_lock_waits WHERE citus_pid_for_gpid(blocking_gpid) = $1)`
+	}
+	testenv.AwaitValue(t, b.DB, true, isBlocking, pid)
 	testenv.Exec(t, b.DB, `INSERT INTO prune_horizons VALUES ($1, now())`, b.Consumer)
 	require.NoError(t, pruning.Commit())
 	require.ErrorIs(t, testenv.Receive(t, ended), idempotency.ErrTooOld)

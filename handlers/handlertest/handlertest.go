@@ -41,7 +41,8 @@ type Kit struct {
 }
 
 // New migrates a schema for the modules, and drops it when the test ends. It uses TEST_DATABASE_URL,
-// or else starts PostgreSQL. A module with settings gets them from the environment and their defaults.
+// or else starts PostgreSQL, which with TEST_CITUS set is a cluster. On Citus it spreads the tables.
+// A module with settings gets them from the environment and their defaults.
 func New(t testing.TB, owned ...handlers.Module) *Kit {
 	t.Helper()
 	owned, err := settings.FromEnvironment(owned)
@@ -55,7 +56,8 @@ func New(t testing.TB, owned ...handlers.Module) *Kit {
 	for topic, f := range formats {
 		formats[topic] = orTyped(f)
 	}
-	_, db := testenv.Database(t, modules.Schemas(owned...)...)
+	url, db := testenv.Database(t, modules.Schemas(owned...)...)
+	testenv.Distribute(t, url, db, modules.Distributed(owned...)...)
 	return &Kit{DB: db, t: t, modules: owned, consumers: consumers, formats: formats}
 }
 

@@ -46,7 +46,9 @@ func (k *Kit) snapshot() (restore func()) {
 			i+1, t.name, t.writable))
 	}
 	triggers := func(state string) string {
-		return `ALTER TABLE ` + strings.Join(names, state+`; ALTER TABLE `) + state
+		return k.Text(`
+			SELECT coalesce(string_agg(DISTINCT 'ALTER TABLE ' || tgrelid::regclass || $2, ';'), '')
+			FROM pg_trigger WHERE tgrelid = ANY($1::regclass[]) AND NOT tgisinternal`, pq.Array(names), state)
 	}
 	return func() {
 		k.t.Helper()
@@ -63,8 +65,8 @@ func (k *Kit) truncate(names []string) {
 	k.t.Helper()
 	testenv.Exec(k.t, k.DB, k.Text(`
 		SELECT coalesce('TRUNCATE ' || string_agg(name::text, ','), '') FROM unnest($1::regclass[]) name
-		WHERE pg_relation_size(name) > 0 OR name IN (SELECT conrelid FROM pg_constraint WHERE contype = 'f')`,
-		pq.Array(names)))
+		WHERE pg_relation_size(name) > 0 OR name IN (SELECT conrelid FROM pg_constraint WHERE contype = 'f') OR $2`,
+		pq.Array(names), postgres.HasCitus(k.DB)))
 }
 
 // state holds each table's rows. Emitted events count as a table per type.

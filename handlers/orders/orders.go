@@ -18,8 +18,9 @@ var migrations embed.FS
 func Module() handlers.Module {
 	shared := handlers.Options{SharedTx: true} // These handlers are quick, and do not mind sharing now().
 	return handlers.Module{
-		Name:       "orders",
-		Migrations: migrations,
+		Name:        "orders",
+		Migrations:  migrations,
+		Distributed: []handlers.Table{{Name: "orders", By: "id"}}, // This matters only on Citus.
 		Consumers: []handlers.Consumer{
 			handlers.Plain("orders.place", "checkouts", place).With(shared),
 			handlers.Group("orders.settle", "payments", handlers.On(markPaid), handlers.On(markDeclined)).With(shared),

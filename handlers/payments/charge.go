@@ -2,15 +2,14 @@ package payments
 
 import (
 	"context"
-	"maps"
-	"slices"
+	"database/sql"
+	"errors"
 
 	"example.com/millrace/handlers"
 )
 
-// charge takes two statements for any number of orders: lock and read the
-// wallets, decide in Go, write. The running balances make it right when a
-// wallet occurs twice, which a bare UPDATE ... FROM would not be.
+// charge takes two statements for any number of orders, as long as their wallets can pay.
+// A wallet that cannot pay for all of its orders is then charged one order at a time.
 func charge(ctx context.Context, tx *handlers.BatchTx, orders []OrderPlaced) error {
 	var orderIDs, walletIDs, statuses []string
 	var amounts []int64
@@ -19,58 +18,68 @@ func charge(ctx context.Context, tx *handlers.BatchTx, orders []OrderPlaced) err
 		walletIDs = append(walletIDs, o.WalletID)
 		amounts = append(amounts, o.Amount)
 	}
-	balances, err := lockWallets(ctx, tx, walletIDs)
+	paid, err := debitAll(ctx, tx, walletIDs, amounts)
 	if err != nil {
 		return err
 	}
 
 	for i, o := range orders {
-		var result handlers.Event
-		status := "declined"
-		switch balance, exists := balances[o.WalletID]; {
-		case !exists:
-			result = PaymentDeclined{o, "unknown wallet"}
-		case balance < o.Amount:
-			result = PaymentDeclined{o, "insufficient funds"}
-		default:
-			result, status = PaymentCharged{o}, "charged"
-			balances[o.WalletID] -= o.Amount
+		var refusal string
+		if !paid[o.WalletID] {
+			if refusal, err = debitOne(ctx, tx, o); err != nil {
+				return err
+			}
+		}
+		var result handlers.Event = PaymentCharged{o}
+		status := "charged"
+		if refusal != "" {
+			result, status = PaymentDeclined{o, refusal}, "declined"
 		}
 		statuses = append(statuses, status)
 		if err := tx.Emit(i, "payments", o.WalletID, result); err != nil {
 			return err
 		}
 	}
-
-	locked := slices.Collect(maps.Keys(balances))
-	left := make([]int64, len(locked))
-	for i, id := range locked {
-		left[i] = balances[id]
-	}
 	_, err = tx.ExecContext(ctx, `
-		WITH debited AS (
-			UPDATE wallets SET balance = w.balance
-				FROM unnest($1::text[], $2::bigint[]) AS w (id, balance) WHERE wallets.id = w.id)
 		INSERT INTO payments (order_id, wallet_id, amount, status)
-		SELECT * FROM unnest($3::text[], $4::text[], $5::bigint[], $6::text[])`,
-		locked, left, orderIDs, walletIDs, amounts, statuses)
+		SELECT * FROM unnest($1::text[], $2::text[], $3::bigint[], $4::text[])`, orderIDs, walletIDs, amounts, statuses)
 	return err
 }
 
-// lockWallets locks in id order, so that two batches cannot deadlock.
-func lockWallets(ctx context.Context, tx handlers.SQL, ids []string) (map[string]int64, error) {
-	rows, err := tx.QueryContext(ctx, `SELECT id, balance FROM wallets WHERE id = ANY($1) ORDER BY id FOR UPDATE`, ids)
+// debitAll returns the wallets that have paid for all of their orders. It adds
+// those up first, because UPDATE ... FROM would take only one amount from a wallet that occurs twice.
+func debitAll(ctx context.Context, tx handlers.SQL, walletIDs []string, amounts []int64) (paid map[string]bool, err error) {
+	rows, err := tx.QueryContext(ctx, `
+		UPDATE wallets SET balance = balance - total
+		FROM (SELECT id, sum(amount) AS total FROM unnest($1::text[], $2::bigint[]) AS o (id, amount) GROUP BY id ORDER BY id) due
+		WHERE wallets.id = due.id AND balance >= total RETURNING wallets.id`, walletIDs, amounts)
 	if err != nil {
 		return nil, err
 	}
 	defer rows.Close()
-	balances := map[string]int64{}
+	paid = map[string]bool{}
 	for rows.Next() {
-		var w wallet
-		if err := rows.Scan(&w.ID, &w.Balance); err != nil {
+		var id string
+		if err := rows.Scan(&id); err != nil {
 			return nil, err
 		}
-		balances[w.ID] = w.Balance
+		paid[id] = true
 	}
-	return balances, rows.Err()
+	return paid, rows.Err()
+}
+
+// debitOne returns why the wallet has not paid, or "".
+func debitOne(ctx context.Context, tx handlers.SQL, o OrderPlaced) (refusal string, err error) {
+	var balance int64
+	err = tx.QueryRowContext(ctx, `SELECT balance FROM wallets WHERE id = $1 FOR UPDATE`, o.WalletID).Scan(&balance)
+	switch {
+	case errors.Is(err, sql.ErrNoRows):
+		return "unknown wallet", nil
+	case err != nil:
+		return "", err
+	case balance < o.Amount:
+		return "insufficient funds", nil
+	}
+	_, err = tx.ExecContext(ctx, `UPDATE wallets SET balance = balance - $2 WHERE id = $1`, o.WalletID, o.Amount)
+	return "", err
 }

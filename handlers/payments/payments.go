@@ -33,8 +33,9 @@ func Module(receiptURL string) handlers.Module {
 	shared := handlers.Options{SharedTx: true}
 	byOrder := handlers.KeyedBy(func(e OrderPlaced) string { return e.OrderID })
 	m := handlers.Module{
-		Name:       "payments",
-		Migrations: migrations,
+		Name:        "payments",
+		Migrations:  migrations,
+		Distributed: []handlers.Table{{Name: "wallets", By: "id"}, {Name: "payments", By: "wallet_id"}}, // This matters only on Citus.
 		Consumers: []handlers.Consumer{
 			handlers.Batch("payments.charge", "orders", charge, byOrder).With(shared),
 			handlers.Plain("payments.credit", "wallets", credit).With(shared),

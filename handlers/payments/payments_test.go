@@ -63,7 +63,7 @@ func TestOneWalletManyTimesInABatch(t *testing.T) {
 	assert.Less(t, kit.Int(`SELECT count(DISTINCT xmin::text) FROM payments`), int64(150), "no two orders shared a transaction")
 	assert.Equal(t, "100 charged, 50 declined, 5 left", kit.Text(`
 		SELECT format('%s charged, %s declined, %s left', count(*) FILTER (WHERE status = 'charged'), count(*) FILTER (WHERE status = 'declined'),
-		(SELECT balance FROM wallets)) FROM payments`))
+		min(balance)) FROM payments JOIN wallets ON id = wallet_id`))
 }
 
 func TestAReceiptIsRetriedUnderOneKey(t *testing.T) {

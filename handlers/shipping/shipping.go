@@ -61,7 +61,8 @@ func build(s settings) (m handlers.Module, err error) {
 	}
 	c := carrier{s.api(), s.DeliveryDeadline}
 	return handlers.Module{
-		Migrations: migrations,
+		Migrations:  migrations,
+		Distributed: []handlers.Table{{Name: "shipments", By: "order_id"}}, // This matters only on Citus.
 		Consumers: []handlers.Consumer{
 			handlers.Call("shipping.book", "payments", c.book, c.record, byOrder).With(options),
 			handlers.Plain("shipping.overdue", "shipments", markOverdue),

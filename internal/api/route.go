@@ -19,6 +19,7 @@ import (
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/job"
+	"example.com/millrace/internal/postgres"
 )
 
 // handler runs a route in the kind of transaction that suits it. One that writes runs once for each Idempotency-Key.
@@ -30,11 +31,13 @@ func (a *api) handler(route handlers.Route) http.Handler {
 	case slices.Contains([]string{http.MethodGet, http.MethodHead, http.MethodOptions}, route.Method):
 		return a.answering(func(r *http.Request) (job.Answer, error) { return a.read(r, e) })
 	}
-	once := idempotency.Requests{DB: a.DB, Admit: a.admit, Caller: handlers.CallerOf, Fail: a.fail}
+	once := idempotency.Requests{DB: a.DB, Admit: a.admit, Caller: handlers.CallerOf, OnDuplicate: a.awaitCommits, Fail: a.fail}
 	return once.Middleware(a.answering(func(r *http.Request) (job.Answer, error) {
 		return a.write(r, a.requestSeed(r.Context()), e)
 	}))
 }
+
+func (a *api) awaitCommits(ctx context.Context) error { return postgres.AwaitCommits(ctx, a.DB) }
 
 func (a *api) read(r *http.Request, e job.Endpoint) (job.Answer, error) {
 	ctx, done, err := a.admit(r.Context())

@@ -75,7 +75,10 @@ func (h webhook) take(a *api, r *http.Request, body []byte) error {
 		a.Log.Error("a webhook was refused, because its id is known with other content", "route", r.Pattern, "id", marker.id)
 		return handlers.Problem(http.StatusConflict, "An event with this id and other content was applied already. This one was not.")
 	}
-	return idempotency.Commit(tx)
+	if err := idempotency.Commit(tx); err != nil || !known {
+		return err
+	}
+	return a.awaitCommits(ctx)
 }
 
 func (h webhook) verifiedID(r *http.Request, body []byte) (string, error) {

@@ -116,7 +116,7 @@ func neverApplied(letter *message.Message) bool {
 func (d *delivery) wasFinished() bool { return d.msg.Metadata[event.Finished] != "" }
 
 // changeLine runs a statement that makes a message's key wait. That must not happen across a rebuild either.
-func (c *Consumer) changeLine(ctx context.Context, d *delivery, change func(postgres.Execer) error) error {
+func (c *Consumer) changeLine(ctx context.Context, d *delivery, change func(postgres.Session) error) error {
 	defer c.gate.keys.changed() // Even a change that reports an error may have committed.
 	if c.options.Reset == nil {
 		return change(c.db)

@@ -29,6 +29,7 @@ func (c *Consumer) idempotency() message.HandlerMiddleware {
 		Marker:       MarkerOf,
 		Emit:         saveWithCommit,
 		AfterBegin:   c.afterBegin,
+		OnDuplicate:  func(ctx context.Context) error { return postgres.AwaitCommits(ctx, c.rt.DB) },
 		BeforeCommit: c.beforeCommit,
 		Admit:        c.gate.admit,
 		Place:        placeOf,

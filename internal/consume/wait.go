@@ -102,7 +102,7 @@ func (c *Consumer) save(ctx context.Context, d *delivery, r result) error {
 		for i, one := range line {
 			msgs[i] = one.forStore()
 		}
-		err = c.changeLine(ctx, d, func(db postgres.Execer) error {
+		err = c.changeLine(ctx, d, func(db postgres.Session) error {
 			return waiting.Store(ctx, db, c.spec.Name, d.key, d.waitFor(r), msgs...)
 		})
 	}

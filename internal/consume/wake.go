@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/ticks"
 	"example.com/millrace/internal/store/waiting"
 )
@@ -106,7 +107,11 @@ func (c *Consumer) runKey(ctx context.Context, db *sql.DB, turn waiting.Turn) er
 		}
 	}()
 
-	page, err := turn.Page(ctx, db)
+	var page []waiting.Stored
+	err := postgres.AwaitCommits(ctx, db) // On Citus, a replay can free the key before its own work can be read.
+	if err == nil {
+		page, err = turn.Page(ctx, db)
+	}
 	var finished []int64
 	var failed int64
 	var wait waiting.Wait

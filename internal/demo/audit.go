@@ -67,10 +67,11 @@ type books struct {
 func (s *stage) audit(ctx context.Context, wallet string) (b books, err error) {
 	err = s.db.QueryRowContext(ctx, `
 		WITH expected AS (SELECT wallet_id, amount, 1 AS due FROM demo_checkouts),
-		placed AS (
+		placed AS MATERIALIZED (
 			SELECT wallet_id, amount, count(*) AS orders, bool_or(status <> 'pending') AS settled
 			FROM orders GROUP BY 1, 2),
-		charged AS (SELECT wallet_id, amount, count(*) AS charges FROM payments WHERE status = 'charged' GROUP BY 1, 2),
+		charged AS MATERIALIZED (
+			SELECT wallet_id, amount, count(*) AS charges FROM payments WHERE status = 'charged' GROUP BY 1, 2),
 		checkouts AS (
 			SELECT amount, settled,
 			       coalesce(due, 0) AS due, coalesce(orders, 0) AS orders, coalesce(charges, 0) AS charges

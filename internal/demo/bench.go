@@ -10,6 +10,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
+	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/service"
 )
 
@@ -34,6 +35,7 @@ type trial struct {
 	P99        float64 `json:"p99Ms,omitempty"`
 	PeakMB     float64 `json:"peakMB,omitempty"`     // on Linux
 	OutOfOrder int     `json:"outOfOrder,omitempty"` // in all runs; only a baseline may have any
+	Shares     []usage `json:"shares,omitempty"`     // of the coordinator and each worker, in the last run
 	Ratios     string  `json:"ratios,omitempty"`
 }
 
@@ -95,11 +97,22 @@ func (cmd benchCmd) Run(ctx context.Context, parent *Command, settings service.S
 		return errors.New("the benchmark has a contender for each client, so leave out --client")
 	}
 	settings.DatabaseURL = ""
+	var cluster *embedded.Citus
+	if parent.Citus > 0 {
+		var err error
+		progress("Starting Citus with %d workers", parent.Citus)
+		if cluster, err = embedded.StartCitus(ctx, embedded.CitusOptions{Workers: parent.Citus, Shards: 2 * parent.Citus}); err != nil {
+			return err
+		}
+		defer cluster.Stop()
+		settings.DatabaseURL = cluster.Coordinator.URL
+	}
 	on, err := startServers(ctx, settings, parent.Broker, "")
 	if err != nil {
 		return err
 	}
 	defer on.stop()
+	on.cluster = cluster
 
 	trials := cmd.trials(parent.Broker)
 	samples := make([][]trial, len(trials))
@@ -135,6 +148,9 @@ func (t trial) figure() string {
 	if t.AddedMs > 0 {
 		figure += fmt.Sprintf(", %.2f ms away", t.AddedMs)
 	}
+	if t.Shares != nil {
+		figure += fmt.Sprint(", CPU/log/storage in % ", t.Shares)
+	}
 	return figure
 }
 
@@ -157,6 +173,7 @@ func summarize(trials []trial, samples [][]trial) {
 		t.P99 = median(func(t trial) float64 { return t.P99 })
 		for _, sample := range samples[i] {
 			t.OutOfOrder += sample.OutOfOrder
+			t.Shares = sample.Shares
 		}
 		var ratios []string
 		for _, base := range trials[:i] {

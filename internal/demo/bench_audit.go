@@ -11,17 +11,22 @@ import (
 	"example.com/millrace/pubsub/backend"
 )
 
+const benchTables = `
+	CREATE TABLE bench_markers (id text, consumer text, PRIMARY KEY (id, consumer));
+	ALTER TABLE payments ADD place bigserial`
+
 // audit checks that each order was charged once, and each wallet's in their order. It returns
 // when the first transaction began, which leaves the start of the process out of the rate.
 func (t *trial) audit(ctx context.Context, s *stage) (first time.Time, err error) {
 	var payments, orders int
 	var taken int64
 	err = s.db.QueryRowContext(ctx, `
+		WITH p AS MATERIALIZED (
+			SELECT *, lag(amount) OVER (PARTITION BY wallet_id ORDER BY place) AS previous FROM payments)
 		SELECT least(min(created_at), (SELECT min(created_at) FROM orders)),
 		       count(*), count(DISTINCT order_id), count(*) FILTER (WHERE amount < previous),
 		       (SELECT sum(opening - balance) FROM demo_wallets JOIN wallets USING (id))
-		FROM (SELECT *, lag(amount) OVER (PARTITION BY wallet_id ORDER BY place) AS previous FROM payments) p
-		WHERE status = 'charged'`).Scan(&first, &payments, &orders, &t.OutOfOrder, &taken)
+		FROM p WHERE status = 'charged'`).Scan(&first, &payments, &orders, &t.OutOfOrder, &taken)
 	if err != nil {
 		return first, err
 	}

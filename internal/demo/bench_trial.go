@@ -66,6 +66,10 @@ func (t *trial) measure(ctx context.Context, on servers) error {
 		defer func() { t.AddedMs = added().Seconds() * 1000 }()
 		j.Settings.DatabaseURL = proxy.URL
 	}
+	before, err := usageOf(ctx, on.cluster)
+	if err != nil {
+		return err
+	}
 	worker, err := s.launch(ctx, "A", j)
 	if err != nil {
 		return err
@@ -81,6 +85,11 @@ func (t *trial) measure(ctx context.Context, on servers) error {
 	}
 	end := time.Now()
 	t.PeakMB = peakMemory(worker.cmd.Process.Pid)
+	after, err := usageOf(ctx, on.cluster)
+	if err != nil {
+		return err
+	}
+	t.Shares = sharesOf(before, after)
 	worker.stop(ctx)
 
 	first, err := t.audit(ctx, s)
@@ -131,10 +140,7 @@ func (t *trial) prepare(ctx context.Context, s *stage) error {
 		}
 	}
 	// Each trial starts with statistics, and with no earlier writes waiting for the disk.
-	statements := []string{
-		`CREATE TABLE bench_markers (id text, consumer text, PRIMARY KEY (id, consumer))`,
-		`ALTER TABLE payments ADD place bigserial`, `ANALYZE wallets`, `CHECKPOINT`,
-	}
+	statements := []string{`ANALYZE wallets`, `CHECKPOINT`}
 	if t.Part == "scale" { // ids spread over the whole index, as the orders' are
 		statements = slices.Insert(statements, 0, `
 			INSERT INTO processed_messages (consumer, message_id, forever)

@@ -51,13 +51,20 @@ func onProxies(do func(*embedded.Proxy), targets ...target) func(context.Context
 	}
 }
 
-// serverFaults take seconds each, so the others go on meanwhile.
-func (c *chaos) serverFaults() []chaosFault {
-	faults := []chaosFault{
+func (c *chaos) databaseFaults() []chaosFault {
+	if c.on.cluster != nil {
+		return c.citusFaults()
+	}
+	return []chaosFault{
 		{"database crash", 4, c.primary.server.Restart},
 		{"database failover", 3, c.failOver},
 		{"database failover with commits waiting", 3, c.failOverWithCommitsWaiting},
 	}
+}
+
+// serverFaults take seconds each, so the others go on meanwhile.
+func (c *chaos) serverFaults() []chaosFault {
+	faults := c.databaseFaults()
 	if len(c.brokers) > 0 || c.on.settings.BrokerURL == "sql://" {
 		faults = append(faults, chaosFault{"deleted topic", 1, c.deleteTopic})
 	}

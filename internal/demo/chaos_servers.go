@@ -33,6 +33,9 @@ type chaos struct {
 	brokers          []target  // those that the test started
 	queuesMadeAt     time.Time // when the broker's topology was last made
 
+	grown      bool // Citus has been given another worker.
+	nextWorker int  // is the next to be struck
+
 	producing sync.Mutex // is held to send checkouts, and to keep them from being sent
 	produced  []body
 }
@@ -54,7 +57,7 @@ func (c *chaos) start(ctx context.Context, settings service.Settings, parent *Co
 	c.on.settings = settings
 	c.on.settings.PreviousBrokerURL = ""
 	c.on.settings.HandlerTimeout = 5 * time.Second // The timeouts that free a frozen replica's locks follow it.
-	if err := c.startDatabase(ctx); err != nil {
+	if err := c.startDatabase(ctx, parent.Citus); err != nil {
 		return err
 	}
 	if err := c.startBroker(ctx, parent.Broker); err != nil {
@@ -81,7 +84,10 @@ func (c *chaos) start(ctx context.Context, settings service.Settings, parent *Co
 }
 
 // startDatabase ignores DATABASE_URL: only a database of the test's own is crashed.
-func (c *chaos) startDatabase(ctx context.Context) error {
+func (c *chaos) startDatabase(ctx context.Context, citusWorkers int) error {
+	if citusWorkers > 0 {
+		return c.startCitus(ctx, citusWorkers)
+	}
 	progress("Starting PostgreSQL and a synchronous standby")
 	primary, err := embedded.Postgres(ctx)
 	if err != nil {

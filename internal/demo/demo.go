@@ -20,6 +20,7 @@ import (
 type Command struct {
 	Broker string `default:"kafka" help:"kafka, apache-kafka, rabbitmq or sql to start one, or a broker's URL."`
 	Client string `default:"" enum:",watermill" placeholder:"watermill" help:"Carry the messages with Watermill's own publisher and subscriber, on Kafka or RabbitMQ."`
+	Citus  int    `placeholder:"WORKERS" help:"For chaos and bench: start Citus, which must be installed, in place of one PostgreSQL."`
 	JSON   bool   `name:"json" help:"Print JSON."`
 
 	Compare compareCmd `cmd:"" default:"withargs" help:"Compare the two side by side, or with --all every mode under every fault (the default)."`
@@ -61,6 +62,7 @@ func brokerInWords(broker string) string {
 
 // servers are what a demo runs on. A server that it was given is nil.
 type servers struct {
+	cluster          *embedded.Citus
 	settings         service.Settings // with the URLs
 	database, broker *embedded.Server
 }

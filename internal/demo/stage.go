@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"strings"
 	"sync/atomic"
@@ -65,6 +66,12 @@ func newStage(ctx context.Context, on *servers, j job) (_ *stage, err error) {
 	s.db, s.broker = s.service.Runtime.DB, s.service.Brokers[0]
 	if err = s.service.Migrate(ctx); err == nil {
 		_, err = s.db.ExecContext(ctx, auditTables)
+	}
+	if err == nil && j.Bench != "" {
+		_, err = s.db.ExecContext(ctx, benchTables)
+	}
+	if err == nil && on.cluster != nil {
+		err = s.service.Distribute(ctx, io.Discard)
 	}
 	if err == nil {
 		err = s.service.Declare(ctx)

@@ -22,21 +22,24 @@ func Postgres(ctx context.Context) (*Server, error) { return Home("").Postgres(c
 
 // Postgres is the function of that name, with this home.
 func (h Home) Postgres(ctx context.Context) (*Server, error) {
-	return h.startPostgres(ctx, func(s *Server) error {
-		password, err := s.remember("password", rand.Text)
-		if err != nil {
-			return err
-		}
-		s.URL = fmt.Sprintf("postgres://postgres:%s@%s/postgres?sslmode=disable", password, s.addr)
-		if s.has("data/PG_VERSION") {
-			return nil
-		}
-		if err := handOver(filepath.Join(s.dir, "password")); err != nil {
-			return err
-		}
-		return s.runTool("initdb", "-D", s.path("data"), "-U", "postgres", "-A", "scram-sha-256",
-			"--pwfile", s.path("password"), "-E", "UTF8", "--no-locale", "--no-sync")
-	})
+	return h.startPostgres(ctx, func(s *Server) error { return s.initialize(rand.Text) })
+}
+
+// initialize makes the server's data and its password, unless it has them from an earlier run.
+func (s *Server) initialize(newPassword func() string) error {
+	password, err := s.remember("password", newPassword)
+	if err != nil {
+		return err
+	}
+	s.URL = fmt.Sprintf("postgres://postgres:%s@%s/postgres?sslmode=disable", password, s.addr)
+	if s.has("data/PG_VERSION") {
+		return nil
+	}
+	if err := handOver(filepath.Join(s.dir, "password")); err != nil {
+		return err
+	}
+	return s.runTool("initdb", "-D", s.path("data"), "-U", "postgres", "-A", "scram-sha-256",
+		"--pwfile", s.path("password"), "-E", "UTF8", "--no-locale", "--no-sync")
 }
 
 // startPostgres runs a server on the folder named data that fill makes.
@@ -66,8 +69,8 @@ func (h Home) startPostgres(ctx context.Context, fill func(*Server) error) (*Ser
 			}
 		}
 		s.commands = func() []*exec.Cmd {
-			return []*exec.Cmd{s.tool("postgres", "-D", s.path("data"), "-h", "127.0.0.1", "-p", port(s.addr),
-				"-c", "unix_socket_directories=", "-c", "max_connections=400")}
+			return []*exec.Cmd{s.tool("postgres", append([]string{"-D", s.path("data"), "-h", "127.0.0.1", "-p", port(s.addr),
+				"-c", "unix_socket_directories=", "-c", "max_connections=400"}, s.options...)...)}
 		}
 		s.ready = func(ctx context.Context) error { return execute(ctx, s.URL, postgres.Options{}, "SELECT") }
 		return fill(s)
@@ -94,6 +97,7 @@ func withAdvice(err error) error {
 func (s *Server) tool(name string, args ...string) *exec.Cmd {
 	cmd := unprivileged(exec.Command(filepath.Join(s.bin, name), args...))
 	cmd.Dir = s.dir
+	cmd.Env = s.environment
 	if s.entrance != nil {
 		cmd.Dir = "/"
 		cmd.ExtraFiles = []*os.File{s.entrance}

@@ -23,7 +23,14 @@ type Proxy struct {
 	delay    atomic.Int64
 	requests atomic.Int64
 	fatal    atomic.Pointer[[]byte]
+	holding  atomic.Pointer[hold]
 	links    sync.Map // of *link
+}
+
+type hold struct {
+	text     []byte
+	reached  func()
+	released <-chan struct{}
 }
 
 type link struct {
@@ -104,6 +111,16 @@ func (p *Proxy) Requests() int64 { return p.requests.Load() }
 // connection in place of the reply.
 func (p *Proxy) LoseReplyTo(text string) { p.fatal.Store(new([]byte(text))) }
 
+// Hold keeps every request that contains text from the server, until release is called. held is closed at the first.
+func (p *Proxy) Hold(text string) (held <-chan struct{}, release func()) {
+	first, released := make(chan struct{}), make(chan struct{})
+	p.holding.Store(&hold{[]byte(text), sync.OnceFunc(func() { close(first) }), released})
+	return first, sync.OnceFunc(func() {
+		p.holding.Store(nil)
+		close(released)
+	})
+}
+
 // Close stops the proxy.
 func (p *Proxy) Close() {
 	p.listener.Close()
@@ -137,6 +154,10 @@ func (p *Proxy) serve(client net.Conn) {
 	both.Go(func() {
 		l.pipe(client, server, func(request []byte) {
 			p.requests.Add(1)
+			if h := p.holding.Load(); h != nil && bytes.Contains(request, h.text) {
+				h.reached()
+				<-h.released
+			}
 			if text := p.fatal.Load(); text != nil && bytes.Contains(request, *text) && p.fatal.CompareAndSwap(text, nil) {
 				l.doomed.Store(true)
 			}

@@ -27,16 +27,18 @@ var ErrNotInstalled = errors.New("not installed")
 type Server struct {
 	URL string
 
-	addr       string
-	advertised string   // where Kafka tells its clients to connect
-	entrance   *os.File // see path
-	bin        string   // the folder of PostgreSQL's programs
-	dir        string
-	kept       bool // The folder outlives the server.
-	commands   func() []*exec.Cmd
-	ready      func(context.Context) error
-	janitor    *janitor
-	running    []process
+	addr        string
+	advertised  string   // where Kafka tells its clients to connect
+	entrance    *os.File // see path
+	bin         string   // the folder of PostgreSQL's programs
+	options     []string // more arguments for PostgreSQL
+	environment []string // Default: that of this process.
+	dir         string
+	kept        bool // The folder outlives the server.
+	commands    func() []*exec.Cmd
+	ready       func(context.Context) error
+	janitor     *janitor
+	running     []process
 }
 
 type process struct {
@@ -134,6 +136,9 @@ func tail(file string) []byte {
 	text, _ := os.ReadFile(file)
 	return text[max(0, len(text)-2000):]
 }
+
+// PID returns the id of the running server's main process.
+func (s *Server) PID() int { return s.running[len(s.running)-1].cmd.Process.Pid }
 
 // Crash ends the server without letting it save anything.
 func (s *Server) Crash() {

@@ -24,9 +24,9 @@ const consumed = `position <= ALL (SELECT position FROM broker_offsets o WHERE o
 var places = []place{
 	{
 		name: "stored HTTP answers", table: "idempotency_keys", key: "key", text: "headers", body: "body",
-		set: `status = 410, headers = '{"Content-Type":["application/problem+json"]}', body = convert_to(
-			'{"title":"Gone","status":410,"detail":"This request was answered with ' || status ||
-			', and that answer has been erased. Do not send it under a new key."}', 'UTF8')`,
+		set: `status = 410, headers = '{"Content-Type":["application/problem+json"]}', body = (
+			'{"title":"Gone","status":410,"detail":"This request was answered with ' || status::text ||
+			', and that answer has been erased. Do not send it under a new key."}')::bytea`,
 	},
 	{
 		name: "consumed messages on sql://", table: "broker_messages", key: "topic, position", where: consumed,

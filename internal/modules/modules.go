@@ -50,6 +50,17 @@ func Schemas(modules ...handlers.Module) []postgres.Schema {
 	return schemas
 }
 
+// Distributed lists the tables that are spread on Citus.
+func Distributed(modules ...handlers.Module) []postgres.Table {
+	tables := slices.Clone(postgres.CoreTables)
+	for _, m := range modules {
+		for _, t := range m.Distributed {
+			tables = append(tables, postgres.Table(t))
+		}
+	}
+	return tables
+}
+
 var moduleName = regexp.MustCompile(`^[a-z][a-z0-9_]{0,39}$`)
 
 // Consumers lists the modules' consumers, or says what is wrong with them.

@@ -8,8 +8,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/lib/pq"
 )
 
 // Budget is all the connections that a process may have. Each of its users has a share, which borrows them.
@@ -114,7 +112,7 @@ func (b *Budget) isClosed() bool {
 	}
 }
 
-func (*share) Driver() driver.Driver { return pq.Driver{} }
+func (s *share) Driver() driver.Driver { return s.budget.connector.Driver() }
 
 func (s *share) Connect(ctx context.Context) (driver.Conn, error) {
 	b := s.budget

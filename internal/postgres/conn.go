@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/lib/pq"
@@ -57,13 +58,15 @@ type conn struct {
 	usedAt     time.Time // when it last came back to its budget
 	lost       bool      // The server or the network has ended it.
 
-	shared    bool     // A pooler is in between.
-	settings  settings // of a shared connection
-	setLocal  []string // makes them, at the start of each transaction
-	ownSchema bool     // The URL's search path is not the one that a shared session starts with.
+	shared     bool // A pooler is in between.
+	citus      bool
+	committing bool
+	settings   settings
+	setLocal   []string // makes those that each transaction must make itself
+	ownSchema  bool     // The URL's search path is not the one that a shared session starts with.
 
-	// unreplicated is set when the server stops waiting for its standby. It says so only in a warning.
-	unreplicated bool
+	// incomplete is set when a commit has not reached a standby or a worker. The server says so only in a warning.
+	incomplete error
 }
 
 // allow sets the socket deadline: d from now, or just after ctx's if that is sooner.
@@ -77,16 +80,19 @@ func (c *conn) allow(ctx context.Context, d time.Duration) {
 
 // hear gets the server's notices and warnings.
 func (c *conn) hear(notice *pq.Error) {
-	if notice.Routine == "SyncRepWaitForLSN" {
-		c.unreplicated = true
+	switch {
+	case notice.Routine == "SyncRepWaitForLSN":
+		c.incomplete = errUnreplicated
+	case c.citus && c.committing && notice.Severity == "WARNING" && strings.HasPrefix(notice.File, "remote_"):
+		c.incomplete = errHalfCommitted
 	}
 }
 
 // note returns a call's real result, and retires the pool's connections if that shows them to be of no use.
 func (c *conn) note(err error) error {
-	if c.unreplicated {
-		c.unreplicated = false
-		return errUnreplicated
+	if incomplete := c.incomplete; incomplete != nil {
+		c.incomplete = nil
+		return incomplete
 	}
 	if err == nil {
 		return nil
@@ -110,15 +116,24 @@ func (c *conn) Ping(ctx context.Context) error {
 	return c.note(c.pqConn.Ping(ctx))
 }
 
+func (c *conn) planSetLocal() {
+	switch {
+	case c.shared:
+		c.setLocal = c.settings.statements("SET LOCAL")
+	case c.citus: // Only a SET LOCAL reaches the workers.
+		forWorkers := settings{"lock_timeout": c.settings["lock_timeout"], "synchronous_commit": c.settings["synchronous_commit"]}
+		c.setLocal = forWorkers.statements("SET LOCAL")
+	}
+}
+
 // setTimeout readies the connection for another user of its budget.
 func (c *conn) setTimeout(ctx context.Context, timeout time.Duration) error {
 	if timeout = orDefault(timeout); timeout == c.timeout {
 		return nil
 	}
-	if c.shared {
-		maps.Copy(c.settings, serverTimeouts(timeout))
-		c.setLocal = c.settings.statements("SET LOCAL")
-	} else {
+	maps.Copy(c.settings, serverTimeouts(timeout))
+	c.planSetLocal()
+	if !c.shared {
 		c.allow(ctx, promptly)
 		if _, err := c.pqConn.ExecContext(ctx, script(serverTimeouts(timeout).statements("SET")), nil); err != nil {
 			return c.note(err)

@@ -26,6 +26,9 @@ type connector struct {
 	// fussy is set once a pooler has refused the settings of a start-up message.
 	fussy atomic.Bool
 
+	// citus is set if the server that took the last connection has loaded Citus.
+	citus atomic.Bool
+
 	// first is the host that took the last connection. It is tried first, so that
 	// a dead host costs its timeout once after a failover, and not each time.
 	first atomic.Int64
@@ -35,7 +38,7 @@ type connector struct {
 	era atomic.Int64
 }
 
-func (*connector) Driver() driver.Driver { return pq.Driver{} }
+func (c *connector) Driver() driver.Driver { return ownDriver{connector: c} }
 
 func (c *connector) Connect(ctx context.Context) (driver.Conn, error) { return c.connectAny(ctx) }
 
@@ -99,22 +102,24 @@ type session struct {
 	hasTables         bool
 	searchPath        string
 	synchronousCommit string
+	citus             bool
 }
 
 func inspect(ctx context.Context, cn *conn, first string) (session, error) {
 	rows, err := cn.pqConn.QueryContext(ctx, first+`
 		SELECT pg_backend_pid(), 'on' IN (current_setting('transaction_read_only'), current_setting('default_transaction_read_only')),
-			to_regclass('processed_messages') IS NOT NULL, path.reset_val, sync.reset_val
+			to_regclass('processed_messages') IS NOT NULL, path.reset_val, sync.reset_val,
+			current_setting('citus.version', true) IS NOT NULL
 		FROM pg_settings path, pg_settings sync WHERE path.name = 'search_path' AND sync.name = 'synchronous_commit'`, nil)
 	if err != nil {
 		return session{}, err
 	}
 	defer rows.Close()
-	row := make([]driver.Value, 5)
+	row := make([]driver.Value, 6)
 	if err := rows.Next(row); err != nil {
 		return session{}, err
 	}
-	return session{row[0].(int64), row[1].(bool), row[2].(bool), row[3].(string), row[4].(string)}, nil
+	return session{row[0].(int64), row[1].(bool), row[2].(bool), row[3].(string), row[4].(string), row[5].(bool)}, nil
 }
 
 // setUp finds out whether the session is shared, and sees to it that the settings hold, though
@@ -130,12 +135,16 @@ func (c *connector) setUp(ctx context.Context, cn *conn) error {
 	wanted := maps.Clone(c.timeouts)
 	wanted["search_path"] = cmp.Or(c.settings["search_path"], found.searchPath)
 	wanted["synchronous_commit"] = cmp.Or(c.settings["synchronous_commit"], durable(found.synchronousCommit))
+	if cn.citus = found.citus; cn.citus {
+		maps.Copy(wanted, citusSettings)
+	}
+	c.citus.Store(cn.citus)
+	cn.settings = maps.Clone(c.settings)
+	maps.Copy(cn.settings, wanted)
+	cn.planSetLocal()
 	apply := wanted.statements("SET")
 	if cn.shared {
-		cn.settings = maps.Clone(c.settings)
-		maps.Copy(cn.settings, wanted)
-		apply = cn.settings.statements("SET LOCAL")
-		cn.setLocal = apply
+		apply = cn.setLocal
 		cn.ownSchema = schemaList(wanted["search_path"]) != schemaList(found.searchPath)
 	}
 	ready, err := inspect(ctx, cn, script(apply))

@@ -36,7 +36,7 @@ func (e optionError) Unwrap() error { return e.error }
 // IsTransient reports whether err says nothing about the work that met it: the
 // server was away, busy or failing over, or the work lost a race for a lock.
 func IsTransient(err error) bool {
-	if errors.Is(err, driver.ErrBadConn) || errors.Is(err, errUnreplicated) || isReadOnly(err) ||
+	if errors.Is(err, driver.ErrBadConn) || errors.Is(err, errUnreplicated) || errors.Is(err, errHalfCommitted) || isReadOnly(err) ||
 		errors.As(err, new(connectError)) || errors.As(err, new(*net.OpError)) {
 		return true
 	}
@@ -110,6 +110,8 @@ func isReadOnly(err error) bool {
 	server := pq.As(err, "0A000")
 	return server != nil && server.Routine == "call_bool_check_hook" // BEGIN READ WRITE during recovery
 }
+
+func isUndefinedFunction(err error) bool { return pq.As(err, "42883") != nil }
 
 func isForbiddenWrite(err error) bool { return pq.As(err, "25006") != nil }
 

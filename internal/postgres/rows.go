@@ -16,6 +16,12 @@ type Querier interface {
 	QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row
 }
 
+// Session is a pool or a transaction, for both.
+type Session interface {
+	Execer
+	Querier
+}
+
 // Select returns every row of a query. columns lists where in a T each column goes.
 func Select[T any](ctx context.Context, q Querier, columns func(*T) []any, query string, args ...any) ([]T, error) {
 	rows, err := q.QueryContext(ctx, query, args...)

@@ -2,7 +2,9 @@ package postgres
 
 import (
 	"fmt"
+	"maps"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -25,8 +27,10 @@ func serverTimeouts(timeout time.Duration) settings {
 func milliseconds(d time.Duration) string { return strconv.FormatInt(max(d.Milliseconds(), 1), 10) }
 
 // statements returns SQL that makes the settings. set is SET or SET LOCAL.
+// They are in the order of their names, so those of Citus come before the ones that it must pass on.
 func (s settings) statements(set string) (statements []string) {
-	for name, value := range s {
+	for _, name := range slices.Sorted(maps.Keys(s)) {
+		value := s[name]
 		literal := pq.QuoteLiteral(value)
 		if name == "search_path" {
 			literal = schemaList(value)

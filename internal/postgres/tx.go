@@ -78,6 +78,7 @@ func (t tx) Commit() error {
 	if t.conn.pipeline.begins {
 		return nil
 	}
+	t.conn.committing = true
 	t.conn.allow(context.Background(), t.conn.limit)
 	return t.conn.note(t.conn.pqConn.Commit())
 }
@@ -94,6 +95,7 @@ func (t tx) Rollback() error {
 func (t tx) end() {
 	t.conn.pipeline.drop()
 	t.conn.inTx = false
+	t.conn.committing = false
 	t.conn.readOnly = false
 	t.conn.limit = t.conn.timeout + serverGrace
 }

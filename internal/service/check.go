@@ -106,6 +106,11 @@ func (s *Service) checkDatabase(ctx context.Context) []error {
 	if err != nil {
 		return []error{explainDatabase(err)}
 	}
+	ofCluster, err := postgres.ClusterFaults(ctx, s.pools.chores)
+	if err != nil {
+		return []error{explainDatabase(err)}
+	}
+	faults = append(faults, ofCluster...)
 	causes := make([]error, len(faults))
 	for i, fault := range faults {
 		causes[i] = errors.New("DATABASE_URL: " + fault)

@@ -102,6 +102,7 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	running.Go(func() { metrics.Run(work, s.pools.chores) })
 	running.Go(func() { timers.Run(ctx, s.pools.waking, s.log, relay.Wake) })
 	running.Go(func() { s.prune(ctx) })
+	running.Go(func() { s.recoverCommits(ctx) })
 	var background sync.WaitGroup
 	for _, m := range s.modules {
 		if m.Background != nil {

@@ -25,7 +25,7 @@ import (
 const Patience = 2 * time.Minute
 
 var servers = map[string]func() (*embedded.Server, error){
-	"postgres":     shared("TEST_DATABASE_URL", embedded.Postgres),
+	"postgres":     shared("TEST_DATABASE_URL", startDatabase),
 	"kafka":        shared("TEST_KAFKA_URL", embedded.Kafka),
 	"apache-kafka": shared("TEST_KAFKA_URL", embedded.ApacheKafka),
 	"rabbitmq": shared("TEST_AMQP_URL", func(ctx context.Context) (*embedded.Server, error) {
@@ -127,7 +127,9 @@ func Database(t testing.TB, schemas ...postgres.Schema) (url string, db *sql.DB)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, drop()) })
 	require.NoError(t, postgres.Migrate(t.Context(), url, false, schemas...))
-	return url, Open(t, url)
+	db = Open(t, url)
+	Distribute(t, url, db, postgres.CoreTables...)
+	return url, db
 }
 
 // Open returns a pool that is closed with the test.

@@ -56,6 +56,9 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 			return 0, false, err
 		}
 	}
+	if err := postgres.AwaitCommits(ctx, r.db); err != nil { // On Citus, a row can be seen before those that it is about.
+		return 0, false, err
+	}
 
 	s := r.send(ctx, topic, rows)
 	// This reads one range of the index. With = ANY, the kept plan would compare each row with each id.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"database/sql"
 	"embed"
+	"slices"
 	"strings"
 	"time"
 
@@ -47,7 +48,7 @@ type Wait struct {
 //
 // It always writes the key's row. That makes the commit wait for a standby, even for a
 // copy, and keeps [Turn.Finish] from deleting the row without having seen these messages.
-func Store(ctx context.Context, db postgres.Execer, consumer, key string, w Wait, msgs ...Message) error {
+func Store(ctx context.Context, db postgres.Session, consumer, key string, w Wait, msgs ...Message) error {
 	var ids, formerIDs, businessKeys, headers pq.StringArray
 	var digests, bodies pq.ByteaArray
 	for _, m := range msgs {
@@ -58,7 +59,14 @@ func Store(ctx context.Context, db postgres.Execer, consumer, key string, w Wait
 		digests = append(digests, m.Digest)
 		bodies = append(bodies, append([]byte{}, m.Payload...))
 	}
-	_, err := db.ExecContext(ctx, `
+	// The horizon is read afterwards, so it covers any marker that this has missed.
+	var marked pq.StringArray
+	err := db.QueryRowContext(ctx, `SELECT array_agg(message_id) FROM processed_messages WHERE message_id = ANY($2) AND consumer = $1`,
+		consumer, slices.Concat(ids, formerIDs)).Scan(&marked)
+	if err != nil {
+		return err
+	}
+	_, err = db.ExecContext(ctx, `
 		WITH locked AS (
 			INSERT INTO waiting_keys AS k (consumer, key, due_at, cause, outage, needs)
 			VALUES ($1, $2, now() + make_interval(secs => $3), $4, $5, nullif($6, ''))
@@ -68,8 +76,7 @@ func Store(ctx context.Context, db postgres.Execer, consumer, key string, w Wait
 		SELECT $1, $2, m.digest, event_id, nullif(business_key, ''), headers, body,
 		       CASE WHEN n = 1 THEN $7 ELSE 0 END,
 		       CASE WHEN n = 1 AND $4 <> '' AND $6 = '' THEN now() - make_interval(secs => $8) END,
-		       CASE WHEN event_id <> '' AND (SELECT count(*) FROM processed_messages
-		                                     WHERE consumer = $1 AND message_id IN (event_id, former_id)) = 0
+		       CASE WHEN event_id <> '' AND NOT ARRAY[event_id, former_id] && coalesce($15::text[], '{}')
 		            THEN coalesce((SELECT horizon FROM prune_horizons WHERE consumer = $1), '0001-01-01T00:00:00Z') END
 		FROM locked, unnest($9::bytea[], $10::text[], $11::text[], $12::text[], $13::text[], $14::bytea[])
 			WITH ORDINALITY AS m (digest, event_id, former_id, business_key, headers, body, n)
@@ -77,7 +84,7 @@ func Store(ctx context.Context, db postgres.Execer, consumer, key string, w Wait
 		ORDER BY n
 		ON CONFLICT (digest, consumer) DO NOTHING`,
 		consumer, key, w.Delay.Seconds(), text(w.Cause), w.Outage, w.Needs, w.Attempts, w.FailingFor.Seconds(),
-		digests, ids, formerIDs, businessKeys, headers, bodies)
+		digests, ids, formerIDs, businessKeys, headers, bodies, marked)
 	return err
 }
 

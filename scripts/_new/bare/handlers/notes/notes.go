@@ -15,6 +15,7 @@ func Module() handlers.Module {
 	return handlers.Module{
 		Name:       "notes",
 		Migrations: migrations,
+		Distributed: []handlers.Table{{Name: "notes", By: "id"}}, // This matters only on Citus.
 		Consumers: []handlers.Consumer{
 			// Notes that arrive together share a transaction. Leave that out for a handler that is slow.
 			// Of the topic's other types, it acks those in Ignore and in Emits. Any other is parked until you decide.

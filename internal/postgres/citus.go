@@ -1,0 +1,79 @@
+package postgres
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/lib/pq"
+
+	"example.com/millrace/internal/pause"
+)
+
+// On Citus, a transaction over several nodes commits in two phases. The coordinator commits first, with a record in
+// pg_dist_transaction, and then tells the workers. So for a moment, or for as long as a worker is away, a part of it can be seen without the rest.
+
+// citusSettings are made on a server that has Citus.
+var citusSettings = settings{
+	// A worker's lock_timeout and synchronous_commit must be ours.
+	"citus.propagate_set_commands": "local",
+	// Otherwise each statement that changes several shards locks them all. lock_timeout ends a deadlock.
+	"citus.enable_deadlock_prevention": "off",
+	// Each of our connections has one to each worker, so DATABASE_POOL bounds those too.
+	"citus.max_adaptive_executor_pool_size": "1",
+}
+
+// ownDriver lets a function that has only a *sql.DB ask what its connections have found.
+type ownDriver struct {
+	pq.Driver
+	connector *connector
+}
+
+// HasCitus reports whether the server has loaded Citus. It sends nothing, so db must have been used.
+func HasCitus(db *sql.DB) bool {
+	d, ok := db.Driver().(ownDriver)
+	return ok && d.connector.citus.Load()
+}
+
+const isDistributed = `EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = to_regclass('processed_messages'))`
+
+var errHalfCommitted = errors.New("a commit has not reached every worker of Citus; see the check command")
+
+// AwaitCommits returns once every transaction that has committed can be read on every node. Without Citus it does nothing.
+// It uses a connection of its own, so a caller that is in a transaction needs two.
+//
+// Citus's recovery finishes the commits that a worker lacks, and deletes a record once it has seen that the worker has it.
+func AwaitCommits(ctx context.Context, db *sql.DB) error {
+	if !HasCitus(db) {
+		return nil
+	}
+	var unconfirmed pq.StringArray
+	err := db.QueryRowContext(ctx, `SELECT array_agg(gid) FROM pg_dist_transaction WHERE `+isDistributed).Scan(&unconfirmed)
+	if lacksExtension(err) {
+		return nil
+	}
+	for wait := time.Duration(0); err == nil && len(unconfirmed) > 0; wait = 2*wait + time.Millisecond {
+		if wait > time.Second || !pause.For(ctx, wait) {
+			return errHalfCommitted
+		}
+		if err = Recover(ctx, db); err == nil {
+			err = db.QueryRowContext(ctx, `SELECT array_agg(gid) FROM pg_dist_transaction WHERE gid IN (SELECT unnest($1::text[]))`,
+				unconfirmed).Scan(&unconfirmed)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("%w: %w", errHalfCommitted, err)
+	}
+	return nil
+}
+
+// Recover commits or rolls back what a crash has left prepared on the workers. Citus itself does so only once a minute.
+func Recover(ctx context.Context, db *sql.DB) error {
+	_, err := db.ExecContext(ctx, `SELECT recover_prepared_transactions()`)
+	return err
+}
+
+// lacksExtension is true of a server that has loaded Citus for another database.
+func lacksExtension(err error) bool { return pq.As(err, "42P01") != nil }
