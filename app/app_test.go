@@ -25,6 +25,7 @@ import (
 	"example.com/millrace/app"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/embedded"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
 )
@@ -71,7 +72,11 @@ type shell struct {
 func newShell(t testing.TB, brokerURL string) (shell, *sql.DB) {
 	url, db := testenv.Database(t)
 	name := testenv.Name()
-	return shell{t, []string{"DATABASE_URL=" + url, "BROKER_URL=" + brokerURL, "SERVICE_NAME=" + name, "TOPIC_PREFIX=" + name + "."}}, db
+	s := shell{t, []string{"DATABASE_URL=" + url, "BROKER_URL=" + brokerURL, "SERVICE_NAME=" + name, "TOPIC_PREFIX=" + name + "."}}
+	if postgres.HasCitus(db) {
+		s.run("", "distribute")
+	}
+	return s, db
 }
 
 func (s shell) with(env ...string) shell { return shell{s.t, slices.Concat(s.env, env)} }

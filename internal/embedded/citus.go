@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/lib/pq"
+	"github.com/lib/pq/pqerror"
 	"golang.org/x/sync/errgroup"
 
 	"example.com/millrace/internal/postgres"
@@ -104,7 +106,11 @@ func (c *Citus) startNode(ctx context.Context) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := execute(ctx, node.URL, postgres.Options{}, `CREATE EXTENSION citus`); err != nil {
+	err = execute(ctx, node.URL, postgres.Options{}, `ALTER SYSTEM SET output_plugin_libraries = pgoutput, citus`)
+	if err == nil || pq.As(err, pqerror.UndefinedObject) != nil { // An older server allows any plugin.
+		err = execute(ctx, node.URL, postgres.Options{}, `SELECT pg_reload_conf(); CREATE EXTENSION citus`)
+	}
+	if err != nil {
 		node.Stop()
 		return nil, err
 	}

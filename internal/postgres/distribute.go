@@ -25,6 +25,12 @@ func Distribute(ctx context.Context, url string, tables []Table, starting func(T
 	if err := checkCoordinator(ctx, db); err != nil {
 		return err
 	}
+	if _, err := db.ExecContext(ctx, `
+		CREATE TABLE IF NOT EXISTS two_phases (unused boolean);
+		SELECT citus_add_local_table_to_metadata('two_phases')
+		WHERE NOT EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = 'two_phases'::regclass)`); err != nil {
+		return err
+	}
 	for _, t := range tables {
 		if err := distribute(ctx, db, t, starting); err != nil {
 			return fmt.Errorf("distribute %s: %w", t.Name, err)

@@ -78,6 +78,9 @@ func (t tx) Commit() error {
 	if t.conn.pipeline.begins {
 		return nil
 	}
+	if t.conn.citus && !t.conn.readOnly {
+		t.conn.pipeline.hold(inTwoPhases, "", nil)
+	}
 	t.conn.committing = true
 	t.conn.allow(context.Background(), t.conn.limit)
 	return t.conn.note(t.conn.pqConn.Commit())
