@@ -63,14 +63,16 @@ func TestTheSampleTakesTheRightMoneyUnderEveryFormat(t *testing.T) {
 				}
 				s.run(strings.Repeat(checkouts.String(), 2), "publish", "checkouts", "--key-field", "walletId")
 
-				testenv.AwaitValue(t, db, true, `SELECT count(*) >= 20 OR EXISTS (TABLE dead_letters) FROM orders WHERE status <> 'pending'`)
+				testenv.AwaitValue(t, db, true, `SELECT (SELECT count(*) >= 20 FROM orders WHERE status <> 'pending') OR EXISTS (TABLE dead_letters)`)
 				s.awaitDrained("orders|payments")
 				assert.Empty(t, testenv.Value[string](t, db, `SELECT coalesce(string_agg(DISTINCT reason, '; '), '') FROM dead_letters`))
 				assert.Equal(t, "poor has 5: 2 paid, 8 declined; rich has 900: 10 paid, 0 declined", testenv.Value[string](t, db, `
-					SELECT string_agg(format('%s has %s: %s paid, %s declined', id, balance,
-						(SELECT count(*) FROM orders WHERE wallet_id = w.id AND status = 'paid'),
-						(SELECT count(*) FROM orders WHERE wallet_id = w.id AND status = 'declined')), '; ' ORDER BY id)
-					FROM wallets w`))
+					WITH counted AS MATERIALIZED (
+						SELECT wallet_id AS id, count(*) FILTER (WHERE status = 'paid') AS paid, count(*) FILTER (WHERE status = 'declined') AS declined
+						FROM orders GROUP BY 1),
+					balances AS MATERIALIZED (TABLE wallets)
+					SELECT string_agg(format('%s has %s: %s paid, %s declined', id, balance, paid, declined), '; ' ORDER BY id)
+					FROM balances FULL JOIN counted USING (id)`))
 				if broker == "apache-kafka" {
 					assert.Equal(t, map[string]int{"OrderPlaced": 20, "PaymentCharged": 12, "PaymentDeclined": 8}, s.checkEmitted(format))
 				}

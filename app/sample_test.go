@@ -132,8 +132,9 @@ func TestOrdersSentTwiceAreChargedOnceThroughThreeKills(t *testing.T) {
 		})
 		want := fmt.Sprintf("%d payments, %[1]d orders, %[1]d events, balances {%d}, 0 parked", orders, 1000-7*orders/100)
 		assert.Equal(t, want, testenv.Value[string](t, db, `
-			SELECT format('%s payments, %s orders, %s events, balances %s, %s parked', count(*), count(DISTINCT order_id), (`+settled+`),
-				(SELECT array_agg(DISTINCT balance) FROM wallets), (SELECT count(*) FROM dead_letters)) FROM payments`))
+			SELECT format('%s payments, %s orders, %s events, balances %s, %s parked', payments, orders, (`+settled+`),
+				(SELECT array_agg(DISTINCT balance) FROM wallets), (SELECT count(*) FROM dead_letters))
+			FROM (SELECT count(*) AS payments, count(DISTINCT order_id) AS orders FROM payments) counted`))
 	})
 }
 

@@ -28,6 +28,9 @@ import (
 )
 
 func TestWorkThatAReleaseLeftHalfDoneIsTakenOver(t *testing.T) {
+	if os.Getenv("TEST_CITUS") != "" {
+		t.Skip("those releases do not run on Citus")
+	}
 	testenv.Slow(t)
 	t.Parallel()
 	for _, release := range []string{"80af29a", "8a5f431"} {

@@ -83,7 +83,7 @@ func TestRacingCopiesHaveOneWinner(t *testing.T) {
 	testenv.Await(t, func() error {
 		blocked := testenv.Value[int64](t, b.DB, `
 			SELECT count(DISTINCT pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
-			WHERE relation = 'processed_messages'::regclass AND state = 'active' AND wait_event_type IN ('Lock', 'Extension')`)
+			WHERE relation = 'processed_messages'::regclass AND state = 'active' AND wait_event_type IN ('Lock', 'Client')`)
 		if blocked+entered.Load() < 20 {
 			return errors.New("not every copy is in the handler or waiting for the marker")
 		}

@@ -66,7 +66,7 @@ func (o *Operator) checkWhole(ctx context.Context, c handlers.Consumer, span bac
 	}
 	var appliedEarlier bool
 	err := o.DB.QueryRowContext(ctx, `
-		SELECT EXISTS (SELECT FROM processed_messages WHERE consumer = $1 AND NOT forever
+		SELECT EXISTS (SELECT 1 FROM processed_messages WHERE consumer = $1 AND NOT forever
 			AND greatest(processed_at, occurred_at) < $2 AND greatest(processed_at, occurred_at) >= $3)`,
 		c.Name, before, c.Options.StartAt).Scan(&appliedEarlier)
 	var why string

@@ -141,14 +141,12 @@ func (m webhookMarker) claim(ctx context.Context, tx *sql.Tx) (first content, kn
 	// A marker under the bare pattern does not say who sent its event. It counts for every sender, if the content is the
 	// same or unknown, but only for longer than senders go on repeating. After that it would only hide new events.
 	const unscoped = `consumer = $4 AND message_id = $2 AND fingerprint IN (0, $3) AND processed_at > now() - interval '90 days'`
-	inserted, err := tx.ExecContext(ctx, `
+	var inserted bool // Citus would count a row that met a conflict among those affected.
+	err = tx.QueryRowContext(ctx, `
 		INSERT INTO processed_messages (consumer, message_id, fingerprint, forever)
-		SELECT $1::text, $2::text, $3::bigint, true WHERE NOT EXISTS (SELECT FROM processed_messages WHERE `+unscoped+`)
-		ON CONFLICT DO NOTHING`, scope, m.id, fingerprint, m.pattern)
-	if err != nil {
-		return content{}, false, err
-	}
-	if n, err := inserted.RowsAffected(); err != nil || n == 1 {
+		SELECT $1::text, $2::text, $3::bigint, true WHERE NOT EXISTS (SELECT 1 FROM processed_messages WHERE `+unscoped+`)
+		ON CONFLICT DO NOTHING RETURNING forever`, scope, m.id, fingerprint, m.pattern).Scan(&inserted)
+	if !errors.Is(err, sql.ErrNoRows) {
 		return content{}, false, err
 	}
 	err = tx.QueryRowContext(ctx, `

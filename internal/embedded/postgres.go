@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	download "github.com/fergusstrange/embedded-postgres/v2"
+	"github.com/lib/pq"
 
 	"example.com/millrace/internal/postgres"
 )
@@ -157,8 +158,12 @@ func NewSchema(ctx context.Context, databaseURL, prefix string) (string, func() 
 		scoped = u.String()
 	}
 	return scoped, func() error {
-		return execute(context.WithoutCancel(ctx), databaseURL, postgres.Options{Primary: true},
-			"DROP SCHEMA "+name+" CASCADE")
+		for { // On Citus, two of these can deadlock.
+			err := execute(context.WithoutCancel(ctx), databaseURL, postgres.Options{Primary: true}, "DROP SCHEMA "+name+" CASCADE")
+			if pq.As(err, "40P01") == nil {
+				return err
+			}
+		}
 	}, nil
 }
 

@@ -15,10 +15,12 @@ import (
 // On Citus, a transaction over several nodes commits in two phases. The coordinator commits first, with a record in
 // pg_dist_transaction, and then tells the workers. So for a moment, or for as long as a worker is away, a part of it can be seen without the rest.
 
+const passOnSettings = "citus.propagate_set_commands"
+
 // citusSettings are made on a server that has Citus.
 var citusSettings = settings{
 	// A worker's lock_timeout and synchronous_commit must be ours.
-	"citus.propagate_set_commands": "local",
+	passOnSettings: "local",
 	// Otherwise each statement that changes several shards locks them all. lock_timeout ends a deadlock.
 	"citus.enable_deadlock_prevention": "off",
 	// Each of our connections has one to each worker, so DATABASE_POOL bounds those too.

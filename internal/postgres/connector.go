@@ -142,12 +142,12 @@ func (c *connector) setUp(ctx context.Context, cn *conn) error {
 	cn.settings = maps.Clone(c.settings)
 	maps.Copy(cn.settings, wanted)
 	cn.planSetLocal()
-	apply := wanted.statements("SET")
+	apply := script(wanted.statements("SET"))
 	if cn.shared {
-		apply = cn.setLocal
+		apply = cn.setLocalInText()
 		cn.ownSchema = schemaList(wanted["search_path"]) != schemaList(found.searchPath)
 	}
-	ready, err := inspect(ctx, cn, script(apply))
+	ready, err := inspect(ctx, cn, apply)
 	switch {
 	case err != nil:
 		return err

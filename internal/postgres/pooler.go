@@ -5,6 +5,8 @@ import (
 	"context"
 	"database/sql/driver"
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/lib/pq"
 )
@@ -17,13 +19,19 @@ import (
 // betweenSessions reports whether the pooler is free to give the next message to any session.
 func (c *conn) betweenSessions() bool { return c.shared && !c.inTx && !c.serverInTx() }
 
+// setLocalInText makes the settings in front of another statement, in one text. Citus must
+// not pass these on, because it would send its workers the whole text.
+func (c *conn) setLocalInText() string {
+	return script(slices.DeleteFunc(slices.Clone(c.setLocal), func(set string) bool { return strings.Contains(set, passOnSettings) }))
+}
+
 func (c *conn) execAlone(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
 	if len(args) > 0 {
 		c.holdBegin("BEGIN", c.setLocal)
 		result, err := c.pqConn.ExecContext(ctx, query, args)
 		return result, c.endAlone(err)
 	}
-	result, err := c.pqConn.ExecContext(ctx, script(c.setLocal)+query, nil) // Statements that are sent together are one transaction.
+	result, err := c.pqConn.ExecContext(ctx, c.setLocalInText()+query, nil) // Statements that are sent together are one transaction.
 	refusesTransaction := pq.As(err, "25001", "2D000") != nil
 	if !refusesTransaction {
 		return result, err
@@ -37,7 +45,7 @@ func (c *conn) execAlone(ctx context.Context, query string, args []driver.NamedV
 
 func (c *conn) queryAlone(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
 	if len(args) == 0 {
-		return c.pqConn.QueryContext(ctx, script(c.setLocal)+query, nil)
+		return c.pqConn.QueryContext(ctx, c.setLocalInText()+query, nil)
 	}
 	c.holdBegin("BEGIN", c.setLocal)
 	rows, err := c.pqConn.QueryContext(ctx, query, args)

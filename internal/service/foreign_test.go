@@ -133,7 +133,7 @@ func TestAConsumerIsFedFromSomeoneElsesTopology(t *testing.T) {
 					Body: fmt.Appendf(nil, `{"key":"k%s"}`, route),
 				}))
 			}
-			testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM log WHERE consumer = 'second' AND key = 'keu.wanted')`)
+			testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT 1 FROM log WHERE consumer = 'second' AND key = 'keu.wanted')`)
 			assert.Equal(t, 1, testenv.Value[int](t, f.db, `SELECT count(DISTINCT key) FROM log`))
 			r.awaitStatus(t, isDrained)
 		})

@@ -69,8 +69,8 @@ func (f *twins) send(types ...string) {
 func (f *twins) await(want string) {
 	f.t.Helper()
 	testenv.AwaitValue(f.t, f.db, true, `SELECT bool_and(position = head) FROM broker_offsets JOIN broker_topics USING (topic)`)
-	testenv.AwaitValue(f.t, f.db, want, `SELECT format('applied: %s; waiting: %s; parked: %s', string_agg(key, ' ' ORDER BY id),
-		(SELECT count(*) FROM waiting_messages), (SELECT count(*) FROM dead_letters)) FROM log`)
+	testenv.AwaitValue(f.t, f.db, want, `SELECT format('applied: %s; waiting: %s; parked: %s', (SELECT string_agg(key, ' ' ORDER BY id) FROM log),
+		(SELECT count(*) FROM waiting_messages), (SELECT count(*) FROM dead_letters))`)
 }
 
 var errBug = handlers.Permanent(errors.New("a bug"))

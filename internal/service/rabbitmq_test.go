@@ -81,7 +81,7 @@ func TestAnExistingQueueKeepsItsOwnFilter(t *testing.T) {
 					Headers: amqp.Table{"region": key}, Body: fmt.Appendf(nil, `{"eventId":%d,"type":"Counted","key":"k%s"}`, n, key),
 				}))
 			}
-			testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM log WHERE consumer = 'second' AND key = 'kwanted')`)
+			testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT 1 FROM log WHERE consumer = 'second' AND key = 'kwanted')`)
 			assert.Equal(t, 1, testenv.Value[int](t, f.db, `SELECT count(DISTINCT key) FROM log`))
 			output, err := f.check()
 			require.NoError(t, err)
