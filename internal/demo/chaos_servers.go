@@ -155,7 +155,7 @@ func (c *chaos) behindProxies(ctx context.Context, all ...*embedded.Server) (tar
 
 func (c *chaos) close() {
 	if c.stage != nil {
-		for _, t := range append(c.brokers, c.primary) {
+		for _, t := range append(c.brokers, c.databases...) {
 			t.proxy.Cut() // Silent connections may hold locks.
 		}
 		c.stage.close()

@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/lib/pq"
@@ -49,12 +50,32 @@ var errHalfCommitted = errors.New("a commit has not reached every worker of Citu
 
 // AwaitCommits returns once every transaction that has committed can be read on every node. Without Citus it does nothing.
 // It uses a connection of its own, so a caller that is in a transaction needs two.
-//
-// Citus's recovery finishes the commits that a worker lacks, and deletes a record once it has seen that the worker has it.
 func AwaitCommits(ctx context.Context, db *sql.DB) error {
 	if !HasCitus(db) {
 		return nil
 	}
+	last := &db.Driver().(ownDriver).connector.lastAwait
+	asked := time.Now()
+	last.Lock()
+	defer last.Unlock()
+	if last.began.Before(asked) { // Otherwise that one has covered all that this caller can have seen.
+		last.began = time.Now()
+		last.err = confirmCommits(context.WithoutCancel(ctx), db)
+	}
+	return last.err
+}
+
+// await lets all who wait share one round, since Citus runs only one recovery at a time.
+type await struct {
+	sync.Mutex
+	began time.Time
+	err   error
+}
+
+// confirmCommits uses Citus's recovery. That finishes the commits that a worker lacks, and deletes a record once it has seen that the worker has it.
+func confirmCommits(ctx context.Context, db *sql.DB) error {
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
 	var unconfirmed pq.StringArray
 	err := db.QueryRowContext(ctx, `SELECT array_agg(gid) FROM pg_dist_transaction WHERE `+isDistributed).Scan(&unconfirmed)
 	if lacksExtension(err) {

@@ -27,7 +27,8 @@ type connector struct {
 	fussy atomic.Bool
 
 	// citus is set if the server that took the last connection has loaded Citus.
-	citus atomic.Bool
+	citus     atomic.Bool
+	lastAwait await
 
 	// first is the host that took the last connection. It is tried first, so that
 	// a dead host costs its timeout once after a failover, and not each time.

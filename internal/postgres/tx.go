@@ -83,7 +83,7 @@ func (t tx) Commit() error {
 	}
 	t.conn.committing = true
 	t.conn.allow(context.Background(), t.conn.limit)
-	return t.conn.note(t.conn.pqConn.Commit())
+	return t.conn.note(t.conn.Commit())
 }
 
 func (t tx) Rollback() error {
@@ -92,7 +92,7 @@ func (t tx) Rollback() error {
 		return nil
 	}
 	t.conn.allow(context.Background(), promptly)
-	return t.conn.note(t.conn.pqConn.Rollback())
+	return t.conn.note(t.conn.Rollback())
 }
 
 func (t tx) end() {
