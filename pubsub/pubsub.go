@@ -154,6 +154,12 @@ func (b *Broker) Held(group string) int64 {
 	return 0
 }
 
+// LeavesOutHeld reports whether Backlog does.
+func (b *Broker) LeavesOutHeld() bool {
+	_, ok := b.backend.(backend.Holder)
+	return ok
+}
+
 // Retire removes one group's place on the broker: its Kafka group, its RabbitMQ queue with whatever waits there, or its
 // offset on sql://. The topic stays, and so does a queue that was named to [Broker.Bind]. It succeeds if the place is gone
 // already. It returns backend.ErrInUse while a replica consumes from it, and errors.ErrUnsupported on a [Plugin].

@@ -127,3 +127,21 @@ func TestAFrozenRabbitMQIsNotTakenForTLS(t *testing.T) {
 	require.ErrorContains(t, err, "does not answer")
 	assert.NotContains(t, err.Error(), "TLS")
 }
+
+func TestAConnectionThatIsResetIsNotTakenForTLS(t *testing.T) {
+	t.Parallel()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer listener.Close()
+	go func() {
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			_, _ = conn.Read(make([]byte, 1)) // Closing with the rest unread resets the connection.
+			conn.Close()
+		}
+	}()
+	for _, scheme := range []string{"amqp://", "amqps://"} {
+		err = connect(t, scheme+listener.Addr().String()).Ping(t.Context())
+		require.ErrorContains(t, err, "the connection was cut")
+		assert.NotRegexp(t, "TLS|certificate", err)
+	}
+}

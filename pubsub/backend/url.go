@@ -107,6 +107,7 @@ func (u URL) TLS(known ...string) (*tls.Config, error) {
 // Explain adds what to try to an error from connecting.
 func (u URL) Explain(err error) error {
 	network, _ := errors.AsType[*net.OpError](err)
+	const cut = "%w; the connection was cut: check that the broker is running. If this URL has never worked, it may want "
 	plain := strings.TrimSuffix(u.Scheme, "s")
 	switch {
 	case err == nil:
@@ -125,7 +126,7 @@ func (u URL) Explain(err error) error {
 	case network == nil && !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF):
 		return err
 	case u.Scheme == plain:
-		return fmt.Errorf("%w; the broker may want TLS (%ss://) or credentials", err, plain)
+		return fmt.Errorf(cut+"TLS (%ss://) or credentials", err, plain)
 	}
-	return fmt.Errorf("%w; the broker may want credentials or a client certificate, or no TLS (%s://)", err, plain)
+	return fmt.Errorf(cut+"credentials or a client certificate, or no TLS (%s://)", err, plain)
 }

@@ -8,9 +8,6 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
-	"github.com/twmb/franz-go/pkg/sasl"
-	"github.com/twmb/franz-go/pkg/sasl/plain"
-	"github.com/twmb/franz-go/pkg/sasl/scram"
 
 	"example.com/millrace/pubsub/backend"
 )
@@ -41,7 +38,7 @@ func timeoutsFor(u backend.URL) (t timeouts, err error) {
 	return t, nil
 }
 
-var optionNames = []string{"sasl", "partitions", "instance_id", "session_timeout", "client"}
+var optionNames = []string{"sasl", "partitions", "instance_id", "session_timeout", "client", "token_url", "scope", "extensions"}
 
 // clientOptions returns what every connection to the cluster needs.
 func clientOptions(u backend.URL, t timeouts) ([]kgo.Opt, error) {
@@ -69,23 +66,4 @@ func clientOptions(u backend.URL, t timeouts) ([]kgo.Opt, error) {
 		return nil, err
 	}
 	return append(options, kgo.SASL(mechanism)), nil
-}
-
-func saslMechanism(u backend.URL, secure bool) (sasl.Mechanism, error) {
-	if u.User == "" || u.Password == "" {
-		return nil, errors.New("SASL needs user:password@ before the host")
-	}
-	name := strings.ToLower(u.Options.Get("sasl"))
-	if secure { // Without TLS, sending the password as it is must be asked for.
-		name = cmp.Or(name, "plain")
-	}
-	switch name {
-	case "plain":
-		return plain.Auth{User: u.User, Pass: u.Password}.AsMechanism(), nil
-	case "scram-sha-256":
-		return scram.Auth{User: u.User, Pass: u.Password}.AsSha256Mechanism(), nil
-	case "scram-sha-512":
-		return scram.Auth{User: u.User, Pass: u.Password}.AsSha512Mechanism(), nil
-	}
-	return nil, errors.New("the option sasl must be plain, scram-sha-256 or scram-sha-512")
 }

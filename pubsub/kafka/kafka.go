@@ -165,7 +165,7 @@ func (c *cluster) explain(err error) error {
 	}
 	switch code, _ := errors.AsType[*kerr.Error](err); code {
 	case kerr.SaslAuthenticationFailed, kerr.UnsupportedSaslMechanism, kerr.IllegalSaslState:
-		return fmt.Errorf("%w: %w; check the user, the password and ?sasl=plain, scram-sha-256 or scram-sha-512",
+		return fmt.Errorf("%w: %w; check the user, the password and the option sasl",
 			backend.ErrRefused, err)
 	case kerr.TopicAuthorizationFailed, kerr.ClusterAuthorizationFailed, kerr.GroupAuthorizationFailed,
 		kerr.PolicyViolation:

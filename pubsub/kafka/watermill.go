@@ -61,8 +61,17 @@ func (c watermillCluster) saramaConfig() (*sarama.Config, error) {
 	cfg.Net.SASL.Enable = true
 	cfg.Net.SASL.Mechanism = sarama.SASLMechanism(mechanism.Name())
 	cfg.Net.SASL.User, cfg.Net.SASL.Password = c.url.User, c.url.Password
+	if b, ok := mechanism.(*bearer); ok {
+		cfg.Net.SASL.TokenProvider = b
+	}
 	cfg.Net.SASL.SCRAMClientGeneratorFunc = func() sarama.SCRAMClient { return &scramClient{mechanism: mechanism} }
 	return cfg, nil
+}
+
+// Token is for sarama.
+func (b *bearer) Token() (*sarama.AccessToken, error) {
+	token, err := b.token()
+	return &sarama.AccessToken{Token: token, Extensions: b.extensions}, err
 }
 
 // scramClient lends sarama the SCRAM of franz-go, since it has none.

@@ -6,13 +6,10 @@
 package rabbitmq
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"net"
-	"os"
 	"strconv"
 	"strings"
 	"sync"
@@ -92,59 +89,6 @@ func numberOption(u backend.URL, name string, byDefault, lowest, highest int) (i
 		return 0, fmt.Errorf("the option %s must be a number from %d to %d", name, lowest, highest)
 	}
 	return n, nil
-}
-
-// dial connects to the first host that answers.
-func (s *server) dial(ctx context.Context) (*amqp.Connection, error) {
-	return s.dialWith(ctx, amqp.DialConfig)
-}
-
-type dialFunc = func(uri string, cfg amqp.Config) (*amqp.Connection, error)
-
-func (s *server) dialWith(ctx context.Context, dial dialFunc) (conn *amqp.Connection, err error) {
-	var tried time.Time
-	for _, address := range s.addresses {
-		tried = time.Now()
-		conn, err = dial(s.url.Scheme+"://"+address, amqp.Config{
-			SASL: []amqp.Authentication{&amqp.PlainAuth{
-				Username: cmp.Or(s.url.User, "guest"),
-				Password: cmp.Or(s.url.Password, "guest"),
-			}},
-			Vhost:           cmp.Or(s.url.Path, "/"),
-			Heartbeat:       s.heartbeat,
-			TLSClientConfig: s.tls.Clone(),
-			Dial: func(network, address string) (net.Conn, error) {
-				dialer := net.Dialer{Timeout: dialTimeout, Control: s.keepPasswordPrivate}
-				socket, err := dialer.DialContext(ctx, network, address)
-				if err != nil {
-					return nil, err
-				}
-				return socket, socket.SetDeadline(time.Now().Add(dialTimeout)) // for the handshake
-			},
-		})
-		if err == nil {
-			return conn, nil
-		}
-	}
-	switch {
-	case errors.Is(err, errCleartext):
-		return nil, fmt.Errorf("%w: %w", backend.ErrRefused, err)
-	case time.Since(tried) >= dialTimeout && !errors.As(err, new(*net.OpError)):
-		// The client reports a handshake that timed out as whichever step it was at.
-		return nil, s.url.Explain(fmt.Errorf("log in: %w", os.ErrDeadlineExceeded))
-	case errors.Is(err, amqp.ErrCredentials), errors.Is(err, amqp.ErrVhost), hasCode(err, amqp.NotAllowed):
-		// The client also reports a connection that was cut mid-handshake this way.
-		return nil, fmt.Errorf("%w: %w; check the user, the password and the virtual host (the URL's path)",
-			backend.ErrRefused, err)
-	case hasCode(err, amqp.FrameError), errors.Is(err, amqp.ErrClosed), errors.Is(err, net.ErrClosed):
-		// Which of these it is depends on whether the client's reader or its writer notices first.
-		if s.tls == nil {
-			return nil, fmt.Errorf("%w; the broker may want TLS (amqps://)", err)
-		}
-		return nil, fmt.Errorf("%w; the broker may want a client certificate: "+
-			"add ?cert=/path/to/cert.pem&key=/path/to/key.pem", err)
-	}
-	return nil, s.url.Explain(err)
 }
 
 // hangUp gives the broker a moment to take the last acks.

@@ -1,0 +1,104 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/twmb/franz-go/pkg/sasl"
+	"github.com/twmb/franz-go/pkg/sasl/oauth"
+	"github.com/twmb/franz-go/pkg/sasl/plain"
+	"github.com/twmb/franz-go/pkg/sasl/scram"
+	"golang.org/x/oauth2"
+	"golang.org/x/oauth2/clientcredentials"
+
+	"example.com/millrace/pubsub/backend"
+)
+
+var ownMechanisms sync.Map // of sasl.Mechanism, by name
+
+// RegisterSASL makes URLs with the option sasl=name log in with a mechanism of your own. Call it in main, before the service starts.
+func RegisterSASL(name string, mechanism sasl.Mechanism) {
+	ownMechanisms.Store(strings.ToLower(name), mechanism)
+}
+
+func saslMechanism(u backend.URL, secure bool) (sasl.Mechanism, error) {
+	name := strings.ToLower(u.Options.Get("sasl"))
+	if own, ok := ownMechanisms.Load(name); ok {
+		if u.Options.Get("client") != "" {
+			return nil, errors.New("a SASL mechanism of your own works only without the option client")
+		}
+		return own.(sasl.Mechanism), nil
+	}
+	if secure { // Without TLS, sending the password as it is must be asked for.
+		name = cmp.Or(name, "plain")
+	}
+	switch {
+	case !slices.Contains([]string{"plain", "scram-sha-256", "scram-sha-512", "oauthbearer"}, name):
+		return nil, errors.New("the option sasl must be plain, scram-sha-256, scram-sha-512, oauthbearer, or a name given to kafka.RegisterSASL")
+	case u.User == "" || u.Password == "":
+		return nil, errors.New("SASL needs user:password@ before the host")
+	case name == "plain":
+		return plain.Auth{User: u.User, Pass: u.Password}.AsMechanism(), nil
+	case name == "scram-sha-256":
+		return scram.Auth{User: u.User, Pass: u.Password}.AsSha256Mechanism(), nil
+	case name == "scram-sha-512":
+		return scram.Auth{User: u.User, Pass: u.Password}.AsSha512Mechanism(), nil
+	}
+	return newBearer(u)
+}
+
+// bearer logs in with a token, which it gets for the URL's user and password and renews before it expires.
+type bearer struct {
+	sasl.Mechanism
+	tokens     oauth2.TokenSource
+	extensions map[string]string
+}
+
+func newBearer(u backend.URL) (*bearer, error) {
+	issuer, err := url.Parse(u.Options.Get("token_url"))
+	isLocal := err == nil && (issuer.Hostname() == "localhost" || net.ParseIP(issuer.Hostname()).IsLoopback())
+	if err != nil || issuer.Scheme != "https" && (issuer.Scheme != "http" || !isLocal) {
+		return nil, errors.New("sasl=oauthbearer needs the option token_url, like https://login.example.com/oauth2/token")
+	}
+	b := &bearer{extensions: map[string]string{}}
+	for pair := range strings.FieldsFuncSeq(u.Options.Get("extensions"), func(r rune) bool { return r == ',' }) {
+		name, value, ok := strings.Cut(pair, "=")
+		if !ok {
+			return nil, errors.New("the option extensions must be like logicalCluster=lkc-1,identityPoolId=pool-1")
+		}
+		b.extensions[name] = value
+	}
+	client := clientcredentials.Config{
+		ClientID: u.User, ClientSecret: u.Password, TokenURL: issuer.String(), Scopes: strings.Fields(u.Options.Get("scope")),
+	}
+	b.tokens = client.TokenSource(context.WithValue(context.Background(), oauth2.HTTPClient, &http.Client{Timeout: patience}))
+	b.Mechanism = oauth.Oauth(func(context.Context) (oauth.Auth, error) {
+		token, err := b.token()
+		return oauth.Auth{Token: token, Extensions: b.extensions}, err
+	})
+	return b, nil
+}
+
+// token leaves the issuer's answer out of its error, since that may repeat the secret.
+func (b *bearer) token() (string, error) {
+	token, err := b.tokens.Token()
+	if answer, ok := errors.AsType[*oauth2.RetrieveError](err); ok {
+		err = fmt.Errorf("token_url answered %d %.40s", answer.Response.StatusCode, answer.ErrorCode)
+		if status := answer.Response.StatusCode; status < 500 && status != http.StatusTooManyRequests {
+			err = fmt.Errorf("%w: %w; check it, and the user, the password and scope", backend.ErrRefused, err)
+		}
+		return "", err
+	}
+	if err != nil { // It is not wrapped, or it would be taken for the broker's.
+		return "", errors.New("cannot get a token from token_url: " + err.Error())
+	}
+	return token.AccessToken, nil
+}
