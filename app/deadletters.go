@@ -27,7 +27,7 @@ type letterFilter struct {
 }
 
 func (f letterFilter) filter(o *admin.Operator, limit uint16) deadletter.Filter {
-	return deadletter.Filter{Consumer: o.FirstName(f.Consumer), Cause: f.Cause, Limit: int(limit)}
+	return deadletter.Filter{Consumer: o.Meant(f.Consumer), Cause: f.Cause, Limit: int(limit)}
 }
 
 type listCmd struct {

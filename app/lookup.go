@@ -21,10 +21,6 @@ func (cmd lookupCmd) Run(ctx context.Context, c *cli) error {
 		return show(cmd.Format, found, func(w io.Writer) {
 			story := found.Story()
 			for _, e := range story {
-				if e.State == "applied" {
-					row(w, "processed", e.Where, e.At, e.Detail) // Scripts rely on this word.
-					continue
-				}
 				row(w, e.State, e.Where, e.At, e.Detail)
 				if decoded := found.Decoded[e.Letter]; decoded != nil {
 					row(w, "", "", "", decoded.Type+" "+admin.Clip(500, string(decoded.Data)))

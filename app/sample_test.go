@@ -150,7 +150,7 @@ func TestAnOperatorInATerminal(t *testing.T) {
 	s.serve()
 	testenv.AwaitValue(t, db, 2, `SELECT count(*) FROM dead_letters`)
 
-	assert.Regexp(t, `^processed +payments.credit`, s.run("", "lookup", "full"))
+	assert.Regexp(t, `^applied +payments.credit`, s.run("", "lookup", "full"))
 	assert.Regexp(t, `^parked +payments.credit.*cannot hold`, s.run("", "lookup", "more"))
 	assert.Contains(t, s.run("", "dead-letters", "list"), `\x1b[2J`)
 	assert.NotContains(t, s.run("", "dead-letters", "show", "2"), "\x1b")
@@ -242,7 +242,7 @@ func TestTheRunbookFollowsOneOrder(t *testing.T) {
 	assert.Equal(t, given, order("second", ""))
 
 	flow := func(id string) string {
-		return fmt.Sprintf(`processed +payments.charge .*key wal_1, correlation id %s\nprocessed +orders.settle .*correlation id %[1]s\n`, id)
+		return fmt.Sprintf(`applied +payments.charge .*key wal_1, correlation id %s\napplied +orders.settle .*correlation id %[1]s\n`, id)
 	}
 	assert.Regexp(t, "^"+flow("ticket-7")+flow(given)+flow("ticket-7")+"$", s.followDocs("runbook.md", "What became of this event?"))
 }

@@ -43,6 +43,7 @@ func (cmd statusCmd) Run(ctx context.Context, c *cli) error {
 		return show(cmd.Format, status, func(w io.Writer) {
 			printFigures(w, status)
 			printRemarks(w, status)
+			printAlerts(w, status.Alerts())
 		})
 	})
 }
@@ -81,39 +82,33 @@ func printFigures(w io.Writer, s admin.Status) {
 
 func printRemarks(w io.Writer, s admin.Status) {
 	for _, c := range s.Consumers {
-		if c.Problem != "" {
-			say(w, "Problem, %s: %s", c.Name, c.Problem)
-		}
-		if c.ProblemSince != nil {
-			say(w, "  since %s", c.ProblemSince.UTC().Format(time.RFC3339))
-		}
 		if len(c.Replicas) > 0 {
-			say(w, "Running %s: %s", c.Name, strings.Join(c.Replicas, ", "))
+			say(w, "%s is run by %s", c.Name, strings.Join(c.Replicas, ", "))
 		}
 		if len(c.IgnoredTypes) > 0 {
-			say(w, "Ignored by %s: %s", c.Name, c.IgnoredTypes)
-		}
-		if c.Lost > 0 {
-			say(w, "Lost on the broker, %s: at least %d in the last hour. The log says which.", c.Name, c.Lost)
+			say(w, "%s has ignored %s", c.Name, c.IgnoredTypes)
 		}
 	}
-	for _, cause := range s.BrokerErrors() {
-		row(w, cause)
-	}
-	for _, g := range s.Causes {
-		say(w, "Parked by %s: %d with the cause %s", g.Consumer, g.Letters, admin.Clip(120, g.Cause))
-	}
-	if t := s.Timers; t.Pending > 0 {
-		say(w, "Timers: %d pending, and at most %.0f s overdue.", t.Pending, t.OverdueSeconds)
+	if s.Timers.Pending > 0 {
+		say(w, "Timers that have not fired: %d", s.Timers.Pending)
 	}
 	if len(s.Outbox) == 0 {
 		row(w, "The outbox is empty.")
 	}
 	for _, t := range s.Outbox {
-		line := fmt.Sprintf("Outbox, %s: %d unsent, the oldest for %.0f s.", t.Topic, t.Rows, t.OldestSeconds)
-		if t.Failed > 0 {
-			line += fmt.Sprintf(" %d failed: %s", t.Failed, t.Error)
+		say(w, "The outbox holds %d for %s.", t.Rows, t.Topic)
+	}
+}
+
+func printAlerts(w io.Writer, alerts []admin.Alert) {
+	fmt.Fprintln(w)
+	if len(alerts) == 0 {
+		row(w, "Nothing is wrong.")
+	}
+	for _, alert := range alerts {
+		row(w, admin.Clip(1000, alert.Text))
+		if alert.Since != nil {
+			say(w, "  since %s", alert.Since.UTC().Format(time.RFC3339))
 		}
-		row(w, line)
 	}
 }

@@ -12,19 +12,32 @@ import (
 
 type waitingCmd struct {
 	List   waitingListCmd `cmd:"" help:"List the ordering keys that wait, the longest first."`
+	Show   showKeyCmd     `cmd:"" help:"Show a waiting key's messages, in order."`
 	Now    runNowCmd      `cmd:"" name:"run" help:"Run a waiting key now."`
 	Cancel cancelKeyCmd   `cmd:"" help:"End a key's wait, and park its messages."`
 }
 
+// paging chooses a part of a list.
+type paging struct {
+	Skip  uint32 `placeholder:"N" help:"Leave out the first so many."`
+	Limit uint16 `default:"100" help:"The most to list."`
+}
+
+func (p paging) tellOfMore(w io.Writer, listed int) {
+	if listed > 0 && listed == int(p.Limit) {
+		say(w, "For more, add --skip %d", int(p.Skip)+listed)
+	}
+}
+
 type waitingListCmd struct {
 	Consumer string `placeholder:"NAME" help:"Only this consumer's."`
-	Limit    uint16 `default:"100" help:"The most to list."`
+	Page     paging `embed:""`
 	Format   format `embed:""`
 }
 
 func (cmd waitingListCmd) Run(ctx context.Context, c *cli) error {
 	return c.operate(func(o *admin.Operator) error {
-		keys, err := waiting.List(ctx, o.DB, o.FirstName(cmd.Consumer), int(cmd.Limit))
+		keys, err := waiting.List(ctx, o.DB, o.Meant(cmd.Consumer), int(cmd.Page.Skip), int(cmd.Page.Limit))
 		if err != nil {
 			return err
 		}
@@ -33,6 +46,31 @@ func (cmd waitingListCmd) Run(ctx context.Context, c *cli) error {
 			for _, k := range keys {
 				row(w, k.Consumer, k.Key, k.Messages, k.Since, k.State(), admin.Clip(120, k.Cause))
 			}
+			cmd.Page.tellOfMore(w, len(keys))
+		})
+	})
+}
+
+type showKeyCmd struct {
+	Consumer string `arg:""`
+	Key      string `arg:"" help:"The ordering key that list shows."`
+	Page     paging `embed:""`
+	Format   format `embed:""`
+}
+
+func (cmd showKeyCmd) Run(ctx context.Context, c *cli) error {
+	return c.operate(func(o *admin.Operator) error {
+		k, err := o.ShowKey(ctx, cmd.Consumer, cmd.Key, int(cmd.Page.Skip), int(cmd.Page.Limit))
+		if err != nil {
+			return err
+		}
+		return show(cmd.Format, k, func(w io.Writer) {
+			say(w, "%s in %s: %d waiting, %s", k.Key.Key, k.Consumer, k.Messages, k.State())
+			row(w, "PLACE", "EVENT ID", "STORED", "STATE", "BODY")
+			for _, m := range k.Line {
+				row(w, m.Place, m.EventID, m.StoredAt, admin.Clip(120, k.StateOf(m)), admin.Clip(500, m.Body))
+			}
+			cmd.Page.tellOfMore(w, len(k.Line))
 		})
 	})
 }
@@ -59,13 +97,13 @@ type timersCmd struct {
 }
 
 type timersListCmd struct {
-	Limit  uint16 `default:"100" help:"The most to list."`
+	Page   paging `embed:""`
 	Format format `embed:""`
 }
 
 func (cmd timersListCmd) Run(ctx context.Context, c *cli) error {
 	return c.operate(func(o *admin.Operator) error {
-		pending, err := timers.List(ctx, o.DB, int(cmd.Limit))
+		pending, err := timers.List(ctx, o.DB, int(cmd.Page.Skip), int(cmd.Page.Limit))
 		if err != nil {
 			return err
 		}
@@ -74,6 +112,7 @@ func (cmd timersListCmd) Run(ctx context.Context, c *cli) error {
 			for _, t := range pending {
 				row(w, t.Name, t.DueAt, t.Topic)
 			}
+			cmd.Page.tellOfMore(w, len(pending))
 		})
 	})
 }
@@ -83,13 +122,13 @@ type runTimerCmd struct {
 }
 
 func (cmd runTimerCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error { return tell(o.RunTimer(ctx, cmd.Name)) })
+	return c.operate(func(o *admin.Operator) error { return tell(o.RunTimer(ctx, timers.Timer{Name: cmd.Name})) })
 }
 
 type cancelTimerCmd runTimerCmd
 
 func (cmd cancelTimerCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error { return tell(o.CancelTimer(ctx, cmd.Name)) })
+	return c.operate(func(o *admin.Operator) error { return tell(o.CancelTimer(ctx, timers.Timer{Name: cmd.Name})) })
 }
 
 type pauseCmd struct {

@@ -284,3 +284,27 @@ func TestWebhookIDsThatWereStoredUnderThePatternStillCount(t *testing.T) {
 	require.Len(t, emitted, 1)
 	assert.JSONEq(t, `{"text":"qt4xfx6cytkm3qsru6q7t3fz4y"}`, emitted[0].JSON, "others have stored the id that this event mints")
 }
+
+func TestAValueThatPostgreSQLCannotHoldIsTheClientsFault(t *testing.T) {
+	ask := func(query string) func(context.Context, handlers.SQL, *http.Request) (string, error) {
+		return func(ctx context.Context, db handlers.SQL, r *http.Request) (answer string, err error) {
+			return answer, db.QueryRowContext(ctx, query, r.PathValue("value")+r.FormValue("value")).Scan(&answer)
+		}
+	}
+	post := func(ctx context.Context, tx *handlers.Tx, r *http.Request, in Posted) (Posted, error) {
+		return in, savePost(ctx, tx, r, in)
+	}
+	kit := routesKit(t, handlers.Post("/posts", post), postsWebhook("/hook"),
+		handlers.Get("/text/{value}", ask(`SELECT $1::text`)), handlers.Get("/number/{value}", ask(`SELECT $1::int`)),
+		handlers.Get("/faulty/{value}", ask(`SELECT 1 / ($1::int - $1::int)`)))
+	for request, want := range map[string]int{
+		"/text/a": 200, "/text/a%00": 400, "/text/a?value=%00": 400, "/text/%ff": 400,
+		"/number/1": 200, "/number/one": 400, "/number/99999999999": 400, "/faulty/1": 500,
+	} {
+		assert.Equal(t, want, kit.Request("GET "+request, "").Status, request)
+	}
+	for _, request := range []string{"POST /posts", "POST /hook"} {
+		assert.Equal(t, 400, kit.Request(request, `{"text":"a\u0000"}`, "Event-Id: 1").Status, request)
+	}
+	assert.Zero(t, countPosts(kit))
+}

@@ -42,7 +42,7 @@ func (a Action) Done() (done int64) {
 
 // Summary gives the result, with the count of each outcome.
 func (a Action) Summary() string {
-	parts := []string{cmp.Or(a.Result, "no result yet")}
+	parts := []string{cmp.Or(a.Result, "no result")}
 	if a.Running {
 		parts[0] = "running"
 	}
@@ -66,8 +66,14 @@ var pastTense = map[string]string{
 	"resume":    "Resumed",
 }
 
-// Sentence tells an operator what an action that has succeeded did.
+// Failed reports whether the action has.
+func (a Action) Failed() bool { return strings.HasPrefix(a.Result, "failed") }
+
+// Sentence tells an operator what an action did.
 func (a Action) Sentence() string {
+	if a.Failed() {
+		return fmt.Sprintf("Could not %s %s: %s.", a.Action, a.Subject, strings.TrimPrefix(a.Result, "failed: "))
+	}
 	explained := map[string]string{
 		"applied":   "it was applied",
 		"duplicate": "it had been applied already, so nothing changed",
@@ -111,7 +117,7 @@ func (o *Operator) Actions(ctx context.Context, partOf, before int64, limit int)
 	if partOf == 0 {
 		return o.selectActions(ctx, `part_of IS NULL AND id < $1 ORDER BY id DESC LIMIT $2`, before, limit)
 	}
-	return o.selectActions(ctx, `part_of = $3 AND id > $3 AND id < $1 ORDER BY id DESC LIMIT $2`, before, limit, partOf)
+	return o.selectActions(ctx, `part_of = $3 AND id < $1 ORDER BY id DESC LIMIT $2`, before, limit, partOf)
 }
 
 var errNoAction = errors.New("there is no such action")
@@ -129,8 +135,13 @@ func (o *Operator) selectActions(ctx context.Context, where string, args ...any)
 		return []any{&a.ID, &a.At, &a.Action, &a.Subject, &a.Result, &a.Total, (*counts)(&a.Outcomes), &a.Running}
 	}, `
 		SELECT id, at, action, subject, CASE WHEN `+abandoned+` THEN 'interrupted' ELSE result END,
-		       total, outcomes, coalesce(NOT `+abandoned+`, false)
-		FROM operator_actions WHERE `+where, args...)
+		       total, coalesce(outcomes.counts, '{}'), running
+		FROM operator_actions whole, coalesce(NOT `+abandoned+`, false) AS running, LATERAL (
+			SELECT jsonb_object_agg(outcome, n) AS counts FROM (
+				SELECT CASE WHEN result = '' THEN 'with no result' WHEN starts_with(result, 'failed') THEN 'failed' ELSE result END AS outcome,
+				       count(*) AS n
+				FROM operator_actions WHERE part_of = whole.id AND (result <> '' OR NOT running) GROUP BY 1) parts) outcomes
+		WHERE `+where, args...)
 }
 
 // counts reads a JSON column.

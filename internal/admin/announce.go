@@ -80,9 +80,7 @@ func (a *Announcer) announce(ctx context.Context) {
 			problems[i] = oneLine(p.Err.Error())
 			ages[i] = time.Since(p.Since).Seconds()
 		}
-		for _, broker := range a.operator.Brokers {
-			held[i] += broker.Held(a.operator.Group(c))
-		}
+		held[i] = a.operator.inHand(c)
 	}
 	a.write(ctx, `
 		WITH started AS (INSERT INTO activity_start SELECT WHERE NOT EXISTS (TABLE activity_start))

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"example.com/millrace/handlers"
 	"example.com/millrace/pubsub"
 )
 
@@ -13,13 +14,25 @@ type Backlog struct {
 	Broker   string `json:"broker"`
 	Messages *int64 `json:"messages"`
 	Error    string `json:"error,omitempty"`
+	AtLeast  bool   `json:"-"` // Only the database knows how many more the other replicas have in hand.
 }
 
 func (b Backlog) String() string {
-	if b.Messages == nil {
+	switch {
+	case b.Messages == nil, b.AtLeast && *b.Messages == 0:
 		return "unknown"
+	case b.AtLeast:
+		return fmt.Sprint("at least ", *b.Messages)
 	}
 	return fmt.Sprint(*b.Messages)
+}
+
+// inHand counts the messages that this process has taken for a consumer, and that its brokers do not count.
+func (o *Operator) inHand(c handlers.Consumer) (n int64) {
+	for _, broker := range o.Brokers {
+		n += broker.Held(o.Group(c))
+	}
+	return n
 }
 
 // backlogs returns each registered consumer's backlog on one broker.
@@ -47,19 +60,6 @@ func (o *Operator) backlogs(ctx context.Context, broker *pubsub.Broker) []Backlo
 	return backlogs
 }
 
-// BrokerErrors returns the first error of each broker that had one.
-func (s Status) BrokerErrors() (errs []string) {
-	for b, name := range s.Brokers {
-		for _, c := range s.Consumers {
-			if cause := c.Backlogs[b].Error; cause != "" {
-				errs = append(errs, name+": "+cause)
-				break
-			}
-		}
-	}
-	return errs
-}
-
 // Left says how many messages the consumer has left to do, on every broker and waiting.
 func (c ConsumerStatus) Left() string {
 	left, unknown := c.Waiting, ""
@@ -69,6 +69,9 @@ func (c ConsumerStatus) Left() string {
 		} else {
 			left += *b.Messages
 		}
+	}
+	if left == 0 && unknown != "" {
+		return "unknown"
 	}
 	return fmt.Sprint(left, unknown)
 }

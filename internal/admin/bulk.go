@@ -3,14 +3,14 @@ package admin
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"sync"
+	"strings"
 	"time"
 
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/store/waiting"
 )
 
 const (
@@ -49,7 +49,7 @@ func (o *Operator) RunBulk(ctx context.Context, b Bulk) (Action, error) {
 }
 
 func (o *Operator) beginBulk(ctx context.Context, b Bulk) (a Action, err error) {
-	a = Action{Action: "replay", Subject: oneLine(describe(b.Filter)), Outcomes: map[string]int64{}}
+	a = Action{Action: "replay", Subject: oneLine(describe(b.Filter))}
 	if b.Discard {
 		a.Action = "discard"
 	}
@@ -74,7 +74,7 @@ func describe(f deadletter.Filter) string {
 		text += " of " + f.Consumer
 	}
 	if f.Cause != "" {
-		text += " with the cause “" + f.Cause + "”"
+		text += " with the cause “" + strings.TrimSpace(f.Cause) + "”"
 	}
 	return text
 }
@@ -82,26 +82,18 @@ func describe(f deadletter.Filter) string {
 var errStopped = errors.New("stopped")
 
 func (o *Operator) finishBulk(ctx context.Context, b Bulk, a Action) (Action, error) {
-	var mu sync.Mutex
-	outcomes := func() string {
-		mu.Lock()
-		defer mu.Unlock()
-		text, _ := json.Marshal(a.Outcomes) // It holds only numbers.
-		return string(text)
-	}
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	go func() { stop(o.reportProgress(ctx, a.ID, outcomes)) }()
+	go func() { stop(o.keepAlive(ctx, a.ID)) }()
 
 	err := o.eachLetter(ctx, b.Filter, func(letter int64) {
 		part := Action{Action: a.Action, letter: letter, partOf: a.ID}
 		err := o.onLetter(context.WithoutCancel(ctx), &part, b.Force)
-		outcome := outcomeOf(part, err)
-		mu.Lock()
-		a.Outcomes[outcome]++
-		mu.Unlock()
+		if errors.Is(err, waiting.ErrPaused) {
+			stop(waiting.ErrPaused)
+		}
 		if b.Each != nil {
-			b.Each(letter, outcome, err)
+			b.Each(letter, part.Result, err)
 		}
 	})
 	switch {
@@ -109,31 +101,24 @@ func (o *Operator) finishBulk(ctx context.Context, b Bulk, a Action) (Action, er
 		a.Result = "finished"
 	case errors.Is(err, errStopped), errors.Is(err, context.Canceled):
 		a.Result = "stopped"
+	case errors.Is(err, waiting.ErrPaused):
+		a.Result = "stopped by a pause"
 	default:
 		a.Result = "interrupted"
 	}
-	o.tidy(ctx, `UPDATE operator_actions SET alive_at = NULL, result = $2, outcomes = $3 WHERE id = $1`,
-		a.ID, a.Result, outcomes())
+	o.tidy(ctx, `UPDATE operator_actions SET alive_at = NULL, result = $2 WHERE id = $1`, a.ID, a.Result)
+	logged, _ := promptly(context.WithoutCancel(ctx), func(ctx context.Context) (Action, error) { return o.action(ctx, a.ID) })
+	a.Outcomes = logged.Outcomes // There are none if the database is away.
 	return a, o.explain(err)
 }
 
-func outcomeOf(part Action, err error) string {
-	switch {
-	case errors.Is(err, deadletter.ErrNotFound), errors.Is(err, deadletter.ErrReplaying):
-		return "taken by someone else"
-	case err != nil:
-		return "failed"
-	}
-	return part.Result
-}
-
-// reportProgress returns once the action must stop.
-func (o *Operator) reportProgress(ctx context.Context, id int64, outcomes func() string) error {
+// keepAlive says that the action is running, and returns once it must stop.
+func (o *Operator) keepAlive(ctx context.Context, id int64) error {
 	for pause.For(ctx, heartbeat) {
 		var stopping bool
 		if err := o.DB.QueryRowContext(context.WithoutCancel(ctx), `
-			UPDATE operator_actions SET alive_at = now(), outcomes = $2 WHERE id = $1 AND alive_at IS NOT NULL
-			RETURNING stopping`, id, outcomes()).Scan(&stopping); err != nil {
+			UPDATE operator_actions SET alive_at = now() WHERE id = $1 AND alive_at IS NOT NULL
+			RETURNING stopping`, id).Scan(&stopping); err != nil {
 			return err
 		}
 		if stopping {

@@ -11,7 +11,6 @@ import (
 	"net/url"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
@@ -31,6 +30,8 @@ var pages = template.Must(template.New("").Funcs(template.FuncMap{
 	"clip":  Clip,
 	"time":  formatTime,
 	"chart": chart,
+	"exact": func(t time.Time) string { return t.UTC().Format(time.RFC3339Nano) },
+	"body":  func(body string) string { return readable([]byte(body)) },
 }).ParseFS(assets, "pages/*.html"))
 
 // Stylesheet serves the console's stylesheet.
@@ -49,19 +50,21 @@ type console struct {
 }
 
 // Handler serves the console, /metrics and /debug/pprof/.
-func Handler(o *Operator, metrics *Metrics, token string) http.Handler {
-	c := console{o, token != ""}
+func Handler(o *Operator, metrics *Metrics, tokens Tokens) http.Handler {
+	c := console{o, tokens.Admin != ""}
+	logins := &logins{Tokens: tokens, db: o.DB, known: map[string]bool{}}
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /{$}", c.home)
 	mux.HandleFunc("GET /flow", c.flow)
 	mux.Handle("GET /dead-letters", page(c, "letters", c.letters))
 	mux.Handle("GET /dead-letters/{id}", page(c, "letter", c.letter))
 	mux.Handle("GET /waiting", page(c, "waiting", c.waiting))
+	mux.Handle("GET /waiting/key", page(c, "key", c.key))
 	mux.Handle("GET /actions", page(c, "actions", c.actions))
 	mux.Handle("GET /actions/{id}", page(c, "actions", c.actions))
 
-	mux.Handle("POST /dead-letters/{id}/replay", c.onOne("replay"))
-	mux.Handle("POST /dead-letters/{id}/discard", c.onOne("discard"))
+	mux.Handle("POST /dead-letters/{id}/replay", c.button(c.onOne))
+	mux.Handle("POST /dead-letters/{id}/discard", c.button(c.onOne))
 	mux.Handle("POST /dead-letters/replay", c.button(c.onAll))
 	mux.Handle("POST /dead-letters/discard", c.button(c.onAll))
 	mux.Handle("POST /actions/{id}/stop", c.button(c.stop))
@@ -75,7 +78,7 @@ func Handler(o *Operator, metrics *Metrics, token string) http.Handler {
 	mux.HandleFunc("/login", func(w http.ResponseWriter, r *http.Request) {
 		http.Redirect(w, r, destination(r), http.StatusSeeOther)
 	})
-	mux.HandleFunc("POST /logout", logOut)
+	mux.HandleFunc("POST /logout", logins.logOut)
 	mux.HandleFunc("GET /style.css", Stylesheet)
 	mux.HandleFunc("GET /console.js", script)
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics.registry, promhttp.HandlerOpts{}))
@@ -83,7 +86,10 @@ func Handler(o *Operator, metrics *Metrics, token string) http.Handler {
 	mux.HandleFunc("GET /debug/pprof/", pprof.Index)
 	mux.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
 	mux.HandleFunc("GET /debug/pprof/trace", pprof.Trace)
-	return Protect(token, mux)
+	if tokens.Admin == "" {
+		return ProtectLocal(mux)
+	}
+	return protect(logins.require(mux))
 }
 
 // view is what every page's template gets.
@@ -92,18 +98,16 @@ type view[Data any] struct {
 	HasLogin bool
 	Now      time.Time
 	Search   string
-	Notice   string // what the action that led here did
+	Done     Action // the one that led here
+	Posted   bool   // The page answers a button.
 	Data     Data
 }
 
 func show[Data any](c console, w http.ResponseWriter, r *http.Request, status int, name string, data Data) {
-	v := view[Data]{Service: c.Runtime.Service, HasLogin: c.hasLogin, Now: time.Now(), Data: data}
+	v := view[Data]{Service: c.Runtime.Service, HasLogin: c.hasLogin, Now: time.Now(), Posted: r.Method == http.MethodPost, Data: data}
 	v.Search = r.URL.Query().Get("id")
 	if id := number(r.URL.Query().Get("done")); id != 0 {
-		a, err := promptly(r.Context(), func(ctx context.Context) (Action, error) { return c.action(ctx, id) })
-		if err == nil && a.Total == 0 && !strings.HasPrefix(a.Result, "failed") {
-			v.Notice = a.Sentence()
-		}
+		v.Done, _ = promptly(r.Context(), func(ctx context.Context) (Action, error) { return c.action(ctx, id) }) // It is only a notice.
 	}
 	render(w, status, name, v)
 }
@@ -155,7 +159,7 @@ func (c console) fail(w http.ResponseWriter, r *http.Request, err error) {
 		status, heading = http.StatusNotFound, "It is no longer there"
 	case is(deadletter.ErrReplaying, waiting.ErrRunning):
 		status, heading = http.StatusConflict, "It is running already"
-	case is(errMoreThanConfirmed):
+	case is(errMoreThanConfirmed, errNotAsSeen, waiting.ErrPaused):
 		status, heading = http.StatusConflict, "Nothing was done"
 	}
 	show(c, w, r, status, "error", struct{ Heading, Text string }{heading, err.Error()})

@@ -1,8 +1,6 @@
 package admin
 
 import (
-	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"html/template"
@@ -22,7 +20,7 @@ type place struct{ deadletter.Filter }
 func (c console) placeOf(r *http.Request) place {
 	query := r.URL.Query()
 	return place{deadletter.Filter{
-		Consumer: c.FirstName(query.Get("consumer")),
+		Consumer: c.Meant(query.Get("consumer")),
 		Cause:    query.Get("cause"),
 		After:    number(query.Get("after")),
 	}}
@@ -65,7 +63,6 @@ type letterPage struct {
 	Headers message.Metadata
 	Body    string
 	Size    int
-	Failure string // of the replay that has just been tried
 
 	DecodedType, Decoded string
 }
@@ -86,23 +83,14 @@ func (c console) letter(r *http.Request) (letterPage, error) {
 	return p, nil
 }
 
-// onOne replays or discards one letter. After a replay that fails, it shows the letter again.
-func (c console) onOne(action string) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		a := Action{Action: action, letter: number(r.PathValue("id"))}
-		err := c.onLetter(context.WithoutCancel(r.Context()), &a, r.PostFormValue("force") != "")
-		if err == nil {
-			http.Redirect(w, r, after(a, "/dead-letters", c.placeOf(r).query()), http.StatusSeeOther)
-			return
-		}
-		p, gone := c.letter(r)
-		if gone != nil || !errors.As(err, new(keptError)) {
-			c.fail(w, r, cmp.Or(gone, err))
-			return
-		}
-		p.Failure = err.Error()
-		show(c, w, r, http.StatusConflict, "letter", p)
+// onOne replays or discards one letter. A replay that fails leads back to the letter.
+func (c console) onOne(r *http.Request) (string, error) {
+	a := Action{Action: path.Base(r.URL.Path), letter: number(r.PathValue("id"))}
+	err := c.onLetter(r.Context(), &a, r.PostFormValue("force") != "")
+	if errors.As(err, new(keptError)) {
+		return after(a, fmt.Sprint("/dead-letters/", a.letter), c.placeOf(r).query()), nil
 	}
+	return after(a, "/dead-letters", c.placeOf(r).query()), err
 }
 
 var errMoreThanConfirmed = errors.New("more dead letters match than were confirmed; go back and reload")

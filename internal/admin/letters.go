@@ -69,7 +69,8 @@ func (o *Operator) replayAlone(
 	if err := o.mayRun(ctx, c); err != nil {
 		return "", keptError{err}
 	}
-	if err := cmp.Or(deadletter.CheckOrder(ctx, o.DB, letter.ID), waiting.CheckNotBehind(ctx, o.DB, letter.ID)); err != nil {
+	if err := cmp.Or(waiting.CheckNotPaused(ctx, o.DB, c.Name),
+		deadletter.CheckOrder(ctx, o.DB, letter.ID), waiting.CheckNotBehind(ctx, o.DB, letter.ID)); err != nil {
 		return "", keptError{err}
 	}
 	limit := o.Runtime.ReplayTime(c)

@@ -2,7 +2,6 @@ package admin
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -11,7 +10,6 @@ import (
 	"github.com/lib/pq"
 
 	"example.com/millrace/idempotency"
-	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/store/timers"
@@ -23,7 +21,7 @@ const maxFound = 100
 
 // NothingFound says what an empty [Lookup] can mean.
 const NothingFound = "Nothing is known of it. It may not have been sent, or may still be on the broker. " +
-	"It may have been applied so long ago that its marker was pruned, or have been ignored some time ago."
+	"It may have been applied so long ago that its marker was pruned, or have been ignored or fired some time ago."
 
 // OnlyTheLatest explains [Lookup.More].
 const OnlyTheLatest = "Only the latest 100 applied events are shown."
@@ -54,6 +52,8 @@ type Processed struct {
 	// These are empty if it has none, or was applied before they were kept.
 	Key           string `json:"key,omitempty"`
 	CorrelationID string `json:"correlationId,omitempty"`
+
+	storedAs string // its event id, or its business key
 }
 
 func (p Processed) detail() string {
@@ -67,11 +67,12 @@ func (p Processed) detail() string {
 	return detail
 }
 
-// Note is the latest time that a consumer ignored the message, or failed at it.
+// Note is the latest time that a consumer ignored the message or failed at it, or that the timer fired.
 type Note struct {
 	Consumer string    `json:"consumer"`
 	Outcome  string    `json:"outcome"`
-	Detail   string    `json:"detail"` // the ignored type, or the error
+	Detail   string    `json:"detail"` // the ignored type, the error, or the timer's name
+	EventID  string    `json:"eventId"`
 	At       time.Time `json:"at"`
 }
 
@@ -93,56 +94,81 @@ func (o *Operator) lookUp(ctx context.Context, id string) (found Lookup, err err
 	if id == "" {
 		return found, nil
 	}
-	if found.Processed, err = o.findMarkers(ctx, id); err != nil {
+	names := []string{id}
+	if err := o.findEnded(ctx, &found, names); err != nil {
 		return found, err
 	}
-	if found.More = len(found.Processed) > maxFound; found.More {
-		found.Processed = found.Processed[1:]
+	if names = append(names, found.leads()...); len(names) > 1 {
+		if err := o.findEnded(ctx, &found, names); err != nil {
+			return found, err
+		}
 	}
-	if found.Parked, err = deadletter.Find(ctx, o.DB, id, maxFound); err != nil {
+	if found.Parked, err = deadletter.Find(ctx, o.DB, names, maxFound); err != nil {
 		return found, err
 	}
-	if found.Discarded, err = deadletter.FindDiscarded(ctx, o.DB, id, maxFound); err != nil {
+	if found.Discarded, err = deadletter.FindDiscarded(ctx, o.DB, names, maxFound); err != nil {
 		return found, err
 	}
-	if found.Waiting, err = waiting.Find(ctx, o.DB, id); err != nil {
+	if found.Waiting, err = waiting.Find(ctx, o.DB, names); err != nil {
 		return found, err
 	}
-	if found.Timers, err = timers.Find(ctx, o.DB, id, maxFound); err != nil {
-		return found, err
-	}
-	found.Notes, err = o.findNotes(ctx, id)
+	found.Timers, err = timers.Find(ctx, o.DB, id, maxFound)
 	found.Decoded = o.decodeAll(ctx, found.Parked)
 	return found, err
 }
 
-func (o *Operator) findMarkers(ctx context.Context, id string) ([]Processed, error) {
-	prefixes, err := o.Runtime.Ledger.KeyPrefixes(ctx)
-	if err != nil {
-		return nil, err
+// leads returns the names under which the story goes on: the flow of a business key, and the event of a timer.
+func (l Lookup) leads() (names []string) {
+	for _, p := range l.Processed {
+		if p.storedAs != p.EventID && strings.HasSuffix(p.storedAs, l.ID) && p.CorrelationID != "" {
+			names = append(names, p.CorrelationID)
+		}
 	}
-	ids := pq.StringArray{idempotency.StoredID(id)}
-	for _, prefix := range prefixes {
-		ids = append(ids, idempotency.StoredID(prefix+id))
+	for _, n := range l.Notes {
+		if n.Outcome == string(fired) {
+			names = append(names, n.EventID)
+		}
 	}
-	const latest = ` ORDER BY processed_at DESC LIMIT $3`
-	found, err := postgres.Select(ctx, o.DB, func(p *Processed) []any {
-		return []any{&p.Consumer, &p.ProcessedAt, &p.EventID, &p.Key, &p.CorrelationID}
-	}, `
-		SELECT consumer, processed_at, coalesce(alias, message_id), coalesce(key, ''), coalesce(correlation, '') FROM (
-			(SELECT * FROM processed_messages WHERE message_id = ANY($1))
-			UNION (SELECT * FROM processed_messages WHERE alias = $2 LIMIT $3)
-			UNION (SELECT * FROM processed_messages WHERE key = $2`+latest+`)
-			UNION (SELECT * FROM processed_messages WHERE correlation = $2 AND correlation <> coalesce(alias, message_id)`+latest+`)
-		) markers`+latest, ids, ids[0], maxFound+1)
-	slices.Reverse(found)
-	return found, err
+	slices.Sort(names)
+	return slices.Compact(names)
 }
 
-func (o *Operator) findNotes(ctx context.Context, id string) ([]Note, error) {
-	return postgres.Select(ctx, o.DB, func(n *Note) []any { return []any{&n.Consumer, &n.Outcome, &n.Detail, &n.At} }, `
-		SELECT DISTINCT ON (consumer, outcome = 'ignored') consumer, outcome, detail, at FROM recent_notes
-		WHERE names ? $1 ORDER BY consumer, outcome = 'ignored', id DESC`, idempotency.StoredID(id))
+// findEnded fills in the markers and the notes.
+func (o *Operator) findEnded(ctx context.Context, found *Lookup, names []string) error {
+	prefixes, err := o.Runtime.Ledger.KeyPrefixes(ctx)
+	if err != nil {
+		return err
+	}
+	var stored, businessKeys pq.StringArray
+	for _, name := range names {
+		stored = append(stored, idempotency.StoredID(name))
+	}
+	for _, prefix := range prefixes {
+		businessKeys = append(businessKeys, idempotency.StoredID(prefix+names[0]))
+	}
+	const latest = ` ORDER BY processed_at DESC LIMIT $4`
+	const ofFlow = ` AND correlation <> coalesce(alias, message_id)` + latest
+	markers, err := postgres.Select(ctx, o.DB, func(p *Processed) []any {
+		return []any{&p.Consumer, &p.ProcessedAt, &p.EventID, &p.Key, &p.CorrelationID, &p.storedAs}
+	}, `
+		SELECT consumer, processed_at, coalesce(alias, message_id), coalesce(key, ''), coalesce(correlation, ''), message_id FROM (
+			(SELECT * FROM processed_messages WHERE message_id = ANY($1))
+			UNION (SELECT * FROM processed_messages WHERE alias = ANY($2) LIMIT $4)
+			UNION (SELECT * FROM processed_messages WHERE key = $3`+latest+`)
+			UNION (SELECT * FROM processed_messages WHERE correlation = $3`+ofFlow+`)
+			UNION (SELECT * FROM processed_messages WHERE correlation = ANY($5)`+ofFlow+`)
+		) markers`+latest, slices.Concat(stored, businessKeys), stored, stored[0], maxFound+1, stored[1:])
+	if err != nil {
+		return err
+	}
+	found.More = len(markers) > maxFound
+	found.Processed = markers[:min(len(markers), maxFound)]
+	slices.Reverse(found.Processed)
+
+	found.Notes, err = postgres.Select(ctx, o.DB, func(n *Note) []any { return []any{&n.Consumer, &n.Outcome, &n.Detail, &n.EventID, &n.At} }, `
+		SELECT DISTINCT ON (consumer, outcome IN ('retried', 'waited')) consumer, outcome, detail, event_id, at FROM recent_notes
+		WHERE names ?| $1 ORDER BY consumer, outcome IN ('retried', 'waited'), id DESC`, stored)
+	return err
 }
 
 // decodeAll decodes as many letters as it can in a second, since a schema registry may be away.
@@ -160,52 +186,4 @@ func (o *Operator) decodeAll(ctx context.Context, letters []deadletter.Letter) m
 		}
 	}
 	return decoded
-}
-
-// Episode is one line of a lookup's story.
-type Episode struct {
-	At     time.Time
-	State  string // applied, parked, discarded, waiting, scheduled, ignored or retried
-	Where  string // a consumer, or a timer's topic
-	Detail string
-	Letter int64 // set if it is parked
-}
-
-// Story returns all that was found, in the order of time.
-func (l Lookup) Story() (story []Episode) {
-	for _, p := range l.Processed {
-		story = append(story, Episode{At: p.ProcessedAt, State: "applied", Where: p.Consumer, Detail: p.detail()})
-	}
-	for _, p := range l.Parked {
-		detail := fmt.Sprintf("dead letter %d: %s", p.ID, p.Reason)
-		story = append(story, Episode{p.ParkedAt, "parked", p.Consumer, detail, p.ID})
-	}
-	for _, d := range l.Discarded {
-		detail := fmt.Sprintf("it was dead letter %d: %s", d.ID, d.Reason)
-		story = append(story, Episode{d.DiscardedAt, "discarded", d.Consumer, detail, 0})
-	}
-	for _, k := range l.Waiting {
-		detail := fmt.Sprintf("under the key %s, %s: %s", k.Key, k.State(), k.Cause)
-		story = append(story, Episode{k.Since, "waiting", k.Consumer, detail, 0})
-	}
-	for _, t := range l.Timers {
-		story = append(story, Episode{t.DueAt, "scheduled", t.Topic, "the timer " + t.Name, 0})
-	}
-	for _, n := range l.Notes {
-		if n.Outcome == string(consume.Ignored) {
-			story = append(story, Episode{n.At, "ignored", n.Consumer, "it does not handle the type " + n.Detail, 0})
-		} else if !l.hasEnded(n.Consumer) {
-			story = append(story, Episode{n.At, "retried", n.Consumer, "its latest try failed: " + n.Detail, 0})
-		}
-	}
-	slices.SortStableFunc(story, func(a, b Episode) int { return a.At.Compare(b.At) })
-	return story
-}
-
-// hasEnded reports whether the consumer has a row for it, which says more than a failed try does.
-func (l Lookup) hasEnded(consumer string) bool {
-	return slices.ContainsFunc(l.Processed, func(p Processed) bool { return p.Consumer == consumer }) ||
-		slices.ContainsFunc(l.Parked, func(p deadletter.Letter) bool { return p.Consumer == consumer }) ||
-		slices.ContainsFunc(l.Discarded, func(d deadletter.Discarded) bool { return d.Consumer == consumer }) ||
-		slices.ContainsFunc(l.Waiting, func(k waiting.Key) bool { return k.Consumer == consumer })
 }

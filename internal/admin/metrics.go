@@ -3,6 +3,7 @@ package admin
 import (
 	"context"
 	"database/sql"
+	"strconv"
 	"sync"
 	"time"
 
@@ -19,6 +20,9 @@ type Metrics struct {
 	registry *prometheus.Registry
 	messages *prometheus.CounterVec
 	seconds  *prometheus.HistogramVec
+
+	requests       *prometheus.CounterVec
+	requestSeconds *prometheus.HistogramVec
 
 	mu      sync.Mutex
 	unsaved map[tally]int64
@@ -45,13 +49,27 @@ func NewMetrics(o *Operator) *Metrics {
 			Name: "millrace_handler_seconds", Help: "Time of one try, with its wait for a connection and its commit.",
 			Buckets: prometheus.ExponentialBuckets(0.001, 2, 16),
 		}, []string{"consumer"}),
+		requests: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "millrace_http_requests_total", Help: "Requests to the API.",
+		}, []string{"route", "status"}),
+		requestSeconds: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "millrace_http_request_seconds", Help: "Time until a request is answered.",
+			Buckets: prometheus.ExponentialBuckets(0.001, 2, 16),
+		}, []string{"route", "status"}),
 	}
-	for _, c := range o.Consumers { // from zero, or increase() would miss the first
+	// Counters start from zero, or increase() would miss the first.
+	for _, module := range o.Modules {
+		for _, route := range module.Routes {
+			m.requests.WithLabelValues(route.Method+" "+route.Path, "500")
+			m.requests.WithLabelValues(route.Method+" "+route.Path, "503")
+		}
+	}
+	for _, c := range o.Consumers {
 		for _, outcome := range outcomes {
 			m.messages.WithLabelValues(c.PresentName, string(outcome))
 		}
 	}
-	m.registry.MustRegister(m.messages, m.seconds, gauges{o}, collectors.NewGoCollector(),
+	m.registry.MustRegister(m.messages, m.seconds, m.requests, m.requestSeconds, gauges{o}, collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return m
 }
@@ -69,6 +87,13 @@ func (m *Metrics) Observe(r consume.Report) {
 	if r.Detail != "" {
 		m.note(r)
 	}
+}
+
+// ObserveRequest counts and times a request.
+func (m *Metrics) ObserveRequest(route string, status int, took time.Duration) {
+	labels := []string{route, strconv.Itoa(status)}
+	m.requests.WithLabelValues(labels...).Inc()
+	m.requestSeconds.WithLabelValues(labels...).Observe(took.Seconds())
 }
 
 var outcomes = []consume.Outcome{

@@ -8,6 +8,7 @@ import (
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/store/timers"
 )
 
 // maxIgnoredTypes is how many of a consumer's ignored types are kept. They are the latest.
@@ -30,6 +31,18 @@ func (m *Metrics) note(n consume.Report) {
 	}
 }
 
+// fired is the outcome of a timer. Its note has the topic in place of a consumer.
+const fired consume.Outcome = "fired"
+
+// NoteFired keeps what a lookup should know of timers that have fired.
+func (m *Metrics) NoteFired(due []timers.Fired) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, t := range due[:min(len(due), maxNotes)] {
+		m.note(consume.Report{Consumer: t.Topic, Outcome: fired, Detail: t.Name, EventID: t.EventID(), Names: []string{t.Name}})
+	}
+}
+
 func (m *Metrics) saveNotes(ctx context.Context, db *sql.DB) {
 	m.mu.Lock()
 	notes := m.notes
@@ -40,6 +53,7 @@ func (m *Metrics) saveNotes(ctx context.Context, db *sql.DB) {
 	}
 	for i, n := range notes {
 		notes[i].Detail = oneLine(n.Detail)
+		notes[i].EventID = idempotency.StoredID(n.EventID)
 		for j, name := range n.Names {
 			n.Names[j] = idempotency.StoredID(name)
 		}
@@ -48,8 +62,8 @@ func (m *Metrics) saveNotes(ctx context.Context, db *sql.DB) {
 	// After a failure, a lookup says that it knows nothing of them.
 	_, _ = db.ExecContext(ctx, `
 		WITH old AS (DELETE FROM recent_notes WHERE id < (SELECT max(id) FROM recent_notes) - $2)
-		INSERT INTO recent_notes (consumer, outcome, detail, names)
-		SELECT n->>'Consumer', n->>'Outcome', n->>'Detail', n->'Names' FROM jsonb_array_elements($1) n`,
+		INSERT INTO recent_notes (consumer, outcome, detail, event_id, names)
+		SELECT n->>'Consumer', n->>'Outcome', n->>'Detail', n->>'EventID', n->'Names' FROM jsonb_array_elements($1) n`,
 		string(text), keptNotes)
 }
 

@@ -111,3 +111,7 @@ func (o *Operator) consumer(name string) (c handlers.Consumer, registered bool) 
 	}
 	return o.Consumers[i], true
 }
+
+func noConsumer(name string) error {
+	return fmt.Errorf("there is no consumer %q; status lists them", name)
+}

@@ -57,7 +57,7 @@ func (o *Operator) rereadable(ctx context.Context, consumer string) (handlers.Co
 	c, registered := o.consumer(consumer)
 	switch {
 	case !registered:
-		return c, fmt.Errorf("there is no consumer %q; status lists them", consumer)
+		return c, noConsumer(consumer)
 	case c.Schedule != nil:
 		return c, fmt.Errorf("%s runs on a schedule, and has no topic to read again", consumer)
 	case len(o.Brokers) == 0:

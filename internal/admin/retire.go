@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/ledger"
@@ -76,7 +77,7 @@ func (o *Operator) Retire(ctx context.Context, consumer string) (Action, error) 
 
 func (o *Operator) parkWaiting(ctx context.Context, consumer string) (total int64, err error) {
 	for {
-		keys, err := waiting.List(ctx, o.DB, consumer, 100)
+		keys, err := waiting.List(ctx, o.DB, consumer, 0, 100)
 		if err != nil || len(keys) == 0 {
 			return total, err
 		}
@@ -122,6 +123,20 @@ func (o *Operator) FirstName(name string) string {
 		return c.Name
 	}
 	return name
+}
+
+// Meant is [Operator.FirstName] for a filter, in which letter case and surrounding spaces do not count.
+func (o *Operator) Meant(typed string) string {
+	typed = strings.TrimSpace(typed)
+	if c, registered := o.consumer(typed); registered {
+		return c.Name
+	}
+	for _, c := range o.Consumers {
+		if strings.EqualFold(c.PresentName, typed) {
+			return c.Name
+		}
+	}
+	return typed
 }
 
 // presentName is the reverse of [Operator.FirstName].

@@ -11,6 +11,7 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/store/timers"
+	"example.com/millrace/internal/store/waiting"
 	"example.com/millrace/pubsub/outbox"
 )
 
@@ -23,6 +24,9 @@ type Status struct {
 
 	// Causes holds the five largest groups of dead letters.
 	Causes []deadletter.Group `json:"causes"`
+
+	// Keys holds, for each consumer, the keys that wait because something has failed.
+	Keys []waiting.Trouble `json:"keys"`
 
 	// CountsSince is set if the counts cover less than an hour. They begin again when PostgreSQL crashes or fails over.
 	CountsSince *time.Time `json:"countsSince,omitempty"`
@@ -41,10 +45,8 @@ type ConsumerStatus struct {
 	Unhandled   int64     `json:"unhandled"`   // those of them whose type nobody has decided about
 	Backlogs    []Backlog `json:"backlogs"`    // now, in the order of Status.Brokers
 
-	// Waiting counts the messages that have been taken from the broker and not finished, and that the
-	// backlog leaves out. Stored is those of them that are in the database. These are as of now.
+	// Waiting counts the messages that are stored in the database to run later. These are as of now.
 	Waiting              int64   `json:"waiting"`
-	Stored               int64   `json:"stored"`
 	OldestWaitingSeconds float64 `json:"oldestWaitingSeconds"`
 	Paused               bool    `json:"paused"`
 
@@ -59,6 +61,8 @@ type ConsumerStatus struct {
 	// Problem is why the consumer is not making progress now, or empty.
 	Problem      string     `json:"problem"`
 	ProblemSince *time.Time `json:"problemSince,omitempty"`
+
+	inHand int64 // the messages that replicas have taken, and that the broker does not count
 }
 
 // TypeList holds event types as their producers wrote them.
@@ -78,11 +82,14 @@ func (o *Operator) Status(ctx context.Context) (Status, error) {
 	if err != nil {
 		s = Status{}
 		for _, c := range o.Consumers {
-			s.Consumers = append(s.Consumers, ConsumerStatus{Name: c.Name, Topic: c.Topic})
+			s.Consumers = append(s.Consumers, ConsumerStatus{Name: c.Name, Topic: c.Topic, inHand: o.inHand(c)})
 		}
 	}
 	for i, group := range s.Causes {
 		s.Causes[i].Consumer = o.presentName(group.Consumer)
+	}
+	for i, trouble := range s.Keys {
+		s.Keys[i].Consumer = o.presentName(trouble.Consumer)
 	}
 	asking.Wait()
 
@@ -94,6 +101,11 @@ func (o *Operator) Status(ctx context.Context) (Status, error) {
 	for b, broker := range o.Brokers {
 		s.Brokers[b] = broker.String()
 		for i, backlog := range backlogs[b] { // The registered consumers come first, in their order.
+			if backlog.Messages != nil && broker.LeavesOutHeld() {
+				*backlog.Messages += s.Consumers[i].inHand
+				s.Consumers[i].inHand = 0
+				backlog.AtLeast = err != nil
+			}
 			s.Consumers[i].Backlogs[b] = backlog
 		}
 	}

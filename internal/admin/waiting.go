@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -13,9 +14,9 @@ import (
 // findWaiting fills in what waits, and the timers. A consumer that is no longer registered gets a row if it has any.
 func (o *Operator) findWaiting(ctx context.Context, s *Status) error {
 	found, err := postgres.Select(ctx, o.DB, func(c *ConsumerStatus) []any {
-		return []any{&c.Name, &c.Waiting, &c.Stored, &c.OldestWaitingSeconds, &c.Paused}
+		return []any{&c.Name, &c.Waiting, &c.inHand, &c.OldestWaitingSeconds, &c.Paused}
 	}, `
-		SELECT consumer, coalesce(stored, 0) + coalesce(held, 0), coalesce(stored, 0), coalesce(age, 0), since IS NOT NULL
+		SELECT consumer, coalesce(stored, 0), coalesce(held, 0), coalesce(age, 0), since IS NOT NULL
 		FROM (SELECT consumer COLLATE "default", count(*) AS stored, extract(epoch FROM now() - min(stored_at)) AS age
 		      FROM waiting_messages GROUP BY 1) m
 		FULL JOIN (SELECT consumer, sum(held) AS held FROM consumer_replicas
@@ -33,9 +34,12 @@ func (o *Operator) findWaiting(ctx context.Context, s *Status) error {
 		}
 		c := &s.Consumers[i]
 		c.Waiting = w.Waiting
-		c.Stored = w.Stored
+		c.inHand = w.inHand
 		c.OldestWaitingSeconds = w.OldestWaitingSeconds
 		c.Paused = w.Paused
+	}
+	if s.Keys, err = waiting.Troubles(ctx, o.DB); err != nil {
+		return err
 	}
 	s.Timers, err = timers.Summarise(ctx, o.DB)
 	return err
@@ -45,7 +49,7 @@ func (o *Operator) findWaiting(ctx context.Context, s *Status) error {
 func (o *Operator) SetPaused(ctx context.Context, consumer string, paused bool) (Action, error) {
 	c, registered := o.consumer(consumer)
 	if !registered {
-		return Action{}, fmt.Errorf("there is no consumer %q; status lists them", consumer)
+		return Action{}, noConsumer(consumer)
 	}
 	consumer = c.Name
 	a := Action{Action: "resume", Subject: "the consumer " + consumer}
@@ -62,7 +66,7 @@ func (o *Operator) SetPaused(ctx context.Context, consumer string, paused bool) 
 func (o *Operator) RunKey(ctx context.Context, consumer, key string) (Action, error) {
 	a := Action{Action: "run", Subject: "the waiting key " + clip(200, key) + " of " + consumer}
 	err := o.record(ctx, &a, func() (string, error) {
-		return "a replica will run it within a second", waiting.RunNow(ctx, o.DB, o.FirstName(consumer), key)
+		return "any replica that runs the consumer takes it up within a second", waiting.RunNow(ctx, o.DB, o.FirstName(consumer), key)
 	})
 	return a, err
 }
@@ -78,17 +82,40 @@ func (o *Operator) CancelKey(ctx context.Context, consumer, key string) (Action,
 }
 
 // RunTimer makes a timer due.
-func (o *Operator) RunTimer(ctx context.Context, name string) (Action, error) {
-	a := Action{Action: "run", Subject: "the timer " + clip(200, name)}
-	err := o.record(ctx, &a, func() (string, error) {
-		return "a replica will fire it within a second", timers.RunNow(ctx, o.DB, name)
-	})
+func (o *Operator) RunTimer(ctx context.Context, t timers.Timer) (Action, error) {
+	a := Action{Action: "run", Subject: "the timer " + clip(200, t.Name)}
+	err := o.record(ctx, &a, func() (string, error) { return "any running replica fires it within a second", t.RunNow(ctx, o.DB) })
 	return a, err
 }
 
 // CancelTimer withdraws a timer.
-func (o *Operator) CancelTimer(ctx context.Context, name string) (Action, error) {
-	a := Action{Action: "cancel", Subject: "the timer " + clip(200, name)}
-	err := o.record(ctx, &a, func() (string, error) { return "it will not fire", timers.Cancel(ctx, o.DB, name) })
+func (o *Operator) CancelTimer(ctx context.Context, t timers.Timer) (Action, error) {
+	a := Action{Action: "cancel", Subject: "the timer " + clip(200, t.Name)}
+	err := o.record(ctx, &a, func() (string, error) { return "it will not fire", t.Cancel(ctx, o.DB) })
 	return a, err
+}
+
+// WaitingKey is a key with some of its messages.
+type WaitingKey struct {
+	waiting.Key
+	Line []waiting.InLine `json:"line"`
+}
+
+// ShowKey returns a waiting key.
+func (o *Operator) ShowKey(ctx context.Context, consumer, key string, skip, limit int) (k WaitingKey, err error) {
+	if k.Key, err = waiting.Get(ctx, o.DB, o.FirstName(consumer), key); err == nil {
+		k.Line, err = k.Key.Line(ctx, o.DB, skip, limit)
+	}
+	return k, err
+}
+
+// StateOf says why one of the key's messages has not been applied.
+func (k WaitingKey) StateOf(m waiting.InLine) string {
+	switch {
+	case m.Place > 1:
+		return "waits its turn"
+	case m.Failing && k.Cause != "":
+		return "fails: " + k.Cause
+	}
+	return "is next: " + cmp.Or(k.Cause, k.State())
 }

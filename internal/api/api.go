@@ -15,11 +15,7 @@ import (
 	"slices"
 	"time"
 
-	"go.opentelemetry.io/otel"
-	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/codes"
-	"go.opentelemetry.io/otel/propagation"
-	"go.opentelemetry.io/otel/trace"
+	"github.com/lib/pq"
 	"golang.org/x/sync/semaphore"
 
 	"example.com/millrace/handlers"
@@ -27,6 +23,7 @@ import (
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/job"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -55,6 +52,9 @@ type Config struct {
 	// Committed is called after each request that may have filled the outbox.
 	Committed func()
 
+	// Observe hears of each request. Its route is a pattern, or "none".
+	Observe func(route string, status int, took time.Duration)
+
 	Log *slog.Logger
 }
 
@@ -63,8 +63,6 @@ type api struct {
 	connections *semaphore.Weighted
 	declared    []emit.Declaration // of the module whose routes it serves
 }
-
-var tracer = otel.Tracer("example.com/millrace/handlers")
 
 // New serves the modules' routes.
 func New(cfg Config, modules ...handlers.Module) (_ http.Handler, err error) {
@@ -76,20 +74,24 @@ func New(cfg Config, modules ...handlers.Module) (_ http.Handler, err error) {
 	cfg.Log = cmp.Or(cfg.Log, slog.Default())
 	a := &api{Config: cfg, connections: semaphore.NewWeighted(int64(cmp.Or(cfg.Connections, 8)))}
 	mux := http.NewServeMux()
+	routes := map[string]bool{}
 	for _, m := range modules {
 		own := &api{cfg, a.connections, emit.Declare(m.Emits)}
 		for _, route := range m.Routes {
 			mux.Handle(route.Method+" "+route.Path, own.chain(route))
+			routes[route.Method+" "+route.Path] = true
 		}
 	}
 	noRoute := a.authorized(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		mux.ServeHTTP(asProblem{w}, r)
 	}))
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if _, pattern := mux.Handler(r); pattern == "" {
-			noRoute.ServeHTTP(w, r)
+		if _, pattern := mux.Handler(r); routes[pattern] {
+			a.observe(w, r, pattern, mux)
+		} else if pattern != "" { // It is redirected, and the pattern may be the client's own path.
+			a.observe(w, r, "none", mux)
 		} else {
-			mux.ServeHTTP(w, r)
+			a.observe(w, r, "none", noRoute)
 		}
 	}), nil
 }
@@ -112,24 +114,6 @@ func (a *api) authorized(next http.Handler) http.Handler {
 		return next
 	}
 	return a.Authorize(next)
-}
-
-// traced gives a request its span and its timeout.
-func (a *api) traced(route handlers.Route, next http.Handler) http.Handler {
-	about := trace.WithAttributes(
-		attribute.String("http.request.method", route.Method),
-		attribute.String("http.route", route.Path))
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		ctx := propagation.TraceContext{}.Extract(r.Context(), propagation.HeaderCarrier(r.Header))
-		ctx, span := tracer.Start(ctx, r.Pattern, trace.WithSpanKind(trace.SpanKindServer), about)
-		defer span.End()
-		ctx, cancel := context.WithTimeout(ctx, cmp.Or(a.Timeout, 30*time.Second))
-		defer cancel()
-		next.ServeHTTP(tracedWriter{w, span}, r.WithContext(ctx))
-		if route.Method != http.MethodGet && a.Committed != nil {
-			a.Committed()
-		}
-	})
 }
 
 // admit waits briefly for one of the API's connections.
@@ -179,6 +163,10 @@ func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
 		log.Warn("request refused", "error", err)
 		p.Status = http.StatusUnprocessableEntity
 		p.Detail = "The request cannot be carried out. The cause is in the service's log."
+	case postgres.IsUnfitValue(err): // The error may quote the value.
+		log.Warn("request refused, because PostgreSQL cannot hold a value", "code", pq.As(err).Code)
+		p.Status = http.StatusBadRequest
+		p.Detail = "A value cannot be stored. It may hold a NUL or text that is not UTF-8, be too long or too large, or be of the wrong kind."
 	case failure.IsOutage(err):
 		p.Status = http.StatusServiceUnavailable
 		p.Detail = "The request could not be completed. Try again shortly."
@@ -209,20 +197,4 @@ func (p asProblem) Write(text []byte) (int, error) { return len(text), nil }
 
 func (p asProblem) WriteHeader(status int) {
 	idempotency.WriteProblem(p.ResponseWriter, status, "No route has this method and path.")
-}
-
-// tracedWriter records an answer's status on its span.
-type tracedWriter struct {
-	http.ResponseWriter
-	span trace.Span
-}
-
-func (t tracedWriter) Unwrap() http.ResponseWriter { return t.ResponseWriter }
-
-func (t tracedWriter) WriteHeader(status int) {
-	t.span.SetAttributes(attribute.Int("http.response.status_code", status))
-	if status >= 500 {
-		t.span.SetStatus(codes.Error, "")
-	}
-	t.ResponseWriter.WriteHeader(status)
 }

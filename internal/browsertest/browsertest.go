@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/chromedp/cdproto/emulation"
 	"github.com/chromedp/chromedp"
@@ -19,7 +20,7 @@ import (
 	"example.com/millrace/internal/testenv"
 )
 
-// Page is a browser's tab. It is worked by keyboard only.
+// Page is a browser's tab.
 type Page struct {
 	t   *testing.T
 	ctx context.Context
@@ -68,6 +69,38 @@ func (p Page) Enter(selector, text string) {
 	require.NoError(p.t, chromedp.Do(p.ctx, chromedp.KeyEvent(text+kb.Enter)))
 }
 
+// Press presses keys, one after another.
+func (p Page) Press(keys string) {
+	p.t.Helper()
+	require.NoError(p.t, chromedp.Do(p.ctx, chromedp.KeyEvent(keys)))
+}
+
+// Click clicks where an element is. After each gap it clicks there again, whatever has come under the pointer.
+func (p Page) Click(selector string, gaps ...time.Duration) {
+	p.t.Helper()
+	p.Focus(selector)
+	at, err := chromedp.Run(p.ctx, chromedp.Evaluate[[2]float64](
+		`(box => [box.x + box.width / 2, box.y + box.height / 2])(document.activeElement.getClientRects()[0])`))
+	require.NoError(p.t, err)
+	for _, gap := range append([]time.Duration{0}, gaps...) {
+		time.Sleep(gap) // This is a person's pace.
+		require.NoError(p.t, chromedp.Do(p.ctx, chromedp.MouseClickXY(at[0], at[1])))
+	}
+}
+
+// Reload does what the browser's button does, and sends a form again if the page is the answer to one.
+func (p Page) Reload() {
+	p.t.Helper()
+	p.Await(`document.readyState === "complete"`)
+	require.NoError(p.t, chromedp.Do(p.ctx, chromedp.Reload()))
+}
+
+// Resize gives the window another size.
+func (p Page) Resize(width, height int64) {
+	p.t.Helper()
+	require.NoError(p.t, chromedp.Do(p.ctx, chromedp.EmulateViewport(width, height)))
+}
+
 // AwaitText waits until an element's text contains want.
 func (p Page) AwaitText(selector, want string) {
 	p.t.Helper()
@@ -90,7 +123,7 @@ func (p Page) Await(expression string) {
 func (p Page) Look(name string, inView ...string) {
 	p.t.Helper()
 	for _, width := range []int64{390, 1280} {
-		require.NoError(p.t, chromedp.Do(p.ctx, chromedp.EmulateViewport(width, 720)))
+		p.Resize(width, 720)
 		p.Await(`(scrollTo(0, 0), document.documentElement.scrollWidth <= innerWidth)`)
 		for _, selector := range inView {
 			p.Await(fmt.Sprintf(`document.querySelector(%q).getBoundingClientRect().bottom <= innerHeight`, selector))

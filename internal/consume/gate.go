@@ -80,7 +80,9 @@ func (g *gate) awaitAsFirst(ctx context.Context, d *delivery) (probe bool, err e
 		return false, nil
 	}
 	if d.source == fromStore { // The pace at which keys are woken is their breaker.
-		g.paused.await(ctx)
+		if g.paused.isSet() {
+			d.withdraw()
+		}
 		return false, nil
 	}
 	if d.storedWithOthers.Load() {

@@ -21,7 +21,7 @@ type lookout struct {
 type survey struct {
 	consumers []string
 	done      chan struct{}
-	found     map[string]waiting.Standing
+	found     map[string]waiting.Condition
 	err       error
 }
 
@@ -45,7 +45,7 @@ func (l *lookout) ask(db *sql.DB, consumer string) *survey {
 }
 
 // awaitNews returns once a poll has failed or has found news, interrupt has a value, or ctx has ended.
-func (c *Consumer) awaitNews(ctx context.Context, db *sql.DB, interrupt <-chan struct{}, isNews func(waiting.Standing) bool) error {
+func (c *Consumer) awaitNews(ctx context.Context, db *sql.DB, interrupt <-chan struct{}, isNews func(waiting.Condition) bool) error {
 	for {
 		s := c.rt.lookout.ask(db, c.spec.Name)
 		select {

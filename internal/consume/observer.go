@@ -29,8 +29,9 @@ type Report struct {
 	Took     time.Duration `json:"-"` // the last try's time
 
 	// These are set for what leaves no row behind: a message that is ignored, and a failed try.
-	Detail string   // the type that was ignored, or the error
-	Names  []string // what an operator may look the message up by
+	Detail  string // the type that was ignored, or the error
+	EventID string
+	Names   []string // what an operator may look the message up by
 }
 
 // maxIgnoredTypes keeps a producer that sends endless types from filling the log, or memory.
@@ -102,7 +103,7 @@ func (o *observer) report(d *delivery, r result) {
 		o.stall(d, r.cause)
 	}
 	if report.Detail != "" {
-		report.Names = d.names()
+		report.EventID, report.Names = d.envelope.ID, d.names()
 	}
 	if o.rt.Observe != nil {
 		o.rt.Observe(report)

@@ -63,7 +63,7 @@ func (c *Consumer) BetweenRebuilds(ctx context.Context, db *sql.DB, feed func(co
 		c.resetAt.Store(&state.ResetAt)
 		feeding, stop := context.WithCancel(ctx)
 		go func() {
-			wasReset := func(s waiting.Standing) bool { return !s.ResetAt.Time.Equal(state.ResetAt) }
+			wasReset := func(s waiting.Condition) bool { return !s.ResetAt.Time.Equal(state.ResetAt) }
 			for c.options.Reset != nil && feeding.Err() == nil {
 				if c.awaitNews(feeding, db, nil, wasReset) == nil {
 					stop()

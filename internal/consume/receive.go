@@ -46,6 +46,9 @@ type delivery struct {
 	// horizon is how far pruning had come when it was stored, if it had no marker then.
 	horizon sql.NullTime
 
+	// withdraw leaves a stored message and those behind it in the database, and ends the turn at their key.
+	withdraw func()
+
 	storedWithOthers atomic.Bool // The first of its line has stored it too.
 
 	// These are what its tries have spent.

@@ -54,7 +54,7 @@ func (c *Consumer) Wake(ctx context.Context, db *sql.DB) {
 			})
 		}
 		// If the poll fails, so will the next claim.
-		_ = c.awaitNews(ctx, db, ended, func(s waiting.Standing) bool {
+		_ = c.awaitNews(ctx, db, ended, func(s waiting.Condition) bool {
 			return s.Paused != c.gate.keys.paused.isSet() || s.Due && !s.Paused
 		})
 	}
@@ -138,7 +138,7 @@ func (c *Consumer) deliverPage(ctx context.Context, key string, page []waiting.S
 	var unfinished sync.WaitGroup
 	defer unfinished.Wait()
 	for _, stored := range page {
-		d := &delivery{source: fromStore, msg: stored.Message, key: key, attempts: stored.Attempts, horizon: stored.Horizon}
+		d := &delivery{source: fromStore, msg: stored.Message, key: key, attempts: stored.Attempts, horizon: stored.Horizon, withdraw: withdraw}
 		if stored.FailingFor > 0 {
 			d.failingSince = time.Now().Add(-stored.FailingFor)
 			d.alone = true

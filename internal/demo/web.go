@@ -55,7 +55,7 @@ func (cmd webCmd) Run(ctx context.Context, parent *Command, settings service.Set
 	mux.HandleFunc("GET /style.css", admin.Stylesheet)
 	mux.HandleFunc("GET /state", b.serveState)
 	mux.HandleFunc("POST /actions/{name}", b.serveAction)
-	server := &http.Server{Handler: admin.Protect("", mux), ReadHeaderTimeout: 10 * time.Second}
+	server := &http.Server{Handler: admin.ProtectLocal(mux), ReadHeaderTimeout: 10 * time.Second}
 	context.AfterFunc(ctx, func() { server.Close() })
 	fmt.Printf("Open http://%s (Ctrl-C stops it).\n", listener.Addr())
 	if err := server.Serve(listener); ctx.Err() == nil {
@@ -79,7 +79,7 @@ func (b *board) serveAction(w http.ResponseWriter, r *http.Request) {
 	}
 	defer b.acting.Unlock()
 	if err := b.act(name, chosen); err != nil {
-		http.Error(w, inWords(err), http.StatusServiceUnavailable)
+		http.Error(w, b.status.Load().Text, http.StatusServiceUnavailable)
 	}
 }
 

@@ -44,7 +44,7 @@ var places = []place{
 		name: "the log of actions", table: "operator_actions", key: "id", text: "subject, result",
 		set: `subject = '(erased) ' || id, result = CASE WHEN result LIKE 'failed%' THEN 'failed: (erased)' ELSE result END`,
 	},
-	{name: "notes of failed and ignored messages", table: "recent_notes", key: "id", text: "detail, names", delete: true},
+	{name: "notes of failed and ignored messages", table: "recent_notes", key: "id", text: "detail, event_id, names", delete: true},
 	{name: "ignored types", table: "consumer_ignored", key: "consumer, type", text: "type", delete: true},
 	{name: "replicas' problems", table: "consumer_replicas", key: "consumer, replica", text: "problem", set: `problem = '(erased)'`},
 	{name: "causes of waits", table: "waiting_keys", key: "consumer, key", text: "cause", set: `cause = '(erased)'`},

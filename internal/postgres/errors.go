@@ -70,6 +70,23 @@ func IsTransient(err error) bool {
 	return isStalePlan(err)
 }
 
+// IsUnfitValue reports whether err is about a value that its column or its type cannot hold.
+func IsUnfitValue(err error) bool {
+	server := pq.As(err)
+	if server == nil {
+		return false
+	}
+	switch server.Code {
+	case "22021", "22P05", // a NUL, or bytes that are not UTF-8
+		"22001", "22003": // too long, or out of range
+		return true
+	case "54000": // too long for an index
+		return strings.Contains(server.Routine, "index_form_tuple") || strings.HasPrefix(server.Routine, "_bt_")
+	}
+	isArgument := strings.Contains(server.Where, "portal") // Otherwise the statement's own text or arithmetic is at fault.
+	return server.Code.Class() == "22" && isArgument
+}
+
 // IsRefused reports whether every host answered a connection attempt with a no
 // that waiting will not change: a wrong password, database name, option or certificate.
 func IsRefused(err error) bool {

@@ -93,8 +93,8 @@ const databaseFaults = `
 	SELECT 'this user lacks ' || string_agg(privilege, ', ' ORDER BY place) || ' on the table ' || relname || '; grant it'
 	FROM pg_class, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) WITH ORDINALITY AS p (privilege, place)
 	WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())
-	  AND relname ~ ('^(processed_messages|prune_horizons|idempotency_keys|outbox|timers|suspects|cron_ticks|rates|rate_turns|'
-		       || '(dead|discarded)_letters|operator_actions|(broker|consumer|waiting|paused)_[a-z]+)$')
+	  AND relname ~ ('^(processed_messages|prune_horizons|idempotency_keys|outbox|timers|suspects|cron_ticks|rates|rate_turns|two_phases|'
+		       || '(dead|discarded)_letters|(broker|consumer|operator|waiting|paused)_[a-z]+)$')
 	  AND relkind = 'r' AND relname !~ '_migrations$' AND NOT has_table_privilege(oid, privilege)
 	GROUP BY relname`
 

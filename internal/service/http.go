@@ -29,6 +29,7 @@ func (s *Service) serveHTTP(metrics *admin.Metrics, committed func()) (*web, err
 		Retention:   s.settings.Retention,
 		Authorize:   s.requireToken,
 		Committed:   committed,
+		Observe:     metrics.ObserveRequest,
 		Log:         s.log,
 	}, s.modules...)
 	if err != nil {
@@ -62,7 +63,8 @@ func (s *Service) serveHTTP(metrics *admin.Metrics, committed func()) (*web, err
 		routes.ServeHTTP(w, r)
 	})
 	state.api = s.serve(apiListener, mux)
-	state.admin = s.serve(adminListener, admin.Handler(s.Operator, metrics, s.settings.AdminToken))
+	tokens := admin.Tokens{Admin: s.settings.AdminToken, Metrics: s.settings.MetricsToken}
+	state.admin = s.serve(adminListener, admin.Handler(s.Operator, metrics, tokens))
 	return state, nil
 }
 

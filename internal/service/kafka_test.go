@@ -182,7 +182,7 @@ func TestAMissingACLIsFoundAndTold(t *testing.T) {
 	f.send(10)
 	r.awaitStatus(t, hasProblem("Read on the group"))
 	awaitPage(t, r.api+"/readyz", "200") // The API works all the same.
-	awaitPage(t, r.admin, "is stalled")
+	awaitPage(t, r.admin, "Read on the group")
 
 	grant(kadm.NewACLs().Groups("*").Operations(kadm.OpRead))
 	awaitCheck("ok    BROKER_URL")

@@ -183,8 +183,8 @@ func TestABulkReplayIsCountedAndCanBeStopped(t *testing.T) {
 		_, err := r.Operator.RunBulk(t.Context(), admin.Bulk{Filter: b.Filter, Discard: true})
 		assert.ErrorContains(t, err, "action 1 is still working")
 		assert.Regexp(t, "^200", fetch(t, "POST", r.admin+"/actions/1/stop"))
-		// The heartbeat that saves this count is the one that reads the request to stop.
-		testenv.Exec(t, f.db, `UPDATE operator_actions SET outcomes = '{}' WHERE id = 1`)
+		// The next heartbeat reads the request to stop.
+		testenv.AwaitValue(t, f.db, true, `SELECT alive_at > $1 FROM operator_actions WHERE id = 1`, testenv.Value[time.Time](t, f.db, `SELECT now()`))
 		awaitPage(t, r.admin+"/actions/1", "10 of 250")
 	}
 	stopped, err := commandLine.Operator.RunBulk(t.Context(), b)
@@ -208,5 +208,34 @@ func TestAProvidersOutageShowsWhatIsLeftSinceWhenAndWhy(t *testing.T) {
 	r := f.start()
 	f.send(1500)
 	awaitPage(t, r.admin, `Left to do <b class="bad">1500</b>`)
-	assert.Regexp(t, `first is stalled: .*the provider answered 503</span>\s*<small>since 20`, fetch(t, "GET", r.admin))
+	assert.Regexp(t, `first: .*the provider answered 503</span>\s*<small>since 20`, fetch(t, "GET", r.admin))
+}
+
+func TestABulkReplayThatWasKilledAgreesWithItsList(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	r := f.start()
+	testenv.Exec(t, f.db, `
+		INSERT INTO operator_actions (action, subject, total, alive_at, outcomes) VALUES ('replay', 'all', 9, now() - interval '1 minute', '{"applied": 1}');
+		INSERT INTO operator_actions (action, subject, part_of, result) SELECT 'replay', 'one', 1, unnest('{applied,applied,applied,"failed: a bug",""}'::text[])`)
+	assert.Contains(t, fetch(t, "GET", r.admin+"/actions/1"), "5 of 9: <b>interrupted, 3 applied, 1 failed, 1 with no result")
+}
+
+func TestALookupOfAnOrderFollowsItsFlowToWhatWaitsOrWasDiscarded(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	f.reading = append(f.reading, handlers.KeyedBy(func(e Counted) string { return fmt.Sprint("order_", e.N) }))
+	f.extra.Consumers = []handlers.Consumer{handlers.Plain("receipt", "out", func(_ context.Context, _ *handlers.Tx, e Counted) error {
+		if e.N == 1 {
+			return errBug
+		}
+		return handlers.RetryAfter(time.Hour, errors.New("not yet"))
+	})}
+	r := f.start()
+	require.NoError(t, f.broker.Publish("in", counted("a", 1), counted("b", 2)))
+	testenv.Await(t, func() error { return r.Operator.Discard(t.Context(), 1) })
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM waiting_messages`)
+	assert.Regexp(t, "^applied in first.*discarded in receipt", story(t, r, "order_1"))
+	assert.Regexp(t, "^applied in first.*waiting in receipt", story(t, r, "order_2"))
+	assert.NotContains(t, story(t, r, "order_2"), "discarded")
 }

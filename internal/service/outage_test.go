@@ -27,6 +27,8 @@ func TestADatabaseOutageOfOverTwentyTriesDropsNothing(t *testing.T) {
 	f := newFleet(t, testenv.URL(t, "rabbitmq"))
 	database := f.proxyDatabase()
 	r := f.start()
+	f.send(1) // A consumer needs the database to subscribe.
+	f.awaitOnce()
 	database.SetDown(true)
 	f.send(1)
 	awaitPage(t, r.api+"/readyz", "database does not answer")

@@ -100,7 +100,12 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	}
 	running.Go(func() { relay.Run(work) })
 	running.Go(func() { metrics.Run(work, s.pools.chores) })
-	running.Go(func() { timers.Run(ctx, s.pools.waking, s.log, relay.Wake) })
+	running.Go(func() {
+		timers.Run(ctx, s.pools.waking, s.log, func(fired []timers.Fired) {
+			relay.Wake()
+			metrics.NoteFired(fired)
+		})
+	})
 	running.Go(func() { s.prune(ctx) })
 	running.Go(func() { s.recoverCommits(ctx) })
 	var background sync.WaitGroup

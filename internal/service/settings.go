@@ -31,6 +31,8 @@ type Settings struct {
 	AdminAddr  string `env:"ADMIN_ADDR" default:"127.0.0.1:8081" help:"Where the console, metrics and pprof listen."`
 	AdminToken string `env:"ADMIN_TOKEN" placeholder:"TOKEN" help:"Their bearer token; required beyond loopback."`
 
+	MetricsToken string `env:"METRICS_TOKEN" placeholder:"TOKEN" help:"A bearer token that opens /metrics and nothing else."`
+
 	Retention      time.Duration `env:"RETENTION" default:"336h" help:"How long markers and HTTP keys are kept."`
 	MaxAttempts    int           `env:"MAX_ATTEMPTS" default:"5" help:"How often a failing handler runs before its message is parked."`
 	HandlerTimeout time.Duration `env:"HANDLER_TIMEOUT" default:"30s" help:"The limit for one call of a handler."`
@@ -48,6 +50,8 @@ func (s Settings) check() error {
 		return errors.New("HANDLER_TIMEOUT must be a positive duration of up to 24h, like 30s")
 	case s.MaxAttempts < 1:
 		return errors.New("MAX_ATTEMPTS must be at least 1, like 5")
+	case s.MetricsToken != "" && s.MetricsToken == s.AdminToken:
+		return errors.New("METRICS_TOKEN is the same as ADMIN_TOKEN, which can discard messages; make another with: openssl rand -hex 16")
 	case s.PreviousBrokerURL != "" && s.PreviousBrokerURL == s.BrokerURL:
 		return errors.New("PREVIOUS_BROKER_URL is the same as BROKER_URL: name the other broker, or unset it")
 	case event.CheckName(s.ServiceName) != nil || strings.HasPrefix(s.ServiceName+".", "amq."):

@@ -7,7 +7,11 @@ if (address.searchParams.has("done")) {
   history.replaceState(null, "", address);
 }
 
-// A second click on a form that has been sent does nothing.
+// Reloading the answer to a button must not press it again.
+if (document.querySelector("#posted")) history.replaceState(null, "", "/actions");
+
+// The second half of a double click presses nothing, on this page or the next. Nor is a form sent twice.
+addEventListener("click", (event) => event.detail > 1 && event.target.closest("button, summary") && event.preventDefault());
 let leaving = false;
 addEventListener("pageshow", () => (leaving = false));
 addEventListener("submit", (event) => {
@@ -16,7 +20,7 @@ addEventListener("submit", (event) => {
   leaving = true;
 });
 
-const identity = (control) => [control.href, control.form?.action, control.tagName, control.id].join();
+const identity = (control) => [control.href, control.form?.action, control.closest("li")?.querySelector("form")?.action, control.tagName, control.id].join();
 const controls = (part) => [...part.querySelectorAll("a, button, summary")];
 
 function inUse(part) {

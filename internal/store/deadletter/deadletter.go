@@ -65,10 +65,6 @@ func Store(
 		return 0, err
 	}
 	defer tx.Rollback()
-	var cleaned pq.StringArray
-	for _, name := range names {
-		cleaned = append(cleaned, text(name))
-	}
 	if err := tx.QueryRowContext(ctx, `
 		INSERT INTO dead_letters AS d (consumer, message_id, digest, headers, body, reason, attempts, cause, names, key, blocks)
 		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, nullif($10, ''), $11)
@@ -78,7 +74,7 @@ func Store(
 		    key = coalesce(d.key, excluded.key), blocks = excluded.blocks
 		RETURNING id`,
 		l.Consumer, text(l.MessageID), digest, event.PackHeaders(msg), append([]byte{}, msg.Payload...),
-		text(l.Reason), l.Attempts, causeOf(l.Reason), cleaned, l.Key, l.Blocks).Scan(&id); err != nil {
+		text(l.Reason), l.Attempts, causeOf(l.Reason), texts(names), l.Key, l.Blocks).Scan(&id); err != nil {
 		return 0, err
 	}
 	// The insert has waited for a discard that was under way, so this sees it.
@@ -104,6 +100,13 @@ func causeOf(reason string) string {
 // text makes s fit a text column.
 func text(s string) string {
 	return strings.ToValidUTF8(strings.ReplaceAll(s[:min(len(s), 2000)], "\x00", "\ufffd"), "\ufffd")
+}
+
+func texts(all []string) (fitting pq.StringArray) {
+	for _, s := range all {
+		fitting = append(fitting, text(s))
+	}
+	return fitting
 }
 
 // Release deletes the rows of messages that tx has now handled. It returns [ErrDiscarded] if one

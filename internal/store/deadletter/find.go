@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"net/url"
+	"strings"
 	"time"
 
 	"example.com/millrace/internal/postgres"
@@ -16,17 +17,17 @@ type Filter struct {
 	After     int64 // the last id of the page before
 	Limit     int   // required for List
 
-	Cause string // a part of the reason, or the whole of a [Group]'s cause
+	Cause string // a part of the reason, or the whole of a [Group]'s cause, in any letter case
 	UpTo  int64  // the highest id
 }
 
 const matching = `
 	FROM dead_letters
 	WHERE $1 IN ('', consumer) AND $2 IN ('', message_id) AND id > $3 AND ($4 = 0::bigint OR id <= $4)
-	  AND ($5 = '' OR cause = $5 OR strpos(reason, $5) > 0)`
+	  AND ($5 = '' OR lower(trim(cause)) = lower($5) OR strpos(lower(reason), lower($5)) > 0)`
 
 func (f Filter) arguments() []any {
-	return []any{text(f.Consumer), text(f.MessageID), f.After, f.UpTo, text(f.Cause)}
+	return []any{text(f.Consumer), text(f.MessageID), f.After, f.UpTo, text(strings.TrimSpace(f.Cause))}
 }
 
 // List returns the matching letters, oldest first.
@@ -56,14 +57,13 @@ func Groups(ctx context.Context, db *sql.DB, f Filter) ([]Group, error) {
 		GROUP BY 1, 2 ORDER BY 3 DESC, 4 LIMIT $6`, append(f.arguments(), f.Limit)...)
 }
 
-// Find returns the letters that have this event id, business key or ordering key, or
-// that have it as a JSON string in a body of up to 2 kB.
-func Find(ctx context.Context, db *sql.DB, name string, limit int) ([]Letter, error) {
+// Find returns the letters that have one of the names as an id or a key, or the first as a JSON string in a body of up to 2 kB.
+func Find(ctx context.Context, db *sql.DB, names []string, limit int) ([]Letter, error) {
 	return postgres.Select(ctx, db, (*Letter).columns, `
 		SELECT `+columns+` FROM dead_letters
-		WHERE message_id = $1 OR $1 = ANY(names) OR strpos(headers || '&', $2) > 0
+		WHERE message_id = ANY($1) OR names && $1 OR strpos(headers || '&', $2) > 0
 		   OR CASE WHEN octet_length(body) <= 2000 THEN position($3 IN body) > 0 END
-		ORDER BY id LIMIT $4`, text(name), "_key="+url.QueryEscape(name)+"&", []byte(`"`+name+`"`), limit)
+		ORDER BY id LIMIT $4`, texts(names), "_key="+url.QueryEscape(names[0])+"&", []byte(`"`+names[0]+`"`), limit)
 }
 
 // Discarded is what is remembered of a discarded letter.
@@ -75,11 +75,11 @@ type Discarded struct {
 	DiscardedAt time.Time `json:"discardedAt"`
 }
 
-// FindDiscarded returns the discarded letters that had this event id, business key or ordering key.
-func FindDiscarded(ctx context.Context, db *sql.DB, name string, limit int) ([]Discarded, error) {
+// FindDiscarded returns the discarded letters that had one of the names as an id or a key.
+func FindDiscarded(ctx context.Context, db *sql.DB, names []string, limit int) ([]Discarded, error) {
 	return postgres.Select(ctx, db, func(d *Discarded) []any {
 		return []any{&d.ID, &d.Consumer, &d.MessageID, &d.Reason, &d.DiscardedAt}
 	}, `
 		SELECT letter, consumer, message_id, reason, discarded_at FROM discarded_letters
-		WHERE message_id = $1 OR $1 = ANY(names) ORDER BY discarded_at DESC LIMIT $2`, text(name), limit)
+		WHERE message_id = ANY($1) OR names && $1 ORDER BY discarded_at DESC LIMIT $2`, texts(names), limit)
 }

@@ -38,9 +38,9 @@ type Timer struct {
 func (t *Timer) columns() []any { return []any{&t.Name, &t.DueAt, &t.Topic} }
 
 // List returns the timers that are due first.
-func List(ctx context.Context, db *sql.DB, limit int) ([]Timer, error) {
+func List(ctx context.Context, db *sql.DB, skip, limit int) ([]Timer, error) {
 	return postgres.Select(ctx, db, (*Timer).columns,
-		`SELECT name, due_at, topic FROM timers ORDER BY due_at LIMIT $1`, limit)
+		`SELECT name, due_at, topic FROM timers ORDER BY due_at, name OFFSET $1 LIMIT $2`, skip, limit)
 }
 
 // Find returns the timers that have this name or this ordering key.
@@ -51,24 +51,24 @@ func Find(ctx context.Context, db *sql.DB, name string, limit int) ([]Timer, err
 }
 
 // ErrNotFound is the error of an action on a timer that is gone.
-var ErrNotFound = errors.New("there is no such timer; it may have fired or been cancelled")
+var ErrNotFound = errors.New("there is no such timer; it may have fired, or been cancelled or set again")
 
-// RunNow makes a timer due. Its event keeps its date.
-func RunNow(ctx context.Context, db *sql.DB, name string) error {
-	return change(ctx, db, `UPDATE timers SET due_at = least(due_at, now())`, name)
+// RunNow makes the timer due. Its event keeps its date.
+func (t Timer) RunNow(ctx context.Context, db *sql.DB) error {
+	return t.change(ctx, db, `UPDATE timers SET due_at = least(due_at, now())`)
 }
 
-// Cancel withdraws a timer.
-func Cancel(ctx context.Context, db *sql.DB, name string) error {
-	return change(ctx, db, `DELETE FROM timers`, name)
+// Cancel withdraws the timer.
+func (t Timer) Cancel(ctx context.Context, db *sql.DB) error {
+	return t.change(ctx, db, `DELETE FROM timers`)
 }
 
-// change takes the name as a handler gave it, or as [List] shows it.
-func change(ctx context.Context, db *sql.DB, statement, name string) error {
-	if !hashedName.MatchString(name) {
-		name = idempotency.StoredID(name)
+// change takes the name as a handler gave it, or as [List] shows it. Unless DueAt is zero, the timer must still have that time.
+func (t Timer) change(ctx context.Context, db *sql.DB, statement string) error {
+	if !hashedName.MatchString(t.Name) {
+		t.Name = idempotency.StoredID(t.Name)
 	}
-	err := db.QueryRowContext(ctx, statement+` WHERE name = $1 RETURNING name`, name).Scan(&name)
+	err := db.QueryRowContext(ctx, statement+` WHERE name = $1 AND ($2 OR due_at = $3) RETURNING name`, t.Name, t.DueAt.IsZero(), t.DueAt).Scan(&t.Name)
 	if errors.Is(err, sql.ErrNoRows) {
 		return ErrNotFound
 	}

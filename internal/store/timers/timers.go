@@ -13,6 +13,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -71,27 +72,30 @@ const (
 	poll = 200 * time.Millisecond
 )
 
-// Fire moves some due timers to the outbox, the earliest first, and returns how many. It is one statement,
+// Fired is a timer that has become an event.
+type Fired struct{ Name, Topic, headers string }
+
+// EventID returns the id of its event.
+func (f Fired) EventID() string { return event.Unpack(f.headers, nil).UUID }
+
+// Fire moves some due timers to the outbox, the earliest first. It is one statement,
 // so a timer is in exactly one of the two tables. A timer that is being moved or cancelled is left for later.
-func Fire(ctx context.Context, db *sql.DB) (fired int64, err error) {
-	result, err := db.ExecContext(ctx, `
+func Fire(ctx context.Context, db *sql.DB) ([]Fired, error) {
+	return postgres.Select(ctx, db, func(f *Fired) []any { return []any{&f.Name, &f.Topic, &f.headers} }, `
 		WITH due AS (
 			DELETE FROM timers WHERE ctid = ANY(ARRAY(
 				SELECT ctid FROM timers
 				WHERE due_at <= now() AND (SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' timers', 0)))
 				ORDER BY due_at LIMIT $1 FOR UPDATE SKIP LOCKED))
-			RETURNING *)
-		INSERT INTO outbox (topic, headers, payload) SELECT topic, headers, payload FROM due ORDER BY due_at, name`, step)
-	if err != nil {
-		return 0, err
-	}
-	return result.RowsAffected()
+			RETURNING *),
+		sent AS (INSERT INTO outbox (topic, headers, payload) SELECT topic, headers, payload FROM due ORDER BY due_at, name)
+		SELECT name, topic, headers FROM due`, step)
 }
 
 // Run fires timers until ctx ends, and calls fired after each step that had any.
-func Run(ctx context.Context, db *sql.DB, log *slog.Logger, fired func()) {
+func Run(ctx context.Context, db *sql.DB, log *slog.Logger, fired func([]Fired)) {
 	for failures := 0; ctx.Err() == nil; {
-		n, err := Fire(ctx, db)
+		due, err := Fire(ctx, db)
 		if err != nil && ctx.Err() == nil {
 			log.Warn("cannot fire timers, will try again", "error", err)
 			failures++
@@ -99,10 +103,10 @@ func Run(ctx context.Context, db *sql.DB, log *slog.Logger, fired func()) {
 			continue
 		}
 		failures = 0
-		if n > 0 {
-			fired()
+		if len(due) > 0 {
+			fired(due)
 		}
-		if n < step {
+		if len(due) < step {
 			pause.For(ctx, poll)
 		}
 	}

@@ -1,11 +1,15 @@
 package waiting
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
 	"fmt"
+	"net/url"
 	"time"
+
+	"github.com/lib/pq"
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/postgres"
@@ -21,6 +25,11 @@ type Key struct {
 	Running  bool      `json:"running"`
 	Cause    string    `json:"cause"`
 	HeldBy   int64     `json:"heldBy,omitempty"` // the id of a dead letter
+	Paused   bool      `json:"paused"`           // Its consumer is.
+	Deploy   bool      `json:"-"`                // It waits for another version of its consumer.
+
+	// Ahead counts the messages that come before the one that [Find] has found.
+	Ahead int64 `json:"ahead,omitempty"`
 }
 
 // State says in words when the key goes on.
@@ -28,43 +37,115 @@ func (k Key) State() string {
 	switch {
 	case k.HeldBy != 0:
 		return fmt.Sprintf("held by dead letter %d", k.HeldBy)
-	case time.Until(k.DueAt) > 10*365*24*time.Hour:
-		return "due after a deploy"
 	case k.Running:
 		return "running"
+	case k.Paused:
+		return "paused with its consumer"
+	case k.Deploy:
+		return "due after a deploy"
 	}
-	return "due " + k.DueAt.UTC().Format(time.RFC3339)
+	return "due " + k.DueAt.UTC().Format("2006-01-02 15:04:05 UTC")
 }
 
-func selectKeys(ctx context.Context, db *sql.DB, rest string, args ...any) ([]Key, error) {
+// selectKeys takes a query for rows of waiting_keys. Their further column, found, is the id of a message or NULL.
+func selectKeys(ctx context.Context, db *sql.DB, query string, args ...any) ([]Key, error) {
+	const count = `SELECT count(*) FROM waiting_messages WHERE consumer = k.consumer AND key = k.key`
 	return postgres.Select(ctx, db, func(k *Key) []any {
-		return []any{&k.Consumer, &k.Key, &k.Messages, &k.Since, &k.DueAt, &k.Running, &k.Cause, &k.HeldBy}
+		return []any{&k.Consumer, &k.Key, &k.Messages, &k.Ahead, &k.Since, &k.DueAt, &k.Running, &k.Cause, &k.HeldBy, &k.Deploy, &k.Paused}
 	}, `
-		SELECT consumer, key, (SELECT count(*) FROM waiting_messages WHERE consumer = k.consumer AND key = k.key),
-		       since, due_at, lease IS NOT NULL AND due_at > now(), cause, coalesce(held_by, 0)
-		FROM (SELECT * FROM waiting_keys `+rest+`) k ORDER BY since`, args...)
+		SELECT consumer, key, (`+count+`), (`+count+` AND id < found), since, due_at, lease IS NOT NULL AND due_at > now(),
+		       cause, coalesce(held_by, 0), needs IS NOT NULL, consumer IN (SELECT consumer COLLATE "C" FROM paused_consumers)
+		FROM (`+query+`) k ORDER BY since, consumer, key`, args...)
 }
+
+const allKeys = `SELECT *, NULL::bigint AS found FROM waiting_keys `
 
 // List returns the keys that have waited longest, of one consumer or of all.
-func List(ctx context.Context, db *sql.DB, consumer string, limit int) ([]Key, error) {
-	return selectKeys(ctx, db, `WHERE $1 IN ('', consumer) ORDER BY since LIMIT $2`, text(consumer), limit)
+func List(ctx context.Context, db *sql.DB, consumer string, skip, limit int) ([]Key, error) {
+	return selectKeys(ctx, db, allKeys+`WHERE $1 IN ('', consumer) ORDER BY since, consumer, key OFFSET $2 LIMIT $3`, text(consumer), skip, limit)
 }
 
-// Find returns the keys that are id, or under which a message with that event id or business key waits.
-func Find(ctx context.Context, db *sql.DB, id string) ([]Key, error) {
-	return selectKeys(ctx, db, `WHERE key = $1 OR (consumer, key) IN (
-		SELECT consumer, key FROM waiting_messages WHERE event_id = $1 OR business_key = $1) LIMIT 100`,
-		idempotency.StoredID(id))
+// Get returns one key, or [ErrNoKey].
+func Get(ctx context.Context, db *sql.DB, consumer, key string) (Key, error) {
+	found, err := selectKeys(ctx, db, allKeys+`WHERE consumer = $1 AND key IN ($2, $3)`, text(consumer), text(key), idempotency.StoredID(key))
+	if len(found) == 0 {
+		return Key{}, cmp.Or(err, ErrNoKey)
+	}
+	return found[0], nil
+}
+
+// Find returns the keys that have one of the names, or a message with one as its event id, business key or correlation id.
+func Find(ctx context.Context, db *sql.DB, names []string) ([]Key, error) {
+	var ids, flows pq.StringArray
+	for _, name := range names {
+		ids = append(ids, idempotency.StoredID(name))
+		flows = append(flows, "&correlation_id="+url.QueryEscape(name)+"&")
+	}
+	return selectKeys(ctx, db, `
+		SELECT * FROM waiting_keys JOIN (
+			SELECT consumer, key, min(id) AS found FROM (
+				SELECT consumer, key, 0 AS id FROM waiting_keys WHERE key = ANY($1)
+				UNION ALL
+				SELECT consumer, key, id FROM waiting_messages WHERE event_id = ANY($1) OR business_key = ANY($1)
+				UNION ALL
+				SELECT consumer, key, id FROM waiting_messages, unnest($2::text[]) AS flow WHERE strpos('&' || headers || '&', flow) > 0
+			) matches GROUP BY 1, 2 LIMIT 100) first USING (consumer, key)`, ids, flows)
+}
+
+// InLine is a message in its key's order.
+type InLine struct {
+	Place    int       `json:"place"` // from 1
+	EventID  string    `json:"eventId"`
+	StoredAt time.Time `json:"storedAt"`
+	Failing  bool      `json:"failing"`
+	Attempts int       `json:"attempts"`
+	Body     string    `json:"body"` // up to 64 KiB of it
+}
+
+// Line returns some of the key's messages, in order.
+func (k Key) Line(ctx context.Context, db *sql.DB, skip, limit int) ([]InLine, error) {
+	line, err := postgres.Select(ctx, db, func(m *InLine) []any { return []any{&m.EventID, &m.StoredAt, &m.Failing, &m.Attempts, &m.Body} },
+		`SELECT event_id, stored_at, failing_since IS NOT NULL, attempts, substring(body FOR 65536) `+ofKey+` OFFSET $3 LIMIT $4`,
+		k.Consumer, k.Key, skip, limit)
+	for i := range line {
+		line[i].Place = skip + i + 1
+	}
+	return line, err
+}
+
+// Trouble is those of a consumer's keys that wait because something has failed.
+type Trouble struct {
+	Consumer string    `json:"consumer"`
+	Keys     int64     `json:"keys"`
+	First    []string  `json:"first"` // the three that have waited longest
+	Cause    string    `json:"cause"` // of the first
+	Since    time.Time `json:"since"`
+}
+
+// Troubles leaves out the keys that only wait their turn.
+func Troubles(ctx context.Context, db *sql.DB) ([]Trouble, error) {
+	const troubled = `FROM waiting_keys WHERE (cause <> '' OR held_by IS NOT NULL)`
+	return postgres.Select(ctx, db, func(t *Trouble) []any { return []any{&t.Consumer, &t.Keys, &t.Since, pq.Array(&t.First), &t.Cause} }, `
+		SELECT consumer, keys, since, names, causes[1]
+		FROM (SELECT consumer, count(*) AS keys, min(since) AS since `+troubled+` GROUP BY 1) c,
+		LATERAL (
+			SELECT array_agg(key) AS names, array_agg(coalesce('held by dead letter ' || held_by, cause)) AS causes
+			FROM (SELECT * `+troubled+` AND consumer = c.consumer ORDER BY since, key LIMIT 3) longest) first
+		ORDER BY consumer`)
 }
 
 // These are the errors of an action on a key.
 var (
 	ErrNoKey   = errors.New("that consumer has no such waiting key; it may have been run or cancelled")
 	ErrRunning = errors.New("a replica is running that key now; try again when it has finished")
+	ErrPaused  = errors.New("its consumer is paused; resume that first")
 )
 
 // RunNow makes a key due.
 func RunNow(ctx context.Context, db *sql.DB, consumer, key string) error {
+	if err := CheckNotPaused(ctx, db, consumer); err != nil {
+		return err
+	}
 	var heldBy int64
 	err := db.QueryRowContext(ctx, `
 		UPDATE waiting_keys SET due_at = CASE WHEN lease IS NULL THEN now() ELSE due_at END
@@ -142,6 +223,15 @@ func CheckNotBehind(ctx context.Context, db *sql.DB, letter int64) error {
 		JOIN waiting_keys k ON k.consumer = m.consumer AND k.key = m.key WHERE l.id = $1 AND held_by <> $1`, letter).Scan(&holder)
 	if holder != 0 {
 		return fmt.Errorf("its message waits behind dead letter %d, and will run in its turn; replay or discard that", holder)
+	}
+	return err
+}
+
+// CheckNotPaused returns [ErrPaused] if the consumer is.
+func CheckNotPaused(ctx context.Context, db *sql.DB, consumer string) error {
+	view, err := Look(ctx, db, text(consumer), nil)
+	if view.Paused {
+		return ErrPaused
 	}
 	return err
 }

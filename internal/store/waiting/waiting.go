@@ -133,18 +133,18 @@ func Look(ctx context.Context, db *sql.DB, consumer string, keys []string) (v Vi
 	return v, err
 }
 
-// Standing is what a replica must notice about a consumer while no message comes.
-type Standing struct {
+// Condition is what a replica must notice about a consumer while no message comes.
+type Condition struct {
 	Paused  bool
 	Due     bool         // Some key is due, or waits for a version that may be this one.
 	ResetAt sql.NullTime // of its read model
 }
 
-// Survey returns the consumers' standings, by name.
-func Survey(ctx context.Context, db *sql.DB, consumers []string) (map[string]Standing, error) {
+// Survey returns the consumers' conditions, by name.
+func Survey(ctx context.Context, db *sql.DB, consumers []string) (map[string]Condition, error) {
 	type row struct {
 		consumer string
-		Standing
+		Condition
 	}
 	// With min, each is read from the start of an index, whatever the statistics say.
 	rows, err := postgres.Select(ctx, db, func(r *row) []any { return []any{&r.consumer, &r.Paused, &r.Due, &r.ResetAt} }, `
@@ -153,11 +153,11 @@ func Survey(ctx context.Context, db *sql.DB, consumers []string) (map[string]Sta
 		           OR (SELECT min(needs) FROM waiting_keys WHERE consumer = name) IS NOT NULL,
 		       (SELECT reset_at FROM consumer_rebuilds WHERE consumer = name)
 		FROM (SELECT DISTINCT unnest((SELECT $1::text[]))) AS asked (name)`, pq.StringArray(consumers))
-	standings := make(map[string]Standing, len(rows))
+	conditions := make(map[string]Condition, len(rows))
 	for _, r := range rows {
-		standings[r.consumer] = r.Standing
+		conditions[r.consumer] = r.Condition
 	}
-	return standings, err
+	return conditions, err
 }
 
 // Usage returns how many messages of a consumer wait, and how many bytes they have.
