@@ -9,10 +9,13 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"os/exec"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
 
+	"github.com/chromedp/chromedp/kb"
 	"github.com/lib/pq"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -52,10 +55,15 @@ func press(t *testing.T, web server, action string) (state demoState) {
 func TestTheDemoPageDoublesAChargeInOneLane(t *testing.T) {
 	testenv.Slow(t)
 	t.Parallel()
+	t.Run("kafka", func(t *testing.T) { doubleACharge(t, "kafka", "a Kafka-protocol broker") })
+	t.Run("apache-kafka", func(t *testing.T) { doubleACharge(t, testenv.URL(t, "apache-kafka"), "on Kafka") })
+}
+
+func doubleACharge(t *testing.T, broker, inWords string) {
 	s, leftovers := inTempDir(t)
-	web := s.start("/state", "demo", "web", "--addr", "ADDR")
+	web := s.start("/state", "demo", "web", "--broker", broker, "--addr", "ADDR")
 	page := browsertest.Open(t, web.url)
-	page.AwaitText("#broker", "a Kafka-protocol broker")
+	page.AwaitText("#broker", inWords)
 	for _, step := range [][3]string{
 		{"#none", "1 / 1", "$0.00"},
 		{"#producer-retry", "1 / 2", "$25.00"},
@@ -63,7 +71,7 @@ func TestTheDemoPageDoublesAChargeInOneLane(t *testing.T) {
 		{"#race", "3 / 5", "$52.00"},
 		{"#crash-after-commit", "4 / 7", "$80.00"},
 	} {
-		page.Enter(step[0], "")
+		page.Click(step[0])
 		page.AwaitText("#left .counts", step[1])
 		page.Await(`!document.querySelector("[aria-disabled=true]")`)
 		page.AwaitText("#right .outcome", "Nothing")
@@ -75,12 +83,15 @@ func TestTheDemoPageDoublesAChargeInOneLane(t *testing.T) {
 	page.AwaitText("#right .balance", "$894.00")
 	page.AwaitText("#right .markers", "and 1 more")
 	page.Look("demo", "#left .outcome", "#right .outcome")
-	page.Await(`document.documentElement.scrollHeight <= innerHeight`)
-	page.Await(`[...document.querySelectorAll(".timeline")].every((list) => {
-		const box = list.getBoundingClientRect()
-		return [...list.querySelectorAll(".action")].at(-1).getBoundingClientRect().top >= box.top &&
-			list.lastChild.getBoundingClientRect().bottom <= box.bottom
-	})`)
+	for _, size := range [][2]int64{{1280, 720}, {1024, 768}} {
+		page.Resize(size[0], size[1])
+		page.Await(`document.documentElement.scrollHeight <= innerHeight`)
+		page.Await(`[...document.querySelectorAll(".timeline")].every((list) => {
+			const box = list.getBoundingClientRect()
+			return [...list.querySelectorAll(".action")].at(-1).getBoundingClientRect().top >= box.top &&
+				list.lastChild.getBoundingClientRect().bottom <= box.bottom
+		})`)
+	}
 
 	_, err := web.stop(os.Interrupt)
 	require.NoError(t, err)
@@ -124,7 +135,7 @@ func TestEveryTabOfTheDemoPageStaysTrueThroughAnOutageAndARestart(t *testing.T) 
 	page.AwaitText("#status", "The database does not answer")
 	page.AwaitText("#left .wrong", "?")
 	page.Enter("#reset", "")
-	page.AwaitText("#status", "will start over by themselves")
+	page.AwaitText("#status", "The database does not answer. See that it is running")
 	page.Visit(web.url)
 	awaitMode("at-most-once")
 	page.Look("demo-outage")
@@ -140,6 +151,56 @@ func TestEveryTabOfTheDemoPageStaysTrueThroughAnOutageAndARestart(t *testing.T) 
 	awaitMode("at-least-once")
 	page.Await(`document.querySelector("#status").textContent === ""`)
 	require.NoError(t, cmp.Or(again.Process.Signal(os.Interrupt), again.Wait()))
+}
+
+func TestTheDemoPageTakesAChoiceWhenItIsMadeAndGivesTrueReasons(t *testing.T) {
+	testenv.Slow(t)
+	t.Parallel()
+	web := shell{t, nil}.start("/state", "demo", "web", "--broker", "sql", "--addr", "ADDR")
+	page := browsertest.Open(t, web.url)
+	page.Resize(390, 720)
+	page.AwaitText("#left .balance", "$1,000.00")
+	page.Await(`[...document.querySelectorAll(".tiles b")].every((b) => b.scrollWidth <= b.clientWidth && b.clientHeight < 25)`)
+	press(t, web, "none")
+	page.Focus("#left select")
+	page.Press(kb.ArrowDown + kb.ArrowDown + kb.ArrowDown + kb.ArrowUp + kb.ArrowUp)
+	page.AwaitText("#left .hint", "Press Enter to start over")
+	assert.Equal(t, 2, press(t, web, "none").Lanes[0].Checkouts)
+	page.Press(kb.Enter)
+	page.AwaitText("#status", "Both lanes have started over")
+
+	assert.Equal(t, "in-memory", press(t, web, "crash-after-commit").Lanes[0].Mode)
+	press(t, web, "producer-retry")
+	page.AwaitText("#left .outcome", "Charged 3 times. The ids it had seen died with the process, and the broker delivered again. The checkout then came again")
+	for _, action := range []string{"reset?left=at-most-once", "none", "producer-retry", "producer-retry"} {
+		press(t, web, action)
+	}
+	page.AwaitText("#left .outcome", "Charged 3 times. The checkout arrived 3 times")
+}
+
+func TestTheDemoPageNamesTheServerThatIsAway(t *testing.T) {
+	testenv.Slow(t)
+	t.Parallel()
+	broker := testenv.Own(t, embedded.Kafka)
+	s, folders := inTempDir(t)
+	web := s.start("/state", "demo", "web", "--broker", broker.URL, "--addr", "ADDR")
+	page := browsertest.Open(t, web.url)
+	page.AwaitText("#left .counts", "0 / 0")
+	signal := func(name, pid string) { mustRun(t, exec.Command("kill", "-"+name, pid)) }
+
+	lock, err := os.ReadFile(filepath.Join(strings.TrimPrefix(s.env[0], "TMPDIR="), folders()[0].Name(), "data", "postmaster.pid"))
+	require.NoError(t, err)
+	signal("INT", strings.Fields(string(lock))[0])
+	page.AwaitText("#status", "All is well again")
+
+	signal("STOP", fmt.Sprint(broker.PID()))
+	page.Click("#none")
+	page.AwaitText("#status", "The broker does not answer")
+	signal("CONT", fmt.Sprint(broker.PID()))
+	page.AwaitText("#status", "All is well again")
+	assert.Equal(t, 1, press(t, web, "none").Lanes[1].Charges)
+	_, err = web.stop(os.Interrupt)
+	require.NoError(t, err)
 }
 
 // The first pair of modes gets enough presses to empty a wallet.
@@ -175,6 +236,10 @@ func TestTheDemoPageAgreesWithTheDatabaseAfterAnyPresses(t *testing.T) {
 				require.Equal(t, []string{round.left, round.right}[i], lane.Mode)
 				auditLane(t, db, schemas[i], checkouts, lane)
 			}
+			paidIn := func(schema string) int {
+				return testenv.Value[int](t, db, `SELECT balance + (SELECT coalesce(sum(amount), 0) FROM `+schema+`.payments) FROM `+schema+`.wallets`)
+			}
+			require.Equal(t, paidIn(schemas[0]), paidIn(schemas[1]), "one wallet was topped up, and not the other")
 		}
 	}
 }
@@ -226,6 +291,10 @@ func TestTheConsoleDrawsTheSamplesFlow(t *testing.T) {
 	testenv.AwaitValue(t, db, 29, `SELECT count(*) FROM timers`)
 
 	page := browsertest.Open(t, "http://"+admin)
+	page.AwaitText("#alerts", "orders.place has parked 1")
+	page.AwaitText("#consumers", "29 applied")
+	page.Look("sample")
+	assert.Contains(t, s.run("", "status"), "orders.place has parked 1", "the command has the page's words")
 	page.Enter(`a[href="/flow"]`, "")
 	for _, text := range []string{
 		"POST /orders: route", "POST /webhooks/carrier: webhook", "orders sends OrderPlaced to orders", "payments.charge reads OrderPlaced from orders",

@@ -3,15 +3,11 @@ package demo
 import (
 	"cmp"
 	"context"
-	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-
-	"example.com/millrace/internal/pause"
-	"example.com/millrace/internal/postgres"
 )
 
 const reset = "reset"
@@ -59,12 +55,15 @@ func (b *board) act(name string, chosen [2]mode) (err error) {
 	} else {
 		err = b.play(ctx, fault(name), mustStartOver)
 	}
-	if err != nil {
+	switch {
+	case err != nil:
 		b.fail(err)
-		return err
+	case name == reset:
+		b.status.Store(&status{Text: "Both lanes have started over."})
+	default:
+		b.status.Store(&status{})
 	}
-	b.status.Store(&status{})
-	return nil
+	return err
 }
 
 func (b *board) play(ctx context.Context, f fault, mustStartOver bool) error {
@@ -76,23 +75,14 @@ func (b *board) play(ctx context.Context, f fault, mustStartOver bool) error {
 	if err := b.pingBroker(ctx); err != nil {
 		return err
 	}
+	if err := topUp(ctx, b.lanes); err != nil {
+		return err
+	}
 	both, ctx := errgroup.WithContext(ctx)
 	for _, l := range b.lanes {
 		both.Go(func() error { return l.act(ctx, f) })
 	}
 	return both.Wait()
-}
-
-var errBrokerAway = errors.New("the broker does not answer")
-
-func (b *board) pingBroker(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
-	defer cancel()
-	isDatabase := b.on.settings.BrokerURL == "sql://" // The database's own error says more.
-	if !isDatabase && len(b.lanes) > 0 && b.lanes[0].broker.Ping(ctx) != nil {
-		return errBrokerAway
-	}
-	return nil
 }
 
 // startOver keeps the old lanes until both new ones work, so that the page always has something true to show.
@@ -131,41 +121,6 @@ func closeAll(lanes []*lane) {
 func (b *board) close() {
 	b.acting.Lock()
 	b.replace(nil)
-}
-
-func (b *board) fail(err error) {
-	if failure := inWords(err); failure != b.status.Load().Text {
-		progress("The page met an error: %v", err)
-		b.status.Store(&status{Text: failure, Failed: true})
-	}
-}
-
-func inWords(err error) string {
-	const next = " The lanes will start over by themselves."
-	switch {
-	case errors.Is(err, errBrokerAway):
-		return "The broker does not answer." + next
-	case postgres.IsTransient(err):
-		return "The database does not answer." + next
-	}
-	return "An action could not finish; the terminal says why." + next
-}
-
-// keepMending starts over after a failure, since an action that was cut short leaves the lanes unlike.
-func (b *board) keepMending() {
-	for pause.For(b.ctx, time.Second) {
-		if !b.status.Load().Failed || !b.acting.TryLock() {
-			continue
-		}
-		ctx, cancel := context.WithTimeout(b.ctx, time.Minute)
-		if err := b.startOver(ctx, b.wanted); err != nil {
-			b.fail(err)
-		} else {
-			b.status.Store(&status{Text: "All is well again, and the lanes have started over."})
-		}
-		cancel()
-		b.acting.Unlock()
-	}
 }
 
 type boardState struct {

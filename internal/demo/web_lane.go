@@ -23,7 +23,8 @@ type lane struct {
 	timeline []entry
 	target   int64  // the amount of the latest checkout
 	atRest   bool   // The latest action has ended, so there can be a verdict.
-	reason   string // why the latest checkout went wrong, if it did
+	reason   string // why its fault made the latest checkout go wrong, if it did
+	resends  int    // how often sending it again has made another order
 }
 
 type entry struct {
@@ -51,17 +52,17 @@ func newLane(ctx context.Context, on *servers, m mode) (*lane, error) {
 func (l *lane) act(ctx context.Context, f fault) error {
 	again := f == producerRetry && l.last.Amount > 0
 	if !again {
-		l.last = checkout(0, max(l.last.Amount+1_00, 25_00))
+		l.last = checkout(0, l.nextAmount())
 	}
 	l.mu.Lock()
 	l.target = l.last.Amount
 	l.atRest = false
+	if !again {
+		l.reason, l.resends = "", 0
+	}
 	l.mu.Unlock()
 	before, err := l.fateOf(ctx, l.last.Amount)
 	if err != nil {
-		return err
-	}
-	if err := l.topUp(ctx); err != nil {
 		return err
 	}
 
@@ -82,24 +83,34 @@ func (l *lane) act(ctx context.Context, f fault) error {
 	after, err := l.fateOf(ctx, l.last.Amount)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if after != before { // A retry that changed nothing leaves the earlier reason standing.
+	if f == producerRetry {
+		l.resends += max(after.orders-max(before.orders, 1), 0)
+	} else {
 		l.reason = why(l.job.Mode, f, after.kind())
 	}
 	l.atRest = err == nil
 	return err
 }
 
-// topUp sees that the wallet can pay for any action, so that no charge is declined.
-func (l *lane) topUp(ctx context.Context) error {
-	needed := 4 * l.last.Amount
-	added := max(pocketMoney, needed)
-	result, err := l.db.ExecContext(ctx, `
-		WITH low AS (UPDATE wallets SET balance = balance + $2 WHERE balance < $1 RETURNING id)
-		UPDATE demo_wallets SET opening = opening + $2 WHERE id IN (TABLE low)`, needed, added)
-	if err != nil {
-		return err
+func (l *lane) nextAmount() int64 { return max(l.last.Amount+1_00, 25_00) }
+
+// topUp sees that every lane's wallet can pay for any action, so that no charge is declined. All get the same.
+func topUp(ctx context.Context, lanes []*lane) error {
+	needed, low := 4*lanes[0].nextAmount(), false
+	for _, l := range lanes {
+		if err := l.db.QueryRowContext(ctx, `SELECT $2 OR balance < $1 FROM wallets`, needed, low).Scan(&low); err != nil {
+			return err
+		}
 	}
-	if n, _ := result.RowsAffected(); n > 0 {
+	if !low {
+		return nil
+	}
+	added := max(pocketMoney, needed)
+	for _, l := range lanes {
+		if _, err := l.db.ExecContext(ctx, `
+			WITH opened AS (UPDATE demo_wallets SET opening = opening + $1) UPDATE wallets SET balance = balance + $1`, added); err != nil {
+			return err
+		}
 		l.add("Customer", "order", "adds "+money(added)+" to the wallet")
 	}
 	return nil
@@ -154,7 +165,8 @@ type laneState struct {
 func (l *lane) state(ctx context.Context) (s laneState, err error) {
 	l.mu.Lock()
 	s = laneState{Mode: l.job.Mode, Summary: modeSummaries[l.job.Mode], Timeline: slices.Clone(l.timeline)}
-	target, atRest, reason := l.target, l.atRest, l.reason
+	target, atRest := l.target, l.atRest
+	reasons := l.reason + " " + whyResent(l.job.Mode, l.resends)
 	l.mu.Unlock()
 
 	if s.books, err = l.audit(ctx, ""); err != nil {
@@ -173,7 +185,7 @@ func (l *lane) state(ctx context.Context) (s laneState, err error) {
 		if err != nil {
 			return s, err
 		}
-		s.Outcome = strings.TrimSpace(latest.verdict() + " " + reason)
+		s.Outcome = strings.TrimSpace(latest.verdict() + " " + strings.TrimSpace(reasons))
 	}
 	s.Known = true
 	return s, nil

@@ -43,3 +43,16 @@ func (f fate) verdict() string {
 	}
 	return charged + "."
 }
+
+// whyResent explains the orders that came of sending a checkout again.
+func whyResent(m mode, resends int) string {
+	switch {
+	case resends == 0:
+		return ""
+	case m == inMemory:
+		return "The checkout then came again, to a worker that had not seen it."
+	case resends == 1:
+		return "The checkout arrived twice, and nothing remembered the first."
+	}
+	return fmt.Sprintf("The checkout arrived %d times, and nothing remembered it.", resends+1)
+}

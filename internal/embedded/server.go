@@ -140,6 +140,18 @@ func tail(file string) []byte {
 // PID returns the id of the running server's main process.
 func (s *Server) PID() int { return s.running[len(s.running)-1].cmd.Process.Pid }
 
+// HasEnded reports whether something other than this process has ended the server.
+func (s *Server) HasEnded() bool {
+	for _, p := range s.running {
+		select {
+		case <-p.exited:
+			return true
+		default:
+		}
+	}
+	return false
+}
+
 // Crash ends the server without letting it save anything.
 func (s *Server) Crash() {
 	for _, p := range s.running {

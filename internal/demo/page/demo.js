@@ -4,7 +4,7 @@ const buttons = [...document.querySelectorAll("#actions button")];
 const lanes = ["left", "right"].map((id) => {
   const lane = document.querySelector("template").content.firstElementChild.cloneNode(true);
   lane.id = id;
-  lane.querySelector("select").addEventListener("change", (event) => press("reset", { [id]: event.target.value }));
+  watchChoice(lane);
   document.querySelector("#lanes").append(lane);
   return lane;
 });
@@ -12,6 +12,32 @@ const money = (cents) => (cents / 100).toLocaleString("en-US", { style: "currenc
 
 // This is why the latest press in this tab was not taken. It is shown until the running action ends.
 let refusal = "";
+
+// This tab has chosen a mode, and the lanes are not in it yet.
+let choosing = false;
+
+// A key changes a closed list at once, so that only browses it. Enter, or leaving the list, then makes the choice.
+function watchChoice(lane) {
+  const select = lane.querySelector("select");
+  let byKey = false;
+  const choose = () => {
+    delete select.dataset.browsing;
+    if (select.value !== select.dataset.mode) press("reset", { [lane.id]: select.value });
+  };
+  const noteKey = () => {
+    byKey = true;
+    setTimeout(() => (byKey = false));
+  };
+  select.addEventListener("keypress", noteKey);
+  select.addEventListener("keydown", (event) => {
+    if (event.key === "Escape") delete select.dataset.browsing;
+    if (event.key !== "Enter" || !select.dataset.browsing) return noteKey();
+    event.preventDefault();
+    choose();
+  });
+  select.addEventListener("change", () => (byKey ? (select.dataset.browsing = "yes") : choose()));
+  select.addEventListener("blur", () => select.dataset.browsing && choose());
+}
 
 function set(element, text, bad) {
   if (element.textContent !== text) element.textContent = text;
@@ -24,7 +50,10 @@ function drawLane(lane, state, modes) {
   const figure = (name, text, bad) => (state.known ? set(part(name), text, bad) : set(part(name), "?"));
   const select = lane.querySelector("select");
   if (select.length === 0) select.append(...modes.map((mode) => new Option(mode)));
-  if (select.value !== state.mode) select.value = state.mode;
+  select.dataset.mode = state.mode;
+  const undecided = select.dataset.browsing || choosing;
+  if (select.value !== state.mode && !undecided) select.value = state.mode;
+  set(part("hint"), select.dataset.browsing ? "Press Enter to start over in this mode." : "Another mode starts both lanes over.");
   set(part("summary"), state.summary);
   figure("balance", money(state.balance));
   figure("wrong", money(state.wronglyTaken), state.wronglyTaken > 0);
@@ -68,7 +97,9 @@ async function refresh() {
 
 // Any other failure is in the next state.
 async function press(name, modes = {}) {
+  choosing = Object.keys(modes).length > 0;
   const response = await fetch("actions/" + name, { method: "POST", body: new URLSearchParams(modes) }).catch(() => {});
+  choosing = false;
   if (response?.status === 409) refusal = await response.text();
 }
 
