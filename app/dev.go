@@ -14,7 +14,8 @@ import (
 
 // localCommands start servers of their own. The production build tag leaves them out.
 type localCommands struct {
-	Dev devCmd `cmd:"" help:"Run the service on embedded servers."`
+	Dev     devCmd     `cmd:"" help:"Run the service on embedded servers."`
+	Servers serversCmd `cmd:"" help:"Start only the embedded servers, for several services' dev to share."`
 }
 
 type devCmd struct {
@@ -24,7 +25,7 @@ type devCmd struct {
 	OwnDatabase bool `help:"Give DATABASE_URL a throwaway broker, though a service has run on it. Its unsent events and timers are lost there."`
 }
 
-// Run starts whichever of the database and the broker has no URL.
+// Run joins the servers command's servers, or else starts whichever of the database and the broker has no URL.
 func (d devCmd) Run(ctx context.Context, c *cli) error {
 	s := &c.Settings
 	home := embedded.Home(d.Data)
@@ -37,13 +38,21 @@ func (d devCmd) Run(ctx context.Context, c *cli) error {
 		return err
 	}
 	dev := &service.Dev{ThrowawayBroker: s.BrokerURL == "", OwnDatabase: d.OwnDatabase || s.DatabaseURL == ""}
+	fate := fateOf(d.Data)
+	if shared, running := findServers(ctx); running && d.fits(shared) && s.DatabaseURL == "" && s.BrokerURL == "" {
+		if err := shared.join(ctx, s); err != nil {
+			return err
+		}
+		fate = "leaves the shared servers running"
+		databaseLine, brokerLine = export("DATABASE_URL", s.DatabaseURL), export("BROKER_URL", s.BrokerURL)
+	}
 	if s.BrokerURL == "" {
 		broker, err := home.Broker(ctx, d.Broker)
 		if err != nil {
 			return err
 		}
 		defer broker.Stop()
-		s.BrokerURL, brokerLine = broker.URL, "export BROKER_URL='"+broker.URL+"'"
+		s.BrokerURL, brokerLine = broker.URL, export("BROKER_URL", broker.URL)
 	}
 	if s.DatabaseURL == "" {
 		database, err := home.Postgres(ctx)
@@ -51,12 +60,12 @@ func (d devCmd) Run(ctx context.Context, c *cli) error {
 			return err
 		}
 		defer database.Stop()
-		s.DatabaseURL, databaseLine = database.URL, "export DATABASE_URL='"+database.URL+"'"
+		s.DatabaseURL, databaseLine = database.URL, export("DATABASE_URL", database.URL)
 	}
 
 	return c.with(func(replica *service.Service) error {
 		replica.Dev = dev
-		return c.serve(ctx, replica, func() { d.greet(c, databaseLine, brokerLine) })
+		return c.serve(ctx, replica, func() { greet(c, fate, databaseLine, brokerLine) })
 	})
 }
 
@@ -73,11 +82,21 @@ func checkMixture(s service.Settings) error {
 	return nil
 }
 
-func (d devCmd) greet(c *cli, databaseLine, brokerLine string) {
-	fate := "deletes the embedded servers' data"
-	if d.Data != "" {
-		fate = "keeps the data in " + d.Data
+// fits is false if the flags ask for other servers than the shared ones.
+func (d devCmd) fits(shared servers) bool {
+	return d.Data == "" && (d.Broker == "kafka" || d.Broker == shared.Broker)
+}
+
+func export(name, value string) string { return "export " + name + "='" + value + "'" }
+
+func fateOf(data string) string {
+	if data == "" {
+		return "deletes the embedded servers' data"
 	}
+	return "keeps the data in " + data
+}
+
+func greet(c *cli, fate, databaseLine, brokerLine string) {
 	api := "http://" + c.Settings.HTTPAddr
 	fmt.Printf("\nRunning. Ctrl-C stops it, and %s.\n\n", fate)
 	fmt.Printf("  %s\n  %s\n\n", databaseLine, brokerLine)

@@ -36,7 +36,7 @@ func newFolder(t *testing.T) folder {
 	require.NoError(t, os.Symlink(root, filepath.Join(f.path, "millrace")))
 	f.write("gitconfig", "[user]\nname = Test\nemail = test@example.com\n")
 	return f.with("GIT_CONFIG_GLOBAL="+filepath.Join(f.path, "gitconfig"), "TEST_DATABASE_URL="+testenv.URL(t, "postgres"),
-		"DATABASE_URL=", "BROKER_URL=", "PREVIOUS_BROKER_URL=", "SERVICE_NAME=", "TOPIC_PREFIX=")
+		"DATABASE_URL=", "BROKER_URL=", "HTTP_ADDR=", "ADMIN_ADDR=", "PREVIOUS_BROKER_URL=", "SERVICE_NAME=", "TOPIC_PREFIX=")
 }
 
 func (f folder) in(name string) folder { return folder{f.t, filepath.Join(f.path, name), f.env} }
