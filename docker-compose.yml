@@ -3,6 +3,7 @@
 #   docker compose up --wait                                              # on Kafka
 #   BROKER_URL=amqp://local:local@rabbitmq docker compose up --wait       # on RabbitMQ
 #   BROKER_URL=sql:// docker compose up --wait                            # on PostgreSQL
+#   docker compose --profile citus run --rm on-citus                      # spreads the tables over a Citus cluster
 name: millrace
 
 x-often: &often
@@ -10,12 +11,23 @@ x-often: &often
   timeout: 15s
   retries: 40
 
+x-citus-node: &citus-node
+  profiles: [citus]
+  image: citusdata/citus:13.2
+  command: [-c, wal_level=logical, -c, max_connections=400]
+  environment:
+    POSTGRES_PASSWORD: local
+    PGPASSWORD: local # The nodes log in to each other with this.
+  healthcheck:
+    <<: *often
+    test: [CMD, pg_isready, -h, 127.0.0.1, -U, postgres]
+
 services:
   service:
     build: .
     env_file: [{ path: .env, required: false }]
     environment: # These come before those in .env.
-      DATABASE_URL: postgres://local:local@postgres/local?sslmode=disable
+      DATABASE_URL: ${COMPOSE_DATABASE_URL:-postgres://local:local@postgres/local?sslmode=disable}
       HTTP_ADDR: ":8080"
       ADMIN_ADDR: ":8081"
       BROKER_URL: ${BROKER_URL:-kafka://kafka:19092}
@@ -44,6 +56,32 @@ services:
       <<: *often
       # Over TCP: the server that runs during the first start listens only on its socket.
       test: [CMD, pg_isready, -h, 127.0.0.1, -U, local]
+
+  citus-worker-1: *citus-node
+  citus-worker-2: *citus-node
+  citus:
+    <<: *citus-node
+    ports: ["127.0.0.1:5433:5432"]
+
+  citus-workers-join:
+    profiles: [citus]
+    image: citusdata/citus:13.2
+    environment: { PGPASSWORD: local }
+    entrypoint: [psql, -h, citus, -U, postgres, -c]
+    command: ["SELECT citus_set_coordinator_host('citus'), citus_add_node('citus-worker-1', 5432), citus_add_node('citus-worker-2', 5432)"]
+    depends_on:
+      citus: { condition: service_healthy }
+      citus-worker-1: { condition: service_healthy }
+      citus-worker-2: { condition: service_healthy }
+
+  # To serve from the cluster afterwards, set COMPOSE_DATABASE_URL to this one's DATABASE_URL.
+  on-citus:
+    profiles: [citus]
+    build: .
+    command: [distribute]
+    environment: { DATABASE_URL: "postgres://postgres:local@citus/postgres?sslmode=disable" }
+    depends_on:
+      citus-workers-join: { condition: service_completed_successfully }
 
   kafka:
     image: apache/kafka:4.1.1

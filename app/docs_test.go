@@ -57,9 +57,8 @@ func TestTheCodeInTheDocsIsCodeThatATestRuns(t *testing.T) {
 	pages, err := fs.Glob(os.DirFS(".."), "docs/*.md")
 	require.NoError(t, err)
 	require.NotEmpty(t, pages)
-	pages = append(pages, "README.md")
 	for _, page := range pages {
-		if page == "docs/tutorial.md" { // It has a test of its own.
+		if page == "docs/tutorial.md" || page == "docs/services.md" { // Each has a test of its own, as the README does.
 			continue
 		}
 		for _, block := range regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read(t, page), -1) {
@@ -81,11 +80,6 @@ func TestEveryTestThatTheGuaranteesNameExists(t *testing.T) {
 func TestComposePassesTheSettingsOn(t *testing.T) {
 	t.Parallel()
 	assert.Contains(t, read(t, "docker-compose.yml"), "env_file: [{ path: .env,")
-}
-
-func TestAnAlertFiresWhenNoReplicaAnswers(t *testing.T) {
-	t.Parallel()
-	assert.Regexp(t, `expr: absent\(\w+_dependency_up\)`, read(t, "docs/alerts.yml"))
 }
 
 // followDocs runs the shell blocks under some headings of a page, in an empty folder, and returns what they print.

@@ -31,8 +31,8 @@ copy_files() {
 copy_core() {
   local packages=(app handlers idempotency internal pubsub)
   local sample=(':!handlers/orders' ':!handlers/payments' ':!handlers/shipping' ':!internal/demo')
-  local tests=(':!*_test.go' ':!*/testdata/*' ':!internal/browsertest')
-  copy_files "$copy" go.mod go.sum '*.md' docs scripts/kafka.sh "${packages[@]}" "${sample[@]}" "${tests[@]}" ':!scripts/_new' ':!interop'
+  local tests=(':!*_test.*' ':!*/testdata/*' ':!internal/browsertest')
+  copy_files "$copy" go.mod go.sum '*.md' docs deploy scripts/kafka.sh "${packages[@]}" "${sample[@]}" "${tests[@]}" ':!scripts/_new' ':!interop'
   copy_files "$copy" examples 'handlers/example*_test.go' 'idempotency/example*_test.go' # The docs link to these.
   checksums >"$copy.sum"
 }

@@ -75,8 +75,10 @@ add_build_and_deploy_files() {
   done
   cp -R "$root/scripts/_new/common/." .
   edit README.md -e "s,@NAME@,$name,"
-  mkdir deploy
-  cp "$root/docs/alerts.yml" deploy/
+  copy_files . deploy ':!deploy/*_test.*'
+  for file in deploy/prometheus.yml deploy/kubernetes/*; do
+    edit "$file" -e "s,millrace,${name//_/-},g" # Kubernetes allows no underscore in a name.
+  done
 }
 
 add_core() {

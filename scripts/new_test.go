@@ -29,7 +29,7 @@ func (f folder) tryDev(name, pattern string) {
 	assert.Empty(f.t, f.run("git status --porcelain"))
 }
 
-const oneNote = `(?s)processed +notes.add.*\[\{"id":"note_\w+","text":"hello"\}\]`
+const oneNote = `(?s)applied +notes.add.*\[\{"id":"note_\w+","text":"hello"\}\]`
 
 func TestABareServiceIsSmallRunsAndTakesItsReadmesHandler(t *testing.T) {
 	f := newFolder(t)
@@ -122,4 +122,20 @@ func TestThisRepositoryIsTheSampleWithTheDemo(t *testing.T) {
 	for _, word := range []string{"demo chaos", "$RECEIPT_URL", "$CARRIER_URL"} {
 		assert.Contains(t, help, word)
 	}
+}
+
+func TestTheReadmesServiceIsWhole(t *testing.T) {
+	f := newFolder(t)
+	code := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(f.read("millrace/README.md"), -1)
+	require.Len(t, code, 1)
+	f.run("millrace/scripts/new.sh --bare example.com/acme/billing billing && mkdir billing/migrations")
+	f = f.in("billing")
+	f.write("main.go", `package main; import ("context"; "embed"; "example.com/millrace/app"; "example.com/millrace/handlers")`+"\n"+code[0][1])
+	f.write("migrations/001_accounts.sql", "-- +goose Up\nCREATE TABLE accounts (customer text);")
+	f.run("go build")
+	url, db := testenv.Database(t)
+	f = f.with("DATABASE_URL="+url, "BROKER_URL=sql://")
+	f.start("./billing serve")
+	f.await(`echo '{"eventId":"1","type":"Subscribed","customer":"c"}' | ./billing publish subscriptions && ./billing lookup 1`, "applied +accounts.open")
+	testenv.AwaitValue(t, db, 1, `SELECT count(*) FROM accounts`)
 }

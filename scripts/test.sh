@@ -22,6 +22,7 @@ need default-jre-headless java
 need rabbitmq-server rabbitmq-server /usr/lib/rabbitmq/bin/rabbitmq-server {/opt/homebrew,/usr/local}/sbin/rabbitmq-server
 need chromium "${TEST_BROWSER:-chromium}"
 python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv) # for Confluent's serializers, in interop
+need prometheus promtool # for the alerts and the dashboard
 need npm npm # for AsyncAPI's parser, in interop
 need gcc cc # for the race detector
 
@@ -31,7 +32,7 @@ if [ ${#missing[@]} -gt 0 ]; then
     apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
     [ "$(id -u)" = 0 ] || apt=(sudo "${apt[@]}")
     "${apt[@]}" update
-    "${apt[@]}" install -y "${missing[@]}" >/dev/null
+    "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
   else
     trap 'echo "Tests that need these were skipped: ${missing[*]}. Install them with apt or brew.${kafka:-}"' EXIT
   fi

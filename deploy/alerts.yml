@@ -57,6 +57,14 @@ groups:
         labels: { severity: page }
         annotations: { summary: "{{ $labels.consumer }} keeps meeting an outage or a lock" }
 
+      - alert: RequestsFailing
+        expr: >
+          sum by (job, route) (rate(millrace_http_requests_total{status=~"5.."}[5m]))
+          / sum by (job, route) (rate(millrace_http_requests_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "{{ $labels.route }} answers {{ $value | humanizePercentage }} of its requests with a 5xx" }
+
       - alert: DependencyDown
         expr: millrace_dependency_up == 0
         for: 2m
