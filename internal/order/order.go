@@ -19,12 +19,12 @@ type Lines struct {
 	ctx     context.Context
 	close   func()
 	out     chan *message.Message
-	sending sync.RWMutex // keeps out from being closed under a courier
+	sending sync.RWMutex // keeps out from being closed under a worker
 
 	mu       sync.Mutex
 	last     map[Key]*Turn
-	ready    []*Turn // those that may be delivered, and have no courier yet
-	couriers int     // those that are not held up
+	ready    []*Turn // those that may be delivered, and have no worker yet
+	workers int     // those that are not held up
 }
 
 // Key names a line.
@@ -101,7 +101,7 @@ func (l *Lines) move(t *Turn) {
 	case !t.delivered:
 		t.delivered = true
 		l.ready = append(l.ready, t)
-		l.hire()
+		l.startWorker()
 	case t.moved != nil:
 		close(t.moved)
 		t.moved = nil

@@ -9,22 +9,22 @@ import (
 	"example.com/millrace/internal/pause"
 )
 
-// A courier is a goroutine that delivers messages, one after another. Each message in flight
+// A worker is a goroutine that delivers messages, one after another. Each message in flight
 // also has a goroutine in the router, and thousands of those would cost more than they gain.
 const (
-	maxCouriers = 1000 // That is two full batches: one that commits, and the next.
+	maxWorkers = 1000 // That is two full batches: one that commits, and the next.
 
-	// A courier that waits this long for an ack is replaced, so slow messages hold up no others.
+	// A worker that waits this long for an ack is replaced, so slow messages hold up no others.
 	heldUpAfter = time.Second
 )
 
-// hire starts a courier if there is work and room for one. The caller holds mu.
-func (l *Lines) hire() {
-	if len(l.ready) == 0 || l.couriers == maxCouriers {
+// startWorker starts a worker if there is work and room for one. The caller holds mu.
+func (l *Lines) startWorker() {
+	if len(l.ready) == 0 || l.workers == maxWorkers {
 		return
 	}
-	l.couriers++
-	go l.carry(l.takeReady())
+	l.workers++
+	go l.work(l.takeReady())
 }
 
 func (l *Lines) takeReady() *Turn {
@@ -34,19 +34,19 @@ func (l *Lines) takeReady() *Turn {
 	return t
 }
 
-func (l *Lines) carry(t *Turn) {
+func (l *Lines) work(t *Turn) {
 	heldUp := time.AfterFunc(heldUpAfter, func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.couriers--
-		l.hire()
+		l.workers--
+		l.startWorker()
 	})
 	for ; t != nil; t = l.next(t, heldUp) {
 		t.Done(l.deliver(t.Message))
 	}
 }
 
-// next returns the courier's next message, or nil if it should stop.
+// next returns the worker's next message, or nil if it should stop.
 func (l *Lines) next(finished *Turn, heldUp *time.Timer) *Turn {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -55,7 +55,7 @@ func (l *Lines) next(finished *Turn, heldUp *time.Timer) *Turn {
 		return nil
 	}
 	if len(l.ready) == 0 {
-		l.couriers--
+		l.workers--
 		return nil
 	}
 	heldUp.Reset(heldUpAfter)
