@@ -21,9 +21,9 @@ type Lines struct {
 	out     chan *message.Message
 	sending sync.RWMutex // keeps out from being closed under a worker
 
-	mu       sync.Mutex
-	last     map[Key]*Turn
-	ready    []*Turn // those that may be delivered, and have no worker yet
+	mu      sync.Mutex
+	last    map[Key]*Turn
+	ready   []*Turn // those that may be delivered, and have no worker yet
 	workers int     // those that are not held up
 }
 

@@ -10,10 +10,8 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -24,15 +22,6 @@ func (f *fleet) addConsumers(n int, handle func(context.Context, *handlers.Tx, C
 	for range n {
 		f.extra.Consumers = append(f.extra.Consumers, handlers.Plain(fmt.Sprint("extra", len(f.extra.Consumers)), "in", handle).With(o))
 	}
-}
-
-// throughProxy sends the replicas that start from now on to the database through a proxy.
-func (f *fleet) throughProxy() *embedded.Proxy {
-	proxy, err := embedded.NewProxy(f.settings.DatabaseURL)
-	require.NoError(f.t, err)
-	f.t.Cleanup(proxy.Close)
-	f.settings.DatabaseURL = proxy.URL
-	return proxy
 }
 
 func TestStuckConsumersLeaveRoomForTheRestOfTheirReplica(t *testing.T) {
@@ -71,6 +60,37 @@ func TestStuckConsumersLeaveRoomForTheRestOfTheirReplica(t *testing.T) {
 	})
 }
 
+func TestThreeBusyReplicasAndACommandFitADefaultPostgreSQL(t *testing.T) {
+	testenv.Slow(t)
+	t.Parallel()
+	f := newFleet(t, testenv.URL(t, "kafka"))
+	f.settings.DatabasePool = 28
+	f.settings.HandlerTimeout = 2 * testenv.Patience
+	f.settings.DatabaseURL += "&application_name=" + f.settings.ServiceName
+	stuck, release := context.WithCancel(t.Context())
+	defer release()
+	f.addConsumers(3, func(context.Context, *handlers.Tx, Counted) error {
+		<-stuck.Done()
+		return nil
+	}, handlers.Options{})
+	for n := range 3 {
+		f.settings.Consumers = []string{"first", "second", fmt.Sprint("extra", n)}
+		f.start()
+	}
+	f.send(200)
+	const connections = `SELECT count(*) FROM pg_stat_activity WHERE application_name = $1`
+	testenv.AwaitValue(t, f.db, true, `SELECT (`+connections+` AND state = 'idle in transaction') >= 3 * 18`, f.settings.ServiceName)
+
+	command := f.build(f.settings)
+	defer command.Close()
+	testenv.Await(t, func() error {
+		_, err := command.Operator.Status(t.Context())
+		return err
+	})
+	const forAnyone = 100 - 3 // The rest are kept for superusers.
+	assert.LessOrEqual(t, testenv.Value[int](t, f.db, connections, f.settings.ServiceName), forAnyone)
+}
+
 func TestConsumersThatWaitOnTheSQLBrokerHoldNoConnections(t *testing.T) {
 	testenv.Slow(t)
 	t.Parallel()
@@ -97,7 +117,7 @@ func TestAnIdleServiceIsNearlySilent(t *testing.T) {
 		f := newFleet(t, url)
 		f.addConsumers(14, doNothing, handlers.Options{})
 		f.addConsumers(14, doNothing, handlers.Options{Reset: func(context.Context, *handlers.Tx) error { return nil }})
-		proxy := f.throughProxy()
+		proxy := f.proxyDatabase()
 		r := f.start()
 		f.send(1)
 		testenv.AwaitValue(t, f.db, 30, `SELECT count(*) FROM processed_messages`)
