@@ -39,7 +39,7 @@ func mustRun(t testing.TB, cmd *exec.Cmd) []byte {
 
 // awaitDrained waits until status shows no backlog for the consumers whose names match.
 func (s shell) awaitDrained(consumers string) {
-	behind := regexp.MustCompile(`(?m)^(` + consumers + `)\S* +[^0 ]`)
+	behind := regexp.MustCompile(`(?m)^(` + consumers + `)\S* {2,}[^0 ]`)
 	testenv.Await(s.t, func() error {
 		if status := s.run("", "status"); behind.MatchString(status) || !strings.Contains(status, "outbox is empty") {
 			return fmt.Errorf("not drained: %s", status)

@@ -107,12 +107,13 @@ func TestAnOperatorPausesAConsumerAndRunsAKeyNow(t *testing.T) {
 
 	l.run("", "pause", "enter")
 	l.obstruct("slow", "")
-	l.run("", "waiting", "run", "enter", "slow")
+	assert.Contains(t, l.fail("", "waiting", "run", "enter", "slow"), "paused; resume that first")
 	l.send(l.next("fast"))
 	l.serve()
 	assert.Contains(t, l.run("", "status"), "has paused this consumer")
 	assert.Zero(t, testenv.Value[int](t, l.db, `SELECT count(*) FROM ledger`))
 	l.run("", "resume", "enter")
+	l.run("", "waiting", "run", "enter", "slow")
 	l.awaitOnceInOrder()
 }
 
