@@ -15,11 +15,11 @@ import (
 	"example.com/millrace/pubsub/event"
 )
 
-// sendOrders publishes n more orders, over five wallets.
+// sendOrders publishes n more orders, over fifteen wallets.
 func (f *fleet) sendOrders(n int) {
 	msgs := make([]*message.Message, n)
 	for i := range msgs {
-		wallet := fmt.Sprint("wal_", f.sent%5)
+		wallet := fmt.Sprint("wal_", f.sent%15)
 		msgs[i] = message.NewMessage(fmt.Sprint("evt_", f.sent),
 			fmt.Appendf(nil, `{"type":"OrderPlaced","orderId":"ord_%d","walletId":%q,"amount":100}`, f.sent, wallet))
 		msgs[i].Metadata[event.Key] = wallet
@@ -45,10 +45,14 @@ func rollOutAndBack(t *testing.T, url string, edited edits.Build) {
 		}
 	}
 	testenv.Await(t, func() error {
-		left := testenv.Value[int](t, f.db, `SELECT (SELECT count(*) FROM timers) + (SELECT count(*) FROM outbox) +
-			(SELECT count(*) FROM waiting_messages WHERE key <> 'ticks')`)
-		if books, err := edits.Audit(t.Context(), f.db); err != nil || left > 0 || books != (edits.Books{Orders: int64(f.sent)}) {
-			return fmt.Errorf("%d are left, and the books are %+v: %w", left, books, err)
+		left := testenv.Value[string](t, f.db, `SELECT concat_ws(', ',
+			(SELECT nullif(count(*), 0) || ' timers' FROM timers),
+			(SELECT nullif(count(*), 0) || ' in the outbox' FROM outbox),
+			(SELECT nullif(count(*), 0) || ' waiting' FROM waiting_messages WHERE key <> 'ticks'))`)
+		books, err := edits.Audit(t.Context(), f.db)
+		require.NoError(t, err)
+		if left != "" || books != (edits.Books{Orders: int64(f.sent)}) {
+			return fmt.Errorf("the books are %+v, and these are left: %s", books, left)
 		}
 		return nil
 	})
