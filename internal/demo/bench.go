@@ -35,7 +35,7 @@ type trial struct {
 	P99        float64 `json:"p99Ms,omitempty"`
 	PeakMB     float64 `json:"peakMB,omitempty"`     // on Linux
 	OutOfOrder int     `json:"outOfOrder,omitempty"` // in all runs; only a baseline may have any
-	Shares     []usage `json:"shares,omitempty"`     // of the coordinator and each worker, in the last run
+	Nodes      []usage `json:"nodes"`                // for each order, in the last run; a coordinator comes first
 	Ratios     string  `json:"ratios,omitempty"`
 }
 
@@ -148,8 +148,8 @@ func (t trial) figure() string {
 	if t.AddedMs > 0 {
 		figure += fmt.Sprintf(", %.2f ms away", t.AddedMs)
 	}
-	if t.Shares != nil {
-		figure += fmt.Sprint(", CPU/log/storage in % ", t.Shares)
+	if len(t.Nodes) > 1 {
+		figure += ", " + sharesOf(t.Nodes)
 	}
 	return figure
 }
@@ -173,7 +173,7 @@ func summarize(trials []trial, samples [][]trial) {
 		t.P99 = median(func(t trial) float64 { return t.P99 })
 		for _, sample := range samples[i] {
 			t.OutOfOrder += sample.OutOfOrder
-			t.Shares = sample.Shares
+			t.Nodes = sample.Nodes
 		}
 		var ratios []string
 		for _, base := range trials[:i] {

@@ -66,7 +66,7 @@ func (t *trial) measure(ctx context.Context, on servers) error {
 		defer func() { t.AddedMs = added().Seconds() * 1000 }()
 		j.Settings.DatabaseURL = proxy.URL
 	}
-	before, err := usageOf(ctx, on.cluster)
+	before, err := usageOf(ctx, on.nodes())
 	if err != nil {
 		return err
 	}
@@ -85,11 +85,11 @@ func (t *trial) measure(ctx context.Context, on servers) error {
 	}
 	end := time.Now()
 	t.PeakMB = peakMemory(worker.cmd.Process.Pid)
-	after, err := usageOf(ctx, on.cluster)
+	after, err := usageOf(ctx, on.nodes())
 	if err != nil {
 		return err
 	}
-	t.Shares = sharesOf(before, after)
+	t.Nodes = perOrder(before, after, t.Orders)
 	worker.stop(ctx)
 
 	first, err := t.audit(ctx, s)
