@@ -63,11 +63,12 @@ func sharesOf(nodes []usage) string {
 		total = usage{total.CPU + u.CPU, total.Log + u.Log, total.Storage + u.Storage}
 	}
 	percent := func(part, whole float64) float64 { return 100 * part / max(whole, 1) }
-	text := "CPU/log/storage in %:"
+	var shares []string
 	for _, u := range nodes {
-		text += fmt.Sprintf(" %.0f/%.0f/%.0f", percent(u.CPU, total.CPU), percent(u.Log, total.Log), percent(u.Storage, total.Storage))
+		shares = append(shares, fmt.Sprintf("%.0f/%.0f/%.0f",
+			percent(u.CPU, total.CPU), percent(u.Log, total.Log), percent(u.Storage, total.Storage)))
 	}
-	return text
+	return "CPU/log/storage in %: " + strings.Join(shares, " ")
 }
 
 // cpuTicks adds up the time of a process, and of its children whether they have ended or not.
