@@ -37,6 +37,7 @@ type tally struct {
 
 // NewMetrics returns metrics that also report o's status at each scrape.
 func NewMetrics(o *Operator) *Metrics {
+	buckets := prometheus.ExponentialBuckets(0.001, 2, 16)
 	m := &Metrics{
 		shown:    o.presentName,
 		registry: prometheus.NewRegistry(),
@@ -47,14 +48,14 @@ func NewMetrics(o *Operator) *Metrics {
 		}, []string{"consumer", "outcome"}),
 		seconds: prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "millrace_handler_seconds", Help: "Time of one try, with its wait for a connection and its commit.",
-			Buckets: prometheus.ExponentialBuckets(0.001, 2, 16),
+			Buckets: buckets,
 		}, []string{"consumer"}),
 		requests: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "millrace_http_requests_total", Help: "Requests to the API.",
 		}, []string{"route", "status"}),
 		requestSeconds: prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "millrace_http_request_seconds", Help: "Time until a request is answered.",
-			Buckets: prometheus.ExponentialBuckets(0.001, 2, 16),
+			Buckets: buckets,
 		}, []string{"route", "status"}),
 	}
 	// Counters start from zero, or increase() would miss the first.
