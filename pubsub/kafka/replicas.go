@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -60,7 +61,14 @@ func checkReplicas(ctx context.Context, client *kgo.Client, topic string, found 
 
 // needsOnlyItsLeader reports false if this user may not read the topic's settings.
 func needsOnlyItsLeader(ctx context.Context, client *kgo.Client, topic string) bool {
-	described, _ := kadm.NewClient(client).DescribeTopicConfigs(ctx, topic)
+	var described kadm.ResourceConfigs
+	_ = onceKnown(ctx, func() (err error) {
+		described, err = kadm.NewClient(client).DescribeTopicConfigs(ctx, topic)
+		for _, resource := range described {
+			err = cmp.Or(err, resource.Err)
+		}
+		return err
+	})
 	for _, resource := range described {
 		for _, config := range resource.Configs {
 			if config.Key == minInSync {

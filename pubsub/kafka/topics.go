@@ -27,7 +27,6 @@ func (c *cluster) Declare(ctx context.Context, topic, _ string) error {
 	})
 }
 
-// create waits until the new topic can be seen, which takes a broker a moment.
 func (c *cluster) create(ctx context.Context, client *kgo.Client, topic string) error {
 	err := mostReplicated(func(r replication) error {
 		_, err := kadm.NewClient(client).CreateTopic(ctx, c.partitions, r.replicas, r.configs, topic)
@@ -36,12 +35,27 @@ func (c *cluster) create(ctx context.Context, client *kgo.Client, topic string) 
 	if err != nil && !errors.Is(err, kerr.TopicAlreadyExists) {
 		return fmt.Errorf("create the topic %s: %w", topic, err)
 	}
+	_, err = describeExisting(ctx, client, topic)
+	return err
+}
+
+// onceKnown asks about a topic that exists until a broker knows it. Each hears of a new one in its own time.
+func onceKnown(ctx context.Context, ask func() error) error {
 	for deadline := time.Now().Add(patience); ; {
-		_, err := describe(ctx, client, topic)
-		if err == nil || time.Now().After(deadline) || !pause.For(ctx, 20*time.Millisecond) {
+		err := ask()
+		lags := errors.Is(err, kerr.UnknownTopicOrPartition) || errors.Is(err, kerr.LeaderNotAvailable)
+		if !lags || time.Now().After(deadline) || !pause.For(ctx, 20*time.Millisecond) {
 			return err
 		}
 	}
+}
+
+func describeExisting(ctx context.Context, client *kgo.Client, topic string) (found description, err error) {
+	err = onceKnown(ctx, func() error {
+		found, err = describe(ctx, client, topic)
+		return err
+	})
+	return found, err
 }
 
 // description is a topic, with the cluster that has it.
@@ -80,8 +94,11 @@ func (c *cluster) Check(ctx context.Context, topic, group string) (note string, 
 		}
 		found, err := describe(ctx, client, topic)
 		if errors.Is(err, kerr.UnknownTopicOrPartition) {
-			note = "serve will create the topic " + topic
-			return c.checkCreation(ctx, client, topic)
+			if err = c.checkCreation(ctx, client, topic); !errors.Is(err, kerr.TopicAlreadyExists) {
+				note = "serve will create the topic " + topic
+				return err
+			}
+			found, err = describeExisting(ctx, client, topic)
 		}
 		if err != nil {
 			return err
