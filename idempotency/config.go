@@ -40,6 +40,9 @@ type Config struct {
 	// It is for a database in which the marker can be seen before the rest of the first copy's work.
 	OnDuplicate func(context.Context) error
 
+	// OnCitus, if set, reports whether DB is a Citus cluster. A batch's markers are then inserted in the form that suits it.
+	OnCitus func() bool
+
 	// BeforeCommit, if set, runs last in the transaction, for duplicates too.
 	// fresh[i] is false if msgs[i] was one.
 	BeforeCommit func(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool) error

@@ -59,6 +59,6 @@ func (c Config) peek(msg *message.Message) (fresh bool, err error) {
 		return false, err
 	}
 	defer rollBack()
-	claimed, err := Claim(ctx, tx, c.consumer(ctx), c.markers(one)...)
+	claimed, err := c.claim(ctx, tx, one)
 	return err == nil && claimed[0], err
 }

@@ -3,6 +3,9 @@ package idempotency
 import (
 	"context"
 	"database/sql"
+	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/lib/pq"
 )
@@ -24,43 +27,71 @@ const (
 )
 
 // insert returns a row with the ids that it added, and the consumer's horizon unless they are all kept for ever.
-func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker) *sql.Row {
-	if len(markers) == 1 { // A statement over arrays is planned anew each time.
-		m := markers[0]
-		return tx.QueryRowContext(ctx, insertInto+`
-			VALUES ($1, $2, nullif($3, '')::timestamptz, $4, $5, nullif($6, ''), $7, $8, nullif($9, ''), nullif($10, ''), now())`+
-			thenReadHorizon,
-			consumer, StoredID(m.ID), m.date(), m.Fingerprint, m.Forever, StoredID(m.Alias), m.Format, m.Fields,
-			StoredID(m.Key), StoredID(m.CorrelationID))
+//
+// Arrays are the quicker form for many markers. But their statement is planned anew
+// each time, which does not pay for one, and Citus opens a connection to each shard for it.
+func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, onCitus bool) *sql.Row {
+	form := fromArrays
+	if len(markers) == 1 || onCitus {
+		form = fromValues
 	}
+	source, args := form(rowsOf(markers))
+	return tx.QueryRowContext(ctx, insertInto+source+thenReadHorizon, append([]any{consumer}, args...)...)
+}
+
+// row is a marker as it is inserted. Its time is a microsecond later for each one before it, so the times keep their order.
+type row struct {
+	*Marker
+	id     string
+	before int64
+}
+
+// rowsOf sorts the markers by id, so that two batches cannot deadlock. It leaves out copies, since a statement may not meet a row twice.
+func rowsOf(markers []Marker) []row {
+	rows := make([]row, len(markers))
+	for i := range markers {
+		rows[i] = row{&markers[i], StoredID(markers[i].ID), int64(i)}
+	}
+	slices.SortStableFunc(rows, func(a, b row) int { return strings.Compare(a.id, b.id) })
+	return slices.CompactFunc(rows, func(a, b row) bool { return a.id == b.id })
+}
+
+func fromValues(rows []row) (source string, args []any) {
+	values := make([]string, len(rows))
+	for i, r := range rows {
+		n := len(args) + 1
+		values[i] = fmt.Sprintf(`($1, $%d, nullif($%d, '')::timestamptz, $%d, $%d, nullif($%d, ''), $%d, $%d, `+
+			`nullif($%d, ''), nullif($%d, ''), now() + $%d * interval '1 microsecond')`,
+			n+1, n+2, n+3, n+4, n+5, n+6, n+7, n+8, n+9, n+10)
+		args = append(args, r.id, r.date(), r.Fingerprint, r.Forever, StoredID(r.Alias), r.Format, r.Fields,
+			StoredID(r.Key), StoredID(r.CorrelationID), r.before)
+	}
+	return " VALUES " + strings.Join(values, ", "), args
+}
+
+func fromArrays(rows []row) (source string, args []any) {
 	var (
 		ids, dates, aliases, formats, keys, correlations pq.StringArray
-		fingerprints                                     pq.Int64Array
+		fingerprints, before                             pq.Int64Array
 		forever                                          pq.BoolArray
 		fields                                           pq.ByteaArray
 	)
-	seen := make(map[string]bool, len(markers))
-	for _, m := range markers {
-		if seen[m.ID] { // One statement may not meet a row twice.
-			continue
-		}
-		seen[m.ID] = true
-		ids = append(ids, StoredID(m.ID))
-		dates = append(dates, m.date())
-		fingerprints = append(fingerprints, m.Fingerprint)
-		forever = append(forever, m.Forever)
-		aliases = append(aliases, StoredID(m.Alias))
-		formats = append(formats, m.Format)
-		fields = append(fields, m.Fields)
-		keys = append(keys, StoredID(m.Key))
-		correlations = append(correlations, StoredID(m.CorrelationID))
+	for _, r := range rows {
+		ids = append(ids, r.id)
+		dates = append(dates, r.date())
+		fingerprints = append(fingerprints, r.Fingerprint)
+		forever = append(forever, r.Forever)
+		aliases = append(aliases, StoredID(r.Alias))
+		formats = append(formats, r.Format)
+		fields = append(fields, r.Fields)
+		keys = append(keys, StoredID(r.Key))
+		correlations = append(correlations, StoredID(r.CorrelationID))
+		before = append(before, r.before)
 	}
-	// The rows go in by id, so that two batches cannot deadlock. Their times are a microsecond apart, and so keep their order.
-	return tx.QueryRowContext(ctx, insertInto+`
+	return `
 		SELECT $1, id, nullif(date, '')::timestamptz, fingerprint, forever, nullif(alias, ''), format, fields,
-		       nullif(key, ''), nullif(correlation, ''), now() + (n - 1) * interval '1 microsecond'
-		FROM unnest($2::text[], $3::text[], $4::bigint[], $5::boolean[], $6::text[], $7::text[], $8::bytea[], $9::text[], $10::text[])
-			WITH ORDINALITY AS m (id, date, fingerprint, forever, alias, format, fields, key, correlation, n)
-		ORDER BY id COLLATE "C", n`+thenReadHorizon,
-		consumer, ids, dates, fingerprints, forever, aliases, formats, fields, keys, correlations)
+		       nullif(key, ''), nullif(correlation, ''), now() + before * interval '1 microsecond'
+		FROM unnest($2::text[], $3::text[], $4::bigint[], $5::boolean[], $6::text[], $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bigint[])
+			AS m (id, date, fingerprint, forever, alias, format, fields, key, correlation, before)`,
+		[]any{ids, dates, fingerprints, forever, aliases, formats, fields, keys, correlations, before}
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/lib/pq"
 )
 
@@ -49,6 +50,14 @@ type Marker struct {
 // Claim inserts markers and reports which were not there yet. Of two copies in
 // one call the first is fresh. After an error, roll tx back.
 func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) (fresh []bool, err error) {
+	return claim(ctx, tx, consumer, markers, false)
+}
+
+func (c Config) claim(ctx context.Context, tx *sql.Tx, msgs []*message.Message) (fresh []bool, err error) {
+	return claim(ctx, tx, c.consumer(ctx), c.markers(msgs), c.OnCitus != nil && c.OnCitus())
+}
+
+func claim(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, onCitus bool) (fresh []bool, err error) {
 	if consumer == "" {
 		return nil, errors.New("no consumer name: set idempotency.Config.Consumer")
 	}
@@ -57,7 +66,7 @@ func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) 
 	}
 	var added pq.StringArray
 	var horizon sql.NullTime
-	if err := insert(ctx, tx, consumer, markers).Scan(&added, &horizon); err != nil {
+	if err := insert(ctx, tx, consumer, markers, onCitus).Scan(&added, &horizon); err != nil {
 		return nil, fmt.Errorf("insert the marker: %w", err)
 	}
 	inserted := make(map[string]bool, len(added))

@@ -39,7 +39,7 @@ func (c Config) transact(msgs []*message.Message, handle BatchFunc) error {
 	}
 	defer rollBack()
 
-	fresh, err := Claim(ctx, tx, c.consumer(ctx), c.markers(msgs)...)
+	fresh, err := c.claim(ctx, tx, msgs)
 	if err != nil {
 		return err
 	}

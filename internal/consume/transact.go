@@ -30,6 +30,7 @@ func (c *Consumer) idempotency() message.HandlerMiddleware {
 		Emit:         saveWithCommit,
 		AfterBegin:   c.afterBegin,
 		OnDuplicate:  func(ctx context.Context) error { return postgres.AwaitCommits(ctx, c.rt.DB) },
+		OnCitus:      func() bool { return postgres.HasCitus(c.db) },
 		BeforeCommit: c.beforeCommit,
 		Admit:        c.gate.admit,
 		Place:        placeOf,

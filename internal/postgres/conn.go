@@ -23,6 +23,7 @@ const (
 	promptly      = 5 * time.Second // for what a healthy server answers at once
 	cancelGrace   = 2 * time.Second // for the server to report a cancelled statement
 	maxStatements = 256             // per connection; further ones run unprepared
+	maxArguments  = 100             // A statement with more lists its rows, so its text is large and seldom comes again.
 )
 
 type pqConn interface {
@@ -196,7 +197,7 @@ func (c *conn) prepare(ctx context.Context, query string, args []driver.NamedVal
 	if len(args) == 0 {
 		return nil, c.refuseEnd(query)
 	}
-	if c.shared || len(c.prepared) >= maxStatements {
+	if c.shared || len(c.prepared) >= maxStatements || len(args) > maxArguments {
 		return nil, nil
 	}
 	stmt, err := c.pqConn.PrepareContext(ctx, query)

@@ -61,13 +61,18 @@ func TestAFrozenTransactionLosesItsLocks(t *testing.T) {
 	}
 }
 
-func TestStatementsArePreparedOnceUnlessPooled(t *testing.T) {
+func TestStatementsArePreparedOnceUnlessPooledOrLong(t *testing.T) {
 	t.Parallel()
 	for pooler, want := range map[bool]int{false: 1, true: 0} {
 		db := open(t, testenv.URL(t, "postgres"), postgres.Options{Size: 1, Pooler: pooler})
 		for i := range 3 {
 			require.Equal(t, i, testenv.Value[int](t, db, `SELECT $1::int`, i))
 		}
+		listed, args := "$1::int", []any{1}
+		for n := 2; n <= 200; n++ {
+			listed, args = fmt.Sprint(listed, ", $", n), append(args, n)
+		}
+		require.Equal(t, 200, testenv.Value[int](t, db, `SELECT greatest(`+listed+`)`, args...))
 		assert.Equal(t, want, testenv.Value[int](t, db, `SELECT count(*) FROM pg_prepared_statements`))
 	}
 }

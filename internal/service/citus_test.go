@@ -73,6 +73,25 @@ func TestOnCitusAMarkerOnOneWorkerCommitsWithItsOutboxRow(t *testing.T) {
 	f.awaitOnceInOrder()
 }
 
+func TestOnCitusSharedTransactionsOpenNoConnectionsOfTheirOwn(t *testing.T) {
+	f, cluster := newFleetOnCitus(t)
+	f.options.SharedTx = true
+	worker := testenv.Open(t, cluster.Workers[0].URL)
+	sessions := func() int { return testenv.Value[int](t, worker, `SELECT sum(sessions) FROM pg_stat_database`) }
+	before := sessions()
+	f.start()
+	const rounds = 40
+	for range rounds {
+		f.sent -= min(f.sent, 10) // These are copies.
+		f.send(50)
+		f.awaitProgress(f.sent)
+	}
+	f.awaitOnceInOrder()
+	const transactions = `SELECT count(DISTINCT id) FROM (SELECT xmin::text AS id FROM log WHERE consumer = 'first') rows`
+	require.Less(t, testenv.Value[int](t, f.db, transactions), f.sent/2, "few transactions were shared")
+	assert.Less(t, sessions()-before, rounds)
+}
+
 func TestDistributingARunningServiceDoublesAndLosesNothing(t *testing.T) {
 	f, _ := newFleetOnCitus(t)
 	const markers = 1_000_000
