@@ -101,7 +101,8 @@ func (cmd benchCmd) Run(ctx context.Context, parent *Command, settings service.S
 	if parent.Citus > 0 {
 		var err error
 		progress("Starting Citus with %d workers", parent.Citus)
-		if cluster, err = embedded.StartCitus(ctx, embedded.CitusOptions{Workers: parent.Citus, Shards: 2 * parent.Citus}); err != nil {
+		const defaultShards = 32
+		if cluster, err = embedded.StartCitus(ctx, embedded.CitusOptions{Workers: parent.Citus, Shards: defaultShards}); err != nil {
 			return err
 		}
 		defer cluster.Stop()
