@@ -23,7 +23,7 @@ func TestAModulesBackgroundWorkAndReadiness(t *testing.T) {
 		if starts.Add(1) == 1 {
 			panic("oops")
 		}
-		_, err := db.ExecContext(ctx, `INSERT INTO log (consumer) VALUES ('background')`)
+		_, err := db.ExecContext(ctx, `INSERT INTO log (consumer, key) VALUES ('background', '')`)
 		<-ctx.Done()
 		stopped.Store(true)
 		return err

@@ -354,7 +354,7 @@ func TestANewConsumerStartsAtItsTime(t *testing.T) {
 			soon := time.Now().Add(4 * time.Second)
 			record := func(name string, at time.Time) handlers.Consumer {
 				return handlers.Plain(name, "in", func(ctx context.Context, tx *handlers.Tx, e Counted) error {
-					_, err := tx.ExecContext(ctx, `INSERT INTO log (consumer, n) VALUES ($1, $2)`, name, e.N)
+					_, err := tx.ExecContext(ctx, `INSERT INTO log (consumer, key, n) VALUES ($1, '', $2)`, name, e.N)
 					return err
 				}).With(handlers.Options{StartAt: at})
 			}
@@ -362,7 +362,7 @@ func TestANewConsumerStartsAtItsTime(t *testing.T) {
 			seen := func(want string) {
 				t.Helper()
 				testenv.AwaitValue(t, f.db, want, `SELECT coalesce(string_agg(format('%s %s from %s', consumer, count, min), ', ' ORDER BY consumer), '')
-					FROM (SELECT consumer, count(*), min(n) FROM log WHERE key IS NULL GROUP BY 1) seen`)
+					FROM (SELECT consumer, count(*), min(n) FROM log WHERE key = '' GROUP BY 1) seen`)
 			}
 			r := f.start()
 			testenv.AwaitValue(t, f.db, true, `SELECT now() > $1`, soon)

@@ -19,6 +19,7 @@ import (
 	"example.com/millrace/handlers/provider"
 	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
 )
@@ -136,6 +137,9 @@ func TestMarkersThatCannotBeWrittenAreTheConsumersTrouble(t *testing.T) {
 	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
+	if postgres.HasCitus(f.db) {
+		t.Skip("Citus allows no trigger on a spread table")
+	}
 	r := f.start()
 	testenv.Exec(t, f.db, `
 		CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE insufficient_privilege; END $$;
