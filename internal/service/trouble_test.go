@@ -18,8 +18,8 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/handlers/provider"
 	"example.com/millrace/internal/admin"
-	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
 )
