@@ -24,7 +24,7 @@ func (c *Consumer) call(msg *message.Message) error {
 	if err := c.checkDiscarded(ctx, t.delivery); err != nil {
 		return err
 	}
-	refused, err := c.gate.awaitPace(ctx)
+	tell, err := c.gate.awaitPace(ctx)
 	if err != nil {
 		return err
 	}
@@ -41,9 +41,7 @@ func (c *Consumer) call(msg *message.Message) error {
 
 	t.answer, err = withTimeout(job.With(ctx, j), c.options.Timeout,
 		func(ctx context.Context) (any, error) { return call(ctx, j) })
-	if cameTooSoon(err) {
-		refused()
-	}
+	t.tellPace(tell, err)
 	if sinceFirst == 0 && hadNoEffect(err) {
 		// If this fails, the call is taken for one that may have had an effect, which is safe.
 		_ = calls.End(ctx, c.db, c.spec.Name, t.marker.ID)

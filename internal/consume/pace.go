@@ -22,18 +22,30 @@ func (rt *Runtime) pacerOf(db *sql.DB, c handlers.Consumer) pace.Pacer {
 }
 
 // awaitPace returns when a try may call its provider. It gives up if the consumer drains, or the message is taken back.
-func (g *gate) awaitPace(ctx context.Context) (refused func(), err error) {
+func (g *gate) awaitPace(ctx context.Context) (tell func(pace.Answer), err error) {
 	if g.pacer == nil {
-		return func() {}, nil
+		return func(pace.Answer) {}, nil
 	}
 	waiting, stop := context.WithCancel(tryOf(ctx).turn.Key.Source)
 	defer stop()
 	defer context.AfterFunc(g.closing, stop)()
-	refused, err = g.pacer.Await(waiting, func() error { return g.lookAgain(ctx) })
+	tell, err = g.pacer.Await(waiting, func() error { return g.lookAgain(ctx) })
 	if err != nil && waiting.Err() != nil {
 		return nil, errHeldBack
 	}
-	return refused, err
+	return tell, err
+}
+
+// tellPace passes on what a call's error shows about the provider's limit.
+// A handler that asks for time may only be polling, so its later success shows nothing.
+func (d *delivery) tellPace(tell func(pace.Answer), err error) {
+	switch {
+	case cameTooSoon(err):
+		d.refused.Store(errors.As(err, new(failure.Refused)))
+		tell(pace.Refused)
+	case err == nil && d.refused.Swap(false):
+		tell(pace.Relented)
+	}
 }
 
 // cameTooSoon is true of a provider's 429, and of a handler that asks for a short wait.

@@ -50,6 +50,7 @@ type delivery struct {
 	withdraw func()
 
 	storedWithOthers atomic.Bool // The first of its line has stored it too.
+	refused          atomic.Bool // Its provider has answered that it came too soon.
 
 	// These are what its tries have spent.
 	attempts, outages int

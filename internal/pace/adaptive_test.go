@@ -1,46 +1,142 @@
 package pace
 
 import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 )
 
-// simulate offers calls as fast as the pacer lets them go, up to 200 a second, on a clock of its own.
-func simulate(a *adaptive, now *time.Time, duration time.Duration, refuses func(n int) bool) (accepted, refused int) {
-	for end := now.Add(duration); now.Before(end); {
-		interval, refuse := a.count(*now)
-		if refuses(accepted + refused) {
-			refuse()
-			refused++
-		} else {
+// replica offers calls as fast as its pacer lets them go, up to 200 a second, on a clock of its own.
+type replica struct {
+	pacer  *adaptive
+	now    time.Time
+	window []message // One that is refused goes to the back.
+	taken  int       // from the broker
+}
+
+type message struct {
+	number  int
+	refused bool
+}
+
+func newReplica(start time.Duration) *replica {
+	r := &replica{pacer: Adaptive().(*adaptive), now: time.Unix(0, 0).Add(start)}
+	for range 500 {
+		r.take()
+	}
+	return r
+}
+
+func (r *replica) take() {
+	r.window = append(r.window, message{number: r.taken})
+	r.taken++
+}
+
+type provider func(now time.Time, number int) (refuses bool)
+
+func (r *replica) call(refuses provider) (accepted bool) {
+	m := r.window[0]
+	r.window = r.window[1:]
+	interval, tell := r.pacer.count(r.now)
+	accepted = !refuses(r.now, m.number)
+	r.now = r.now.Add(max(interval, 5*time.Millisecond))
+	switch {
+	case accepted && m.refused:
+		tell(Relented)
+	case !accepted:
+		tell(Refused)
+	}
+	if accepted || m.refused { // A second refusal sends it to wait in the database.
+		r.take()
+	} else {
+		r.window = append(r.window, message{number: m.number, refused: true})
+	}
+	return accepted
+}
+
+func simulate(duration time.Duration, refuses provider, replicas ...*replica) (accepted, refused int) {
+	next := func() *replica {
+		return slices.MinFunc(replicas, func(a, b *replica) int { return a.now.Compare(b.now) })
+	}
+	for end := next().now.Add(duration); next().now.Before(end); {
+		if next().call(refuses) {
 			accepted++
+		} else {
+			refused++
 		}
-		*now = now.Add(max(interval, 5*time.Millisecond))
 	}
 	return accepted, refused
 }
 
-func TestAConsumerSlowsDownToItsProvidersLimitAndSpeedsUpAgain(t *testing.T) {
-	a, now := Adaptive().(*adaptive), time.Unix(0, 0)
+func overFifty() provider {
 	taken := map[int64]int{}
-	overFifty := func(int) bool {
+	return func(now time.Time, _ int) bool {
 		taken[now.Unix()]++
 		return taken[now.Unix()] > 50
 	}
-	accepted, refused := simulate(a, &now, time.Minute, overFifty)
+}
+
+// oneTenant refuses a share of the messages, however often they are tried.
+func oneTenant(share float64, seed uint64) provider {
+	return func(_ time.Time, number int) bool {
+		return rand.New(rand.NewPCG(seed, uint64(number))).Float64() < share
+	}
+}
+
+func TestAConsumerSlowsDownToItsProvidersLimitAndSpeedsUpAgain(t *testing.T) {
+	r := newReplica(0)
+	accepted, refused := simulate(time.Minute, overFifty(), r)
 	assert.Greater(t, accepted, 45*60)
 	assert.Less(t, refused, accepted/20)
 
-	never := func(int) bool { return false }
-	simulate(a, &now, 10*time.Second, never)
-	accepted, _ = simulate(a, &now, time.Second, never)
+	never := func(time.Time, int) bool { return false }
+	simulate(10*time.Second, never, r)
+	accepted, _ = simulate(time.Second, never, r)
 	assert.Equal(t, 200, accepted)
 }
 
 func TestRefusalsOfOneTenantDoNotSlowTheOthersDown(t *testing.T) {
-	a, now := Adaptive().(*adaptive), time.Unix(0, 0)
-	accepted, refused := simulate(a, &now, time.Minute, func(n int) bool { return n%3 == 0 })
+	accepted, refused := simulate(time.Minute, func(_ time.Time, number int) bool { return number%3 == 0 }, newReplica(0))
 	assert.Greater(t, accepted+refused, 190*60)
+}
+
+func TestATenantWithMostOfTheCallsDoesNotSlowTheOthersDown(t *testing.T) {
+	for _, share := range []float64{0.6, 0.9, 0.99} {
+		for seed := range uint64(20) {
+			r := newReplica(0)
+			simulate(20*time.Second, oneTenant(share, seed), r)
+			accepted, refused := simulate(time.Minute, oneTenant(share, seed), r)
+			assert.Greater(t, accepted+refused, 190*60, "share %v, seed %d", share, seed)
+		}
+	}
+}
+
+func TestALimitIsFoundAfterATenantsRefusals(t *testing.T) {
+	for _, share := range []float64{0.6, 0.9, 1} {
+		t.Run(fmt.Sprint(share), func(t *testing.T) {
+			r, limit := newReplica(0), overFifty()
+			simulate(20*time.Second, oneTenant(share, 1), r)
+			simulate(20*time.Second, limit, r)
+			accepted, refused := simulate(time.Minute, limit, r)
+			assert.Greater(t, accepted, 40*60)
+			assert.Less(t, refused, accepted/5)
+		})
+	}
+}
+
+func TestReplicasThatCompeteSettleAtTheLimit(t *testing.T) {
+	for seed := range uint64(20) {
+		random, limit := rand.New(rand.NewPCG(seed, 0)), overFifty()
+		var replicas []*replica
+		for range 4 {
+			replicas = append(replicas, newReplica(time.Duration(random.Int64N(int64(5*time.Second)))))
+		}
+		accepted, refused := simulate(5*time.Minute, limit, replicas...)
+		assert.Greater(t, accepted, 45*300, "seed %d", seed)
+		assert.Less(t, refused, accepted/2, "seed %d", seed)
+	}
 }

@@ -11,9 +11,18 @@ import (
 // Pacer is one consumer's pace on one replica.
 type Pacer interface {
 	// Await returns when a call may start. A call that is no longer wanted gives up its place, with that error.
-	// Tell refused if the provider answers that the call came too soon.
-	Await(ctx context.Context, wanted func() error) (refused func(), err error)
+	Await(ctx context.Context, wanted func() error) (tell func(Answer), err error)
 }
+
+// Answer is what the end of a call shows about its provider's limit. Most calls have none to tell.
+type Answer int
+
+const (
+	// Refused means that the call came too soon.
+	Refused Answer = iota + 1
+	// Relented means that the provider has taken a message that it had refused.
+	Relented
+)
 
 // slack is how far calls may catch up after a sleep that has lasted too long.
 const slack = 5 * time.Millisecond

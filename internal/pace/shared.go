@@ -41,9 +41,9 @@ func Shared(db *sql.DB, consumer, name string, perSecond float64) Pacer {
 	}}
 }
 
-func (s *shared) Await(ctx context.Context, wanted func() error) (refused func(), err error) {
+func (s *shared) Await(ctx context.Context, wanted func() error) (tell func(Answer), err error) {
 	defer s.arrive()()
-	return func() {}, s.pass(ctx, wanted, func() (time.Duration, error) {
+	return func(Answer) {}, s.pass(ctx, wanted, func() (time.Duration, error) {
 		interval := s.request.Interval
 		if s.next.Add(interval).Sub(s.turnEnd) <= min(slack, interval/2) {
 			return interval, nil
