@@ -73,10 +73,13 @@ func simulate(duration time.Duration, refuses provider, replicas ...*replica) (a
 }
 
 func overFifty() provider {
-	taken := map[int64]int{}
+	var taken []time.Time
 	return func(now time.Time, _ int) bool {
-		taken[now.Unix()]++
-		return taken[now.Unix()] > 50
+		if n := len(taken); n >= 50 && now.Sub(taken[n-50]) < time.Second {
+			return true
+		}
+		taken = append(taken, now)
+		return false
 	}
 }
 
@@ -99,19 +102,28 @@ func TestAConsumerSlowsDownToItsProvidersLimitAndSpeedsUpAgain(t *testing.T) {
 	assert.Equal(t, 200, accepted)
 }
 
-func TestRefusalsOfOneTenantDoNotSlowTheOthersDown(t *testing.T) {
-	accepted, refused := simulate(time.Minute, func(_ time.Time, number int) bool { return number%3 == 0 }, newReplica(0))
-	assert.Greater(t, accepted+refused, 190*60)
+func assertFullSpeed(t *testing.T, r *replica, share float64, seed uint64) {
+	t.Helper()
+	accepted, refused := simulate(time.Minute, oneTenant(share, seed), r)
+	assert.Greater(t, accepted+refused, 190*60, "share %v, seed %d", share, seed)
 }
 
-func TestATenantWithMostOfTheCallsDoesNotSlowTheOthersDown(t *testing.T) {
-	for _, share := range []float64{0.6, 0.9, 0.99} {
-		for seed := range uint64(20) {
+func TestRefusalsOfOneTenantDoNotSlowTheOthersDown(t *testing.T) {
+	for _, share := range []float64{0.1, 0.3, 0.6, 0.9, 0.99} {
+		for seed := range uint64(100) {
 			r := newReplica(0)
 			simulate(20*time.Second, oneTenant(share, seed), r)
-			accepted, refused := simulate(time.Minute, oneTenant(share, seed), r)
-			assert.Greater(t, accepted+refused, 190*60, "share %v, seed %d", share, seed)
+			assertFullSpeed(t, r, share, seed)
 		}
+	}
+}
+
+func TestSpeedReturnsIfTheTenantsShareFallsMeanwhile(t *testing.T) {
+	for seed := range uint64(20) {
+		r := newReplica(0)
+		simulate(2*time.Second, oneTenant(1, seed), r)
+		simulate(4*patience, oneTenant(0.1, seed), r)
+		assertFullSpeed(t, r, 0.1, seed)
 	}
 }
 
@@ -138,5 +150,18 @@ func TestReplicasThatCompeteSettleAtTheLimit(t *testing.T) {
 		accepted, refused := simulate(5*time.Minute, limit, replicas...)
 		assert.Greater(t, accepted, 45*300, "seed %d", seed)
 		assert.Less(t, refused, accepted/2, "seed %d", seed)
+	}
+}
+
+func TestReplicasThatJoinABusyProviderDrawFewRefusals(t *testing.T) {
+	for seed := range uint64(20) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		var replicas []*replica
+		for i := range 8 {
+			joins := time.Duration(i/2) * 5 * time.Second
+			replicas = append(replicas, newReplica(joins+time.Duration(random.Int64N(int64(time.Second)))))
+		}
+		accepted, refused := simulate(35*time.Second, overFifty(), replicas...)
+		assert.Less(t, refused, accepted, "seed %d", seed)
 	}
 }
