@@ -84,7 +84,9 @@ var errStopped = errors.New("stopped")
 func (o *Operator) finishBulk(ctx context.Context, b Bulk, a Action) (Action, error) {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	go func() { stop(o.keepAlive(ctx, a.ID)) }()
+	working, done := context.WithCancel(context.WithoutCancel(ctx))
+	defer done()
+	go o.keepAlive(working, a.ID, stop)
 
 	err := o.eachLetter(ctx, b.Filter, func(letter int64) {
 		part := Action{Action: a.Action, letter: letter, partOf: a.ID}
@@ -112,20 +114,20 @@ func (o *Operator) finishBulk(ctx context.Context, b Bulk, a Action) (Action, er
 	return a, o.explain(err)
 }
 
-// keepAlive says that the action is running, and returns once it must stop.
-func (o *Operator) keepAlive(ctx context.Context, id int64) error {
+// keepAlive says that the action is running, and calls stop if it must stop.
+// It goes on after that, since the letter that has begun may take long.
+func (o *Operator) keepAlive(ctx context.Context, id int64, stop context.CancelCauseFunc) {
 	for pause.For(ctx, heartbeat) {
 		var stopping bool
 		if err := o.DB.QueryRowContext(context.WithoutCancel(ctx), `
 			UPDATE operator_actions SET alive_at = now() WHERE id = $1 AND alive_at IS NOT NULL
 			RETURNING stopping`, id).Scan(&stopping); err != nil {
-			return err
+			stop(err)
 		}
 		if stopping {
-			return errStopped
+			stop(errStopped)
 		}
 	}
-	return nil
 }
 
 // eachLetter holds one page of letters at a time.

@@ -183,8 +183,11 @@ func TestABulkReplayIsCountedAndCanBeStopped(t *testing.T) {
 		_, err := r.Operator.RunBulk(t.Context(), admin.Bulk{Filter: b.Filter, Discard: true})
 		assert.ErrorContains(t, err, "action 1 is still working")
 		assert.Regexp(t, "^200", fetch(t, "POST", r.admin+"/actions/1/stop"))
-		// The next heartbeat reads the request to stop.
-		testenv.AwaitValue(t, f.db, true, `SELECT alive_at > $1 FROM operator_actions WHERE id = 1`, testenv.Value[time.Time](t, f.db, `SELECT now()`))
+		// One heartbeat reads the request to stop. More follow, since this letter is still at work.
+		for range 2 {
+			now := testenv.Value[time.Time](t, f.db, `SELECT now()`)
+			testenv.AwaitValue(t, f.db, true, `SELECT alive_at > $1 FROM operator_actions WHERE id = 1`, now)
+		}
 		awaitPage(t, r.admin+"/actions/1", "10 of 250")
 	}
 	stopped, err := commandLine.Operator.RunBulk(t.Context(), b)
