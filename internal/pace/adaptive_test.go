@@ -83,6 +83,14 @@ func overFifty() provider {
 	}
 }
 
+func overFiftyInEachSecondOfTheClock() provider {
+	taken := map[int64]int{}
+	return func(now time.Time, _ int) bool {
+		taken[now.Unix()]++
+		return taken[now.Unix()] > 50
+	}
+}
+
 // oneTenant refuses a share of the messages, however often they are tried.
 func oneTenant(share float64, seed uint64) provider {
 	return func(_ time.Time, number int) bool {
@@ -91,15 +99,22 @@ func oneTenant(share float64, seed uint64) provider {
 }
 
 func TestAConsumerSlowsDownToItsProvidersLimitAndSpeedsUpAgain(t *testing.T) {
-	r := newReplica(0)
-	accepted, refused := simulate(time.Minute, overFifty(), r)
-	assert.Greater(t, accepted, 45*60)
-	assert.Less(t, refused, accepted/20)
+	for name, limit := range map[string]provider{"any second": overFifty(), "the clock's": overFiftyInEachSecondOfTheClock()} {
+		r := newReplica(0)
+		accepted, refused := simulate(time.Minute, limit, r)
+		assert.Greater(t, accepted, 45*60, name)
+		assert.Less(t, refused, accepted/20, name)
 
-	never := func(time.Time, int) bool { return false }
-	simulate(10*time.Second, never, r)
-	accepted, _ = simulate(time.Second, never, r)
-	assert.Equal(t, 200, accepted)
+		never := func(time.Time, int) bool { return false }
+		simulate(10*time.Second, never, r)
+		accepted, _ = simulate(time.Second, never, r)
+		assert.Equal(t, 200, accepted, name)
+	}
+}
+
+func TestATenantsRefusalsCostLittleEvenInTheFirstMinute(t *testing.T) {
+	accepted, refused := simulate(time.Minute, func(_ time.Time, number int) bool { return number%3 == 0 }, newReplica(0))
+	assert.Greater(t, accepted+refused, 190*60)
 }
 
 func assertFullSpeed(t *testing.T, r *replica, share float64, seed uint64) {
