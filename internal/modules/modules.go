@@ -13,6 +13,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/crashwatch"
+	"example.com/millrace/internal/erase"
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/postgres"
@@ -41,6 +42,7 @@ func Schemas(modules ...handlers.Module) []postgres.Schema {
 		readmodel.Schema,
 		crashwatch.Schema,
 		ledger.Schema,
+		erase.Schema,
 	}
 	for _, m := range modules {
 		if m.Migrations != nil {
