@@ -2,6 +2,8 @@ package app
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"io"
 	"os"
 	"strings"
@@ -11,13 +13,17 @@ import (
 	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/erase"
 	"example.com/millrace/internal/input"
+	"example.com/millrace/internal/service"
 )
 
 type eraseCmd struct {
-	Text   string `arg:"" optional:"" help:"Such as an email address. Leave it out to read it from the standard input, which no shell remembers."`
-	DryRun bool   `help:"Only find it."`
-	Yes    bool   `help:"At a terminal, do not ask."`
-	Format format `embed:""`
+	Text       string   `arg:"" optional:"" help:"Such as an email address. Leave it out to read it from the standard input, which no shell remembers."`
+	DryRun     bool     `help:"Only find it."`
+	Yes        bool     `help:"At a terminal, do not ask."`
+	AlsoUnsure bool     `help:"Also erase what is listed as unsure, which may be someone else's."`
+	AlsoUnread bool     `help:"Also erase from the topics on sql:// that have no consumer."`
+	Topic      []string `placeholder:"NAME" help:"A Kafka topic that a module with no Emits sends to. Without it, all are searched."`
+	Format     format   `embed:""`
 }
 
 func (cmd eraseCmd) Run(ctx context.Context, c *cli) error {
@@ -32,49 +38,72 @@ func (cmd eraseCmd) Run(ctx context.Context, c *cli) error {
 	if err != nil {
 		return err
 	}
-	return c.operate(func(o *admin.Operator) error {
-		findings, err := cmd.inDatabase(ctx, o, text)
+	return c.with(func(s *service.Service) error {
+		found, err := cmd.search(ctx, s, text)
 		if err != nil {
-			return err
+			return fmt.Errorf("%w; nothing was erased", err)
 		}
-		findings = append(findings, o.FindOnBrokers(ctx, text)...)
-		return show(cmd.Format, append([]erase.Finding{}, findings...), func(w io.Writer) {
-			printFindings(w, findings, !cmd.DryRun)
-			row(w, "Your own tables, logs and backups were not searched.")
-		})
+		if !cmd.DryRun {
+			if err := cmd.erase(ctx, s.Operator, found); err != nil {
+				return err
+			}
+		}
+		err = show(cmd.Format, found.Findings(), func(w io.Writer) { printFindings(w, found, !cmd.DryRun) })
+		if err == nil && found.Has(erase.NotSearched) {
+			return errors.New("not everything could be searched, so the text may be left in what is listed as not searched")
+		}
+		return err
 	})
 }
 
-func (cmd eraseCmd) inDatabase(ctx context.Context, o *admin.Operator, text erase.Text) ([]erase.Finding, error) {
-	if cmd.DryRun || !cmd.Yes && term.IsTerminal(int(os.Stdin.Fd())) {
-		findings, err := erase.Find(ctx, o.DB, text, false)
-		if err != nil || cmd.DryRun {
-			return findings, err
-		}
-		printFindings(os.Stderr, findings, false)
-		if !confirmed(ctx, "What is erased cannot be brought back.") {
-			return nil, admin.ErrDeclined
-		}
+func (cmd eraseCmd) search(ctx context.Context, s *service.Service, text erase.Text) (*erase.Search, error) {
+	if err := s.CheckEnvironment(ctx); err != nil {
+		return nil, err
 	}
-	return o.Erase(ctx, text)
+	return s.Operator.Search(ctx, admin.Erasure{Text: text, AlsoUnsure: cmd.AlsoUnsure, AlsoUnread: cmd.AlsoUnread, Topics: cmd.Topic})
 }
 
-func printFindings(w io.Writer, findings []erase.Finding, erased bool) {
-	for _, f := range findings {
+func (cmd eraseCmd) erase(ctx context.Context, o *admin.Operator, found *erase.Search) error {
+	if !cmd.Yes && term.IsTerminal(int(os.Stdin.Fd())) {
+		printFindings(os.Stderr, found, false)
+		if !confirmed(ctx, "What is erased cannot be brought back.") {
+			return admin.ErrDeclined
+		}
+	}
+	return o.Erase(ctx, found)
+}
+
+func printFindings(w io.Writer, found *erase.Search, erased bool) {
+	for _, f := range found.Findings() {
+		count := fmt.Sprint(f.Count)
+		if len(f.Examples) > 0 {
+			count += " (" + strings.Join(f.Examples, ", ") + ")"
+		}
 		switch {
-		case f.Count == 0:
+		case f.Kind == erase.OutOfReach:
 			say(w, "Unknown for %s. %s", f.Place, f.Stays)
-		case f.Stays != "" && len(f.Examples) > 0:
-			say(w, "Left in %s: %d (%s). %s", f.Place, f.Count, strings.Join(f.Examples, ", "), f.Stays)
+		case f.Kind == erase.NotSearched:
+			say(w, "Not searched in %s: %s. %s", f.Place, count, f.Stays)
+		case f.Kind == erase.Doubtful:
+			say(w, "Unsure in %s: %s. %s", f.Place, count, f.Stays)
+		case f.Kind == erase.OtherWord:
+			say(w, "Part of a longer word in %s: %s. %s", f.Place, count, f.Stays)
 		case f.Stays != "":
-			say(w, "Left in %s: %d. %s", f.Place, f.Count, f.Stays)
+			say(w, "Left in %s: %s. %s", f.Place, count, f.Stays)
 		case erased:
 			say(w, "Erased from %s: %d.", f.Place, f.Count)
+		case len(f.Examples) > 0:
+			say(w, "Can be erased from %s: %d. Among them: %s.", f.Place, f.Count, strings.Join(f.Examples, ", "))
 		default:
 			say(w, "Can be erased from %s: %d.", f.Place, f.Count)
 		}
 	}
-	if len(findings) == 0 {
+	if !found.Has(erase.Found, erase.Doubtful, erase.NotSearched, erase.OutOfReach) {
 		row(w, "The text was not found.")
 	}
+	if found.ChangesHistory() {
+		row(w, "Once they are erased, rebuild and reprocess leave out these messages of the broker, "+
+			"and a rebuild that would lack some refuses unless it is given --without-erased.")
+	}
+	row(w, "Your own tables, logs and backups were not searched.")
 }

@@ -100,8 +100,9 @@ func TestAnErasedTextIsNotInADump(t *testing.T) {
 	assert.Equal(t, strings.Count(before, "ada"), strings.Count(dump(), "ada"))
 	report := s.followDocs("erasure.md", "Erasing a text")
 	for _, line := range []string{
-		"Erased from stored HTTP answers: 1.", "Erased from consumed messages on sql://: 6.", "Erased from what markers keep for lookups: 2.",
-		"Left in dead letters: 1 (1).", "Left in waiting messages: 1.", "Left in timers: 1 (reminder).",
+		"Erased from stored HTTP answers: 1.", "Erased from consumed messages on sql://: 5.", "Erased from what markers keep for lookups: 2.",
+		"Left in topics on sql:// that have no consumer: 1 (welcomes).", "Left in dead letters: 1 (1).",
+		"Left in waiting messages: 1.", "Left in timers: 1 (reminder).",
 	} {
 		assert.Contains(t, report, line)
 	}
@@ -109,7 +110,7 @@ func TestAnErasedTextIsNotInADump(t *testing.T) {
 	s.run("", "timers", "cancel", "reminder")
 	s.run("", "waiting", "cancel", "take", "ada@example.com")
 	s.run("", "dead-letters", "discard", "--consumer", "take")
-	report += s.run("", "erase", "ADA@example.com")
+	report += s.run("", "erase", "--also-unread", "ADA@example.com")
 	assert.NotRegexp(t, `ada(@|%40|\\+u0040)`, dump())
 	assert.Contains(t, s.run("ada@example.com\r\n", "erase"), "The text was not found.")
 

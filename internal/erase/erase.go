@@ -5,114 +5,150 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
+	"github.com/lib/pq"
+
+	"example.com/millrace/handlers"
 	"example.com/millrace/pubsub/event"
 )
 
-const erasedHeader = event.Erased + "=true"
+// Search looks for a text and changes nothing. It keeps what it has found for [Search.Erase], which removes exactly that.
+type Search struct {
+	Text Text
+	DB   *sql.DB
 
-// Finding is what one place holds of a text.
-type Finding struct {
-	Place string `json:"place"`
-	Count int64  `json:"count"`
+	Prefix    string // TOPIC_PREFIX
+	Consumers []handlers.Consumer
+	Formats   map[string]event.Format // by topic
 
-	// Stays says why it cannot be erased, and what to do. Examples then names up to ten of its rows.
-	Stays    string   `json:"stays,omitempty"`
-	Examples []string `json:"examples,omitempty"`
-}
+	AlsoUnsure bool // Take [Unsure] for [Whole].
+	AlsoUnread bool // Erase from the topics on sql:// that have no consumer.
 
-// Add counts a row. Its label is left out if that holds the text too.
-func (f *Finding) Add(t Text, label string) {
-	f.Count++
-	if label != "" && len(f.Examples) < 10 && !slices.Contains(f.Examples, label) && !t.In([]byte(label)) {
-		f.Examples = append(f.Examples, label)
-	}
-}
-
-// Find lists the places in the database that hold the text. With remove, it erases the text from those that allow it.
-func Find(ctx context.Context, db *sql.DB, t Text, remove bool) (findings []Finding, err error) {
-	for _, p := range places {
-		found := Finding{Place: p.name, Stays: p.stays}
-		err := p.search(ctx, db, t, func(r row) error {
-			found.Add(t, r.label)
-			if !remove || p.stays != "" {
-				return nil
-			}
-			return p.erase(ctx, db, r)
-		})
-		if err != nil {
-			return findings, fmt.Errorf("search %s: %w", p.name, err)
-		}
-		if found.Count > 0 {
-			findings = append(findings, found)
-		}
-	}
-	return findings, nil
+	findings []Finding
+	rows     []row  // to erase
+	marks    []mark // to store
 }
 
 // row is one that holds the text.
 type row struct {
+	place *place
 	key   []any
-	label string
 }
 
-// pageSize keeps each statement short, however large its table is.
-const pageSize = 5000
+// Database searches every place in the database.
+// Unstarted are the topics on sql:// that have a consumer which has read nothing, and so may have no offset.
+func (s *Search) Database(ctx context.Context, unstarted []string) error {
+	prefixed := pq.StringArray{}
+	for _, topic := range unstarted {
+		prefixed = append(prefixed, s.Prefix+topic)
+	}
+	array, _ := prefixed.Value() // Strings always have that form.
+	names := strings.NewReplacer("$unstarted", pq.QuoteLiteral(array.(string)), "$prefix", pq.QuoteLiteral(s.Prefix))
+	formats := map[string]event.Format{}
+	maps.Copy(formats, s.Formats)
+	for _, c := range s.Consumers {
+		formats["consumer "+c.Name] = s.Formats[c.Topic]
+	}
 
-func (p place) search(ctx context.Context, db *sql.DB, t Text, each func(row) error) error {
-	for after := []any(nil); ; {
-		found, last, err := p.page(ctx, db, t, after)
-		for _, r := range found {
-			if err := each(r); err != nil {
-				return err
-			}
+	for _, p := range places {
+		p.where, p.source = names.Replace(p.where), names.Replace(p.source)
+		if p.unread && s.AlsoUnread {
+			p.stays = ""
 		}
-		if err != nil || last == nil {
+		if err := s.search(ctx, &p, formats); err != nil {
+			return fmt.Errorf("search %s: %w", p.name, err)
+		}
+	}
+	return nil
+}
+
+func (s *Search) search(ctx context.Context, p *place, formats map[string]event.Format) error {
+	for after := []any(nil); ; {
+		page, err := p.page(ctx, s.DB, after)
+		if err != nil || len(page) == 0 {
 			return err
 		}
-		after = last
+		for _, c := range page {
+			found := s.Text.In(c.text).or(s.Text.InMessage(ctx, formats[c.source], event.Unpack(c.headers, c.body)))
+			if s.count(p.name, p.stays, c.label, found) == Whole && p.stays == "" {
+				s.rows = append(s.rows, row{p, c.key})
+			}
+			after = c.key
+		}
 	}
 }
 
-// page reads the rows after a key. It returns those that hold the text, and the last key, which is nil at the end.
-func (p place) page(ctx context.Context, db *sql.DB, t Text, after []any) (found []row, last []any, err error) {
+// These keep each statement short and each page small, however large a table or its bodies are.
+const (
+	pageSize  = 1000
+	pageBytes = 64 << 20
+)
+
+// content is what is read of a row.
+type content struct {
+	key                    []any
+	label, source, headers string
+	text, body             []byte
+}
+
+// page reads the rows after a key, or the first rows for nil.
+func (p place) page(ctx context.Context, db *sql.DB, after []any) (page []content, err error) {
 	where := cmp.Or(p.where, "true")
 	if after != nil {
 		where += " AND " + p.compareKey(">")
 	}
-	rows, err := db.QueryContext(ctx, fmt.Sprintf(`SELECT %s, concat_ws(E'\n', %s), %s, %s, %s FROM %s WHERE %s ORDER BY %[5]s LIMIT %[8]d`,
-		cmp.Or(p.label, "''"), cmp.Or(p.text, "''"), cmp.Or(p.headers, "''"), cmp.Or(p.body, "NULL"), p.key, p.table, where, pageSize), after...)
+	rows, err := db.QueryContext(ctx, fmt.Sprintf(
+		`SELECT %s, %s, concat_ws(E'\n', %s), %s, %s, %s FROM %s WHERE %s ORDER BY %[6]s LIMIT %[9]d`,
+		cmp.Or(p.label, "''"), cmp.Or(p.source, "''"), cmp.Or(p.text, "''"), cmp.Or(p.headers, "''"), cmp.Or(p.body, "NULL"),
+		p.key, p.table, where, pageSize), after...)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	defer rows.Close()
-	for rows.Next() {
-		r := row{key: make([]any, p.keyColumns())}
-		var text, headers, body []byte
-		columns := []any{&r.label, &text, &headers, &body}
-		for i := range r.key {
-			columns = append(columns, &r.key[i])
+	for size := 0; size < pageBytes && rows.Next(); {
+		c := content{key: make([]any, p.keyColumns())}
+		columns := []any{&c.label, &c.source, &c.text, &c.headers, &c.body}
+		for i := range c.key {
+			columns = append(columns, &c.key[i])
 		}
 		if err := rows.Scan(columns...); err != nil {
-			return nil, nil, err
+			return nil, err
 		}
-		if t.In(text) || len(headers)+len(body) > 0 && t.InMessage(ctx, event.Unpack(string(headers), body)) {
-			found = append(found, r)
-		}
-		last = r.key
+		page = append(page, c)
+		size += len(c.text) + len(c.headers) + len(c.body)
 	}
-	return found, last, rows.Err()
+	return page, rows.Err()
 }
 
-func (p place) erase(ctx context.Context, db *sql.DB, r row) error {
-	statement := "UPDATE " + p.table + " SET " + p.set
-	if p.delete {
-		statement = "DELETE FROM " + p.table
+// Erase removes what the search has found, and marks the records that a broker keeps.
+// After an error it can be searched for and erased again.
+func (s *Search) Erase(ctx context.Context) error {
+	for _, m := range s.marks {
+		if err := m.store(ctx, s.DB); err != nil {
+			return fmt.Errorf("mark a record of %s as erased: %w", m.topic, err)
+		}
 	}
-	_, err := db.ExecContext(ctx, statement+" WHERE "+p.compareKey("="), r.key...)
-	return err
+	for _, r := range s.rows {
+		statement := "UPDATE " + r.place.table + " SET " + r.place.set
+		if r.place.delete {
+			statement = "DELETE FROM " + r.place.table
+		}
+		if _, err := s.DB.ExecContext(ctx, statement+" WHERE "+r.place.compareKey("="), r.key...); err != nil {
+			return fmt.Errorf("erase from %s: %w; run erase again, for what is left", r.place.name, err)
+		}
+	}
+	return nil
+}
+
+// Totals counts the rows that Erase changes, and the records that it marks.
+func (s *Search) Totals() (rows, records int) { return len(s.rows), len(s.marks) }
+
+// ChangesHistory reports whether a rebuild will lack messages after Erase.
+func (s *Search) ChangesHistory() bool {
+	return len(s.marks) > 0 || slices.ContainsFunc(s.rows, func(r row) bool { return r.place.table == "broker_messages" })
 }
 
 func (p place) keyColumns() int { return 1 + strings.Count(p.key, ",") }

@@ -61,9 +61,30 @@ func (m Marked) Has(r backend.Record) bool {
 	return len(m.digests) > 0 && m.digests[digestOf(r.Message)]
 }
 
-// Mark remembers a record that its broker cannot remove.
-func Mark(ctx context.Context, db *sql.DB, topic string, r backend.Record) error {
-	d := digestOf(r.Message)
-	_, err := db.ExecContext(ctx, `INSERT INTO erased_records VALUES ($1, $2) ON CONFLICT DO NOTHING`, topic, d[:])
+// mark is a record that holds the text, on a broker that cannot remove it.
+type mark struct {
+	topic  string
+	digest digest
+}
+
+func (m mark) store(ctx context.Context, db *sql.DB) error {
+	_, err := db.ExecContext(ctx, `INSERT INTO erased_records VALUES ($1, $2) ON CONFLICT DO NOTHING`, m.topic, m.digest[:])
 	return err
+}
+
+// Record searches one record of a broker that cannot remove it. It is unread if a consumer has yet to come to it.
+func (s *Search) Record(ctx context.Context, broker, topic string, r backend.Record, unread bool) {
+	found := s.Text.InMessage(ctx, s.Formats[topic], r.Message)
+	if found.Verdict == Absent {
+		return
+	}
+	label := fmt.Sprintf("%s partition %d offset %d", topic, r.Partition, r.Position)
+	if s.count(broker, "They go when the topic's retention ends.", label, found) != Whole {
+		return
+	}
+	s.marks = append(s.marks, mark{topic, digestOf(r.Message)})
+	if unread {
+		s.count("what consumers have yet to read of those", "They are still to be applied. Delete what they bring, and erase again.",
+			label, Match{Verdict: Whole})
+	}
 }

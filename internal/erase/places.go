@@ -1,5 +1,7 @@
 package erase
 
+import "example.com/millrace/pubsub/event"
+
 // place is some columns of a table, in which a text can come to rest.
 type place struct {
 	name  string
@@ -15,10 +17,21 @@ type place struct {
 	delete bool
 	stays  string
 
-	label string // names a row to an operator
+	label  string // names a row to an operator
+	source string // its topic, or "consumer " and its consumer, for the format that can open its body
+
+	unread bool // The row stays, unless [Search.AlsoUnread] is set.
 }
 
-const consumed = `position <= ALL (SELECT position FROM broker_offsets o WHERE o.topic = broker_messages.topic)`
+// readUpTo is the last position of a message's topic that all of its consumers have read, and NULL if the topic has none.
+// $unstarted stands for the topics of which some consumer has no offset to show.
+const readUpTo = `(CASE WHEN topic = ANY($unstarted) THEN 0
+	ELSE (SELECT min(position) FROM broker_offsets o WHERE o.topic = broker_messages.topic) END)`
+
+// onBroker is a topic without the prefix that it has on sql://.
+const onBroker = `substr(topic, 1 + length($prefix))`
+
+const blank = `headers = '` + event.Erased + `=true', body = ''`
 
 // places must list every column that can hold what a producer, a client or a handler's error has said.
 var places = []place{
@@ -29,12 +42,17 @@ var places = []place{
 			', and that answer has been erased. Do not send it under a new key."}')::bytea`,
 	},
 	{
-		name: "consumed messages on sql://", table: "broker_messages", key: "topic, position", where: consumed,
-		headers: "headers", body: "body", set: `headers = '` + erasedHeader + `', body = ''`,
+		name: "consumed messages on sql://", table: "broker_messages", key: "topic, position", where: "position <= " + readUpTo,
+		label: "topic || ' ' || position", source: onBroker, headers: "headers", body: "body", set: blank,
+	},
+	{
+		name: "topics on sql:// that have no consumer", table: "broker_messages", key: "topic, position", where: readUpTo + " IS NULL",
+		label: "topic", source: onBroker, headers: "headers", body: "body", set: blank, unread: true,
+		stays: "Erase again once a consumer has read them. If none ever will, add --also-unread.",
 	},
 	{
 		name: "what markers keep for lookups", table: "processed_messages", key: "message_id, consumer",
-		text: "alias, key, correlation", set: `alias = NULL, key = NULL, correlation = NULL`,
+		text: "key, correlation", set: `key = NULL, correlation = NULL`,
 	},
 	{
 		name: "discarded letters", table: "discarded_letters", key: "consumer, digest",
@@ -51,31 +69,32 @@ var places = []place{
 	{name: "causes of crashes", table: "suspects", key: "consumer, digest", text: "cause", set: `cause = '(erased)'`},
 
 	{
-		name: "dead letters", table: "dead_letters", key: "id", label: "id",
+		name: "dead letters", table: "dead_letters", key: "id", label: "id", source: "'consumer ' || consumer",
 		text: "message_id, reason, cause, names, key", headers: "headers", body: "body",
 		stays: "Replay or discard them, and erase again.",
 	},
 	{
-		name: "waiting messages", table: "waiting_messages", key: "id", label: "consumer || ' ' || key",
+		name: "waiting messages", table: "waiting_messages", key: "id", label: "consumer || ' ' || key", source: "'consumer ' || consumer",
 		text: "key, event_id, business_key", headers: "headers", body: "body",
 		stays: "They are still to be applied. Erase again once they are.",
 	},
 	{
-		name: "timers", table: "timers", key: "name", label: "name", text: "name", headers: "headers", body: "payload",
+		name: "timers", table: "timers", key: "name", label: "name", source: "topic", text: "name", headers: "headers", body: "payload",
 		stays: "Let them fire or cancel them, and erase again.",
 	},
 	{
-		name: "the outbox", table: "outbox", key: "topic, id", label: "topic", text: "last_error", headers: "headers", body: "payload",
+		name: "the outbox", table: "outbox", key: "topic, id", label: "topic", source: "topic",
+		text: "last_error", headers: "headers", body: "payload",
 		stays: "They are still to be sent. Erase again once they are.",
 	},
 	{
-		name: "unread messages on sql://", table: "broker_messages", key: "topic, position", where: "NOT " + consumed,
-		label: "topic", headers: "headers", body: "body",
+		name: "unread messages on sql://", table: "broker_messages", key: "topic, position", where: "position > " + readUpTo,
+		label: "topic", source: onBroker, headers: "headers", body: "body",
 		stays: "They are still to be applied. Erase again once they are.",
 	},
 	{
-		name: "markers' ids", table: "processed_messages", key: "message_id, consumer", label: "consumer", text: "message_id, consumer",
-		stays: "They stop duplicates. An event id goes after RETENTION, and a business key or a webhook's id never does.",
+		name: "markers' ids", table: "processed_messages", key: "message_id, consumer", label: "consumer", text: "message_id, consumer, alias",
+		stays: "They stop duplicates. An event id goes after RETENTION. A business key, the event id beside it and a webhook's id never do.",
 	},
 	{
 		name: "calls to providers", table: "provider_calls", key: "message_id, consumer", label: "consumer", text: "message_id",

@@ -140,8 +140,11 @@ func (s *Service) Migrate(ctx context.Context) error {
 	if s.settings.DatabaseURL == "" {
 		return ErrNoDatabase
 	}
-	schemas := append(modules.Schemas(s.modules...), admin.Schema, backend.Schema)
-	return explainDatabase(postgres.Migrate(ctx, s.settings.DatabaseURL, s.settings.DatabasePooler, schemas...))
+	return explainDatabase(postgres.Migrate(ctx, s.settings.DatabaseURL, s.settings.DatabasePooler, s.schemas()...))
+}
+
+func (s *Service) schemas() []postgres.Schema {
+	return append(modules.Schemas(s.modules...), admin.Schema, backend.Schema)
 }
 
 func explainDatabase(err error) error {
@@ -198,4 +201,19 @@ func (s *Service) Close() {
 		broker.Close()
 	}
 	s.pools.close()
+}
+
+// CheckEnvironment fails unless both URLs are set, and the database answers and belongs to this TOPIC_PREFIX.
+// Under another prefix, a command would look at other topics than the service's.
+func (s *Service) CheckEnvironment(ctx context.Context) error {
+	if s.settings.DatabaseURL == "" {
+		return ErrNoDatabase
+	}
+	if len(s.Brokers) == 0 {
+		return ErrNoBroker
+	}
+	if err := s.Operator.Ping(ctx); err != nil {
+		return err
+	}
+	return s.checkPrefix(ctx)
 }
