@@ -8,7 +8,7 @@ import (
 )
 
 type lookupCmd struct {
-	ID     string `arg:"" help:"An event id, a business key, an ordering key, a correlation id or a timer's name."`
+	ID     string `arg:"" help:"An event id, a business key, an ordering key, a correlation id, a timer's name or an Idempotency-Key."`
 	Format format `embed:""`
 }
 
@@ -32,6 +32,7 @@ func (cmd lookupCmd) Run(ctx context.Context, c *cli) error {
 			if len(story) == 0 {
 				row(w, admin.NothingFound)
 			}
+			row(w, found.Unsearched())
 		})
 	})
 }

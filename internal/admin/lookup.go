@@ -20,8 +20,11 @@ import (
 const maxFound = 100
 
 // NothingFound says what an empty [Lookup] can mean.
-const NothingFound = "Nothing is known of it. It may not have been sent, or may still be on the broker. " +
-	"It may have been applied so long ago that its marker was pruned, or have been ignored or fired some time ago."
+const NothingFound = "It is not in what was searched. It may not have been sent. It may have been applied so long ago that its " +
+	"marker was pruned, or have been ignored or fired some time ago. A timer that a handler withdraws leaves no trace."
+
+// neverSearched is what every lookup leaves out.
+var neverSearched = []string{"what is on Kafka or RabbitMQ", "the fields of applied, waiting and scheduled events", "your own tables"}
 
 // OnlyTheLatest explains [Lookup.More].
 const OnlyTheLatest = "Only the latest 100 applied events are shown."
@@ -35,6 +38,9 @@ type Lookup struct {
 	Waiting   []waiting.Key          `json:"waiting"`
 	Timers    []timers.Timer         `json:"timers"`
 	Notes     []Note                 `json:"notes"`
+	Traces    []Trace                `json:"traces"`
+
+	NotSearched []string `json:"notSearched"`
 
 	// More says that Processed holds only the latest.
 	More bool `json:"more,omitempty"`
@@ -76,7 +82,7 @@ type Note struct {
 	At       time.Time `json:"at"`
 }
 
-// Lookup finds an event id, a business key, an ordering key, a correlation id or a timer's name.
+// Lookup finds an event id, a business key, an ordering key, a correlation id, a timer's name or an Idempotency-Key.
 // If nothing has exactly that, it tries again without the spaces and quotes that come with pasting.
 func (o *Operator) Lookup(ctx context.Context, id string) (Lookup, error) {
 	found, err := o.lookUp(ctx, id)
@@ -90,34 +96,53 @@ func (o *Operator) Lookup(ctx context.Context, id string) (Lookup, error) {
 }
 
 func (o *Operator) lookUp(ctx context.Context, id string) (found Lookup, err error) {
-	found = Lookup{ID: id, Processed: []Processed{}, Parked: []deadletter.Letter{}}
+	found = Lookup{ID: id, Processed: []Processed{}, Parked: []deadletter.Letter{}, Traces: []Trace{}, NotSearched: slices.Clone(neverSearched)}
 	if id == "" {
 		return found, nil
 	}
-	names := []string{id}
-	if err := o.findEnded(ctx, &found, names); err != nil {
+	if err := o.findTraces(ctx, &found, cheapTraces); err != nil {
 		return found, err
 	}
-	if names = append(names, found.leads()...); len(names) > 1 {
-		if err := o.findEnded(ctx, &found, names); err != nil {
-			return found, err
-		}
-	}
-	if found.Parked, err = deadletter.Find(ctx, o.DB, names, maxFound); err != nil {
+	if err := o.findByName(ctx, &found); err != nil {
 		return found, err
 	}
-	if found.Discarded, err = deadletter.FindDiscarded(ctx, o.DB, names, maxFound); err != nil {
+	if len(found.Story()) > 0 {
+		found.NotSearched = append(found.NotSearched, "the contents of HTTP answers and of messages on sql://")
+		return found, nil
+	}
+	if err := o.findTraces(ctx, &found, costlyTraces); err != nil || len(found.leads()) == 0 {
 		return found, err
 	}
-	if found.Waiting, err = waiting.Find(ctx, o.DB, names); err != nil {
-		return found, err
-	}
-	found.Timers, err = timers.Find(ctx, o.DB, id, maxFound)
-	found.Decoded = o.decodeAll(ctx, found.Parked)
+	err = o.findByName(ctx, &found)
 	return found, err
 }
 
-// leads returns the names under which the story goes on: the flow of a business key, and the event of a timer.
+// findByName fills in all that is stored under the id, or under a name that it leads to.
+func (o *Operator) findByName(ctx context.Context, found *Lookup) (err error) {
+	names := []string{found.ID}
+	if err := o.findEnded(ctx, found, names); err != nil {
+		return err
+	}
+	if names = append(names, found.leads()...); len(names) > 1 {
+		if err := o.findEnded(ctx, found, names); err != nil {
+			return err
+		}
+	}
+	if found.Parked, err = deadletter.Find(ctx, o.DB, names, maxFound); err != nil {
+		return err
+	}
+	if found.Discarded, err = deadletter.FindDiscarded(ctx, o.DB, names, maxFound); err != nil {
+		return err
+	}
+	if found.Waiting, err = waiting.Find(ctx, o.DB, names); err != nil {
+		return err
+	}
+	found.Timers, err = timers.Find(ctx, o.DB, found.ID, maxFound)
+	found.Decoded = o.decodeAll(ctx, found.Parked)
+	return err
+}
+
+// leads returns the names under which the story goes on: the flow of a business key or of a request, and the event of a timer.
 func (l Lookup) leads() (names []string) {
 	for _, p := range l.Processed {
 		if p.storedAs != p.EventID && strings.HasSuffix(p.storedAs, l.ID) && p.CorrelationID != "" {
@@ -127,6 +152,11 @@ func (l Lookup) leads() (names []string) {
 	for _, n := range l.Notes {
 		if n.Outcome == string(fired) {
 			names = append(names, n.EventID)
+		}
+	}
+	for _, t := range l.Traces {
+		if t.CorrelationID != "" && t.CorrelationID != l.ID {
+			names = append(names, t.CorrelationID)
 		}
 	}
 	slices.Sort(names)

@@ -3,6 +3,7 @@ package admin
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"example.com/millrace/internal/consume"
@@ -13,7 +14,7 @@ import (
 // Episode is one line of a lookup's story.
 type Episode struct {
 	At     time.Time
-	State  string // applied, parked, discarded, waiting, scheduled, fired, ignored or retried
+	State  string // applied, parked, discarded, waiting, scheduled, fired, ignored, retried, or that of a [Trace]
 	Where  string // a consumer, or a timer's topic
 	Detail string
 	Letter int64 // set if it is parked
@@ -21,6 +22,9 @@ type Episode struct {
 
 // Story returns all that was found, in the order of time.
 func (l Lookup) Story() (story []Episode) {
+	for _, t := range l.Traces {
+		story = append(story, Episode{At: t.At, State: t.State, Where: t.Where, Detail: t.Detail})
+	}
 	for _, p := range l.Processed {
 		story = append(story, Episode{At: p.ProcessedAt, State: "applied", Where: p.Consumer, Detail: p.detail()})
 	}
@@ -56,6 +60,11 @@ func (l Lookup) Story() (story []Episode) {
 	}
 	slices.SortStableFunc(story, func(a, b Episode) int { return a.At.Compare(b.At) })
 	return story
+}
+
+// Unsearched says in a sentence what was not searched.
+func (l Lookup) Unsearched() string {
+	return "Not searched: " + strings.Join(l.NotSearched, "; ") + "."
 }
 
 // hasEnded reports whether the event of a failed try has a row since, which says more than that try does.
