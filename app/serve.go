@@ -95,5 +95,12 @@ func (distributeCmd) Run(ctx context.Context, c *cli) error {
 type checkCmd struct{}
 
 func (checkCmd) Run(ctx context.Context, c *cli) error {
-	return c.with(func(s *service.Service) error { return s.Check(ctx, os.Stdout) })
+	tracing := func() error {
+		flush, err := startTracing(ctx, c.Settings.ServiceName)
+		if err == nil {
+			flush() // It has no spans, so it connects to nothing.
+		}
+		return err
+	}
+	return c.with(func(s *service.Service) error { return s.Check(ctx, os.Stdout, c.Settings.CheckAddresses, tracing) })
 }

@@ -80,6 +80,7 @@ func TestKubernetesAcceptsTheManifestsUnderTheRestrictedPolicy(t *testing.T) {
 	f.run(kubectl + "label namespace shop pod-security.kubernetes.io/{enforce,warn}=restricted")
 
 	f = f.in("service")
+	assert.Equal(t, "job.batch/order-desk-migrate created\n", f.run(kubectl+"apply -k deploy/kubernetes -l step=migrate"))
 	assert.Equal(t, "job.batch/order-desk-check created\n", f.run(kubectl+"apply -k deploy/kubernetes -l step=check"))
 	assert.Regexp(t, `(?s)^service/order-desk created.*deployment.*poddisruptionbudget`, f.run(kubectl+"apply -k deploy/kubernetes -l step=serve"))
 	f.edit("deploy/kubernetes/service.yaml", "runAsNonRoot: true", "runAsNonRoot: false")

@@ -4,6 +4,7 @@ kind: Kustomization
 images:
   - { name: image, newName: registry.example.com/millrace, newTag: "1.0.0" }
 resources:
+  - migrate.yaml
   - check.yaml
   - service.yaml
   # - podmonitor.yaml # for the Prometheus Operator

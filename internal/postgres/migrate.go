@@ -22,6 +22,16 @@ type Schema struct {
 	Files fs.FS
 }
 
+func (s Schema) versionTable() string { return s.Name + "_migrations" }
+
+func (s Schema) provider(dialect goose.Dialect, db *sql.DB, options ...goose.ProviderOption) (*goose.Provider, error) {
+	files, err := fs.Sub(s.Files, "migrations")
+	if err != nil {
+		return nil, err
+	}
+	return goose.NewProvider(dialect, db, files, options...)
+}
+
 // Migrate applies what is missing. Replicas that start together take turns.
 func Migrate(ctx context.Context, url string, pooler bool, schemas ...Schema) error {
 	c, err := newConnector(url, Options{Timeout: time.Hour, Pooler: pooler, Primary: true})
@@ -48,18 +58,19 @@ func Migrate(ctx context.Context, url string, pooler bool, schemas ...Schema) er
 	return nil
 }
 
+const tryTurn = `SELECT pg_try_advisory_xact_lock(hashtextextended(coalesce(current_schema(), '') || ' migrations', 0))`
+
 // awaitTurn returns a transaction that holds the lock. It polls, since a statement that waited
 // would hold a snapshot, which CREATE INDEX CONCURRENTLY on the other replica would wait for in its turn.
 // Between tries it leaves a pooler's sessions to that replica.
 func awaitTurn(ctx context.Context, db *sql.DB) (*sql.Tx, error) {
-	const try = `SELECT pg_try_advisory_xact_lock(hashtextextended(coalesce(current_schema(), '') || ' migrations', 0))`
 	for {
 		tx, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
 		if err != nil {
 			return nil, err
 		}
 		var myTurn bool
-		if err = tx.QueryRowContext(ctx, try).Scan(&myTurn); myTurn {
+		if err = tx.QueryRowContext(ctx, tryTurn).Scan(&myTurn); myTurn {
 			return tx, nil
 		}
 		tx.Rollback()
@@ -70,11 +81,7 @@ func awaitTurn(ctx context.Context, db *sql.DB) (*sql.Tx, error) {
 }
 
 func migrate(ctx context.Context, db *sql.DB, schema Schema) error {
-	files, err := fs.Sub(schema.Files, "migrations")
-	if err != nil {
-		return err
-	}
-	provider, err := goose.NewProvider(goose.DialectPostgres, db, files, goose.WithTableName(schema.Name+"_migrations"))
+	provider, err := schema.provider(goose.DialectPostgres, db, goose.WithTableName(schema.versionTable()))
 	if err != nil {
 		return err
 	}
@@ -86,7 +93,7 @@ func migrate(ctx context.Context, db *sql.DB, schema Schema) error {
 		if migration.State != goose.StatePending || migration.Source.Type != goose.TypeSQL {
 			continue
 		}
-		source, err := fs.ReadFile(files, migration.Source.Path)
+		source, err := fs.ReadFile(schema.Files, "migrations/"+migration.Source.Path)
 		if err != nil {
 			return err
 		}

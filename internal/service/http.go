@@ -19,8 +19,8 @@ type web struct {
 	migrated, ready atomic.Bool
 }
 
-func (s *Service) serveHTTP(metrics *admin.Metrics, committed func()) (*web, error) {
-	routes, err := api.New(api.Config{
+func (s *Service) routes(metrics *admin.Metrics, committed func()) (http.Handler, error) {
+	return api.New(api.Config{
 		DB:          s.pools.api,
 		Service:     s.settings.ServiceName,
 		Formats:     s.Runtime.Formats,
@@ -32,14 +32,21 @@ func (s *Service) serveHTTP(metrics *admin.Metrics, committed func()) (*web, err
 		Observe:     metrics.ObserveRequest,
 		Log:         s.log,
 	}, s.modules...)
+}
+
+func (s *Service) serveHTTP(metrics *admin.Metrics, committed func()) (*web, error) {
+	routes, err := s.routes(metrics, committed)
 	if err != nil {
 		return nil, err
 	}
-	apiListener, err := listen("HTTP_ADDR", s.settings.HTTPAddr, "API_TOKEN", s.settings.APIToken)
+	if err := s.settings.CheckAddresses(); err != nil {
+		return nil, err
+	}
+	apiListener, err := listen("HTTP_ADDR", s.settings.HTTPAddr)
 	if err != nil {
 		return nil, err
 	}
-	adminListener, err := listen("ADMIN_ADDR", s.settings.AdminAddr, "ADMIN_TOKEN", s.settings.AdminToken)
+	adminListener, err := listen("ADMIN_ADDR", s.settings.AdminAddr)
 	if err != nil {
 		apiListener.Close()
 		return nil, err

@@ -64,16 +64,33 @@ func (s Settings) check() error {
 	return nil
 }
 
-// listen refuses to serve beyond loopback without a token.
-func listen(setting, addr, tokenSetting, token string) (net.Listener, error) {
-	host, _, err := net.SplitHostPort(addr)
+// CheckAddresses refuses to serve beyond loopback without a token. It listens nowhere, since a replica may be running there.
+func (s Settings) CheckAddresses() error {
+	if err := checkAddress("HTTP_ADDR", s.HTTPAddr, "API_TOKEN", s.APIToken); err != nil {
+		return err
+	}
+	if s.AdminAddr == s.HTTPAddr && !strings.HasSuffix(s.AdminAddr, ":0") {
+		return errors.New("ADMIN_ADDR is the same as HTTP_ADDR; choose a free address, like 127.0.0.1:9081")
+	}
+	return checkAddress("ADMIN_ADDR", s.AdminAddr, "ADMIN_TOKEN", s.AdminToken)
+}
+
+func checkAddress(setting, addr, tokenSetting, token string) error {
+	host, port, err := net.SplitHostPort(addr)
+	if err == nil {
+		_, err = net.LookupPort("tcp", port)
+	}
 	if err != nil {
-		return nil, fmt.Errorf("%s must be host:port, like 127.0.0.1:8080", setting)
+		return fmt.Errorf("%s must be host:port, like 127.0.0.1:8080", setting)
 	}
 	if token == "" && !admin.IsLoopback(host) {
-		return nil, fmt.Errorf("%s=%s listens beyond loopback, so %s must be set, "+
+		return fmt.Errorf("%s=%s listens beyond loopback, so %s must be set, "+
 			"to a secret such as the output of: openssl rand -hex 16", setting, addr, tokenSetting)
 	}
+	return nil
+}
+
+func listen(setting, addr string) (net.Listener, error) {
 	listener, err := net.Listen("tcp", addr)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w; choose a free address, like 127.0.0.1:9080", setting, err)
