@@ -163,6 +163,7 @@ func TestTheStepsForReadingATopicAgain(t *testing.T) {
 	running := s.serve()
 	s.sell(3)
 	s.awaitTotal()
+	s.awaitDrained("spending")
 	testenv.AwaitValue(t, s.db, "cus_10 cus_11 cus_12", `SELECT coalesce(string_agg(customer, ' ' ORDER BY customer), '') FROM thanks`)
 
 	assert.Contains(t, s.followDocs("history.md", "Apply what was missed"), "1 applied, 14 applied already.")

@@ -12,36 +12,49 @@ import (
 
 type reprocessCmd struct {
 	Consumer string `arg:""`
-	Since    string `required:"" placeholder:"TIME" help:"A time like 2026-01-02T03:00:00Z, or a duration back from now, like 90m."`
+
+	Since string `required:"" xor:"from" placeholder:"TIME" help:"A time like 2026-01-02T03:00:00Z, or a duration back from now, like 90m."`
+	All   bool   `required:"" xor:"from" help:"Read all that the broker has, whatever its times. This is for after a restore."`
+
+	ByProducerTime bool `help:"On Kafka, leave out what its producer has dated before --since, although it may have come later."`
 }
 
-func (cmd reprocessCmd) Run(ctx context.Context, c *cli) error {
-	since, err := time.Parse(time.RFC3339, cmd.Since)
-	if ago, agoErr := time.ParseDuration(cmd.Since); agoErr == nil {
-		since, err = time.Now().Add(-ago.Abs()), nil
+func (cmd reprocessCmd) Run(ctx context.Context, c *cli) (err error) {
+	r := admin.Reprocess{Consumer: cmd.Consumer, ByProducerTime: cmd.ByProducerTime, Tell: progress}
+	if !cmd.All {
+		if r.Since, err = parseSince(cmd.Since); err != nil {
+			return err
+		}
 	}
+	return c.operate(func(o *admin.Operator) error { return tell(o.Reprocess(ctx, r)) })
+}
+
+func parseSince(text string) (time.Time, error) {
+	if ago, err := time.ParseDuration(text); err == nil {
+		return time.Now().Add(-ago.Abs()), nil
+	}
+	since, err := time.Parse(time.RFC3339, text)
 	if err != nil {
-		return fmt.Errorf("--since %q is neither a time like 2026-01-02T03:00:00Z nor a duration like 90m or 48h", cmd.Since)
+		return since, fmt.Errorf("--since %q is neither a time like 2026-01-02T03:00:00Z nor a duration like 90m or 48h", text)
 	}
 	if since.After(time.Now()) {
-		return errors.New("--since is in the future; check its time zone")
+		return since, errors.New("--since is in the future; check its time zone")
 	}
-	return c.operate(func(o *admin.Operator) error { return tell(o.Reprocess(ctx, cmd.Consumer, since, progress)) })
+	return since, nil
 }
 
 type rebuildCmd struct {
-	Consumer string `arg:""`
-	Partial  bool   `help:"Go ahead although the broker no longer has the start of the topic."`
-	Yes      bool   `help:"At a terminal, do not ask."`
+	Consumer      string `arg:""`
+	Partial       bool   `help:"Go ahead although the model would lack messages that it has had."`
+	WithoutErased bool   `help:"Go ahead although the model would lack the messages that were erased."`
+	Unordered     bool   `help:"Go ahead although some keys lie in several partitions, and so may be applied out of order."`
+	Yes           bool   `help:"At a terminal, do not ask."`
 }
 
 func (cmd rebuildCmd) Run(ctx context.Context, c *cli) error {
-	confirm := func(messages int64) bool {
-		return cmd.Yes || confirmed(ctx, fmt.Sprintf("This empties the read model, and applies about %d messages.", messages))
-	}
-	return c.operate(func(o *admin.Operator) error {
-		return tell(o.Rebuild(ctx, admin.Rebuild{Consumer: cmd.Consumer, Partial: cmd.Partial, Confirm: confirm, Tell: progress}))
-	})
+	r := admin.Rebuild{Consumer: cmd.Consumer, Partial: cmd.Partial, WithoutErased: cmd.WithoutErased, Unordered: cmd.Unordered, Tell: progress}
+	r.Confirm = func() bool { return cmd.Yes || confirmed(ctx, "It cannot be undone.") }
+	return c.operate(func(o *admin.Operator) error { return tell(o.Rebuild(ctx, r)) })
 }
 
 func progress(text string) { row(os.Stderr, text) }

@@ -14,7 +14,7 @@ type waitingCmd struct {
 	List   waitingListCmd `cmd:"" help:"List the ordering keys that wait, the longest first."`
 	Show   showKeyCmd     `cmd:"" help:"Show a waiting key's messages, in order."`
 	Now    runNowCmd      `cmd:"" name:"run" help:"Run a waiting key now."`
-	Cancel cancelKeyCmd   `cmd:"" help:"End a key's wait, and park its messages."`
+	Cancel cancelKeyCmd   `cmd:"" help:"End a key's wait, and park its messages. They hold the key until they are replayed or discarded."`
 }
 
 // paging chooses a part of a list.

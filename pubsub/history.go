@@ -21,11 +21,18 @@ func (b *Broker) StartAt(group string, at time.Time) error {
 	return nil
 }
 
-// awaitStart returns once the group's time has come, or ctx has ended. Until then nobody knows where in the topic that is.
-func (b *Broker) awaitStart(ctx context.Context, group string) {
-	for at := b.starts[group]; at.After(time.Now()) && ctx.Err() == nil; {
+// awaitStart declares a group, which for a new one waits until its time has come.
+func (b *Broker) awaitStart(ctx context.Context, topic, group string) (notBefore time.Time, err error) {
+	for {
+		notBefore, err = b.declare(ctx, topic, group)
+		if !errors.Is(err, backend.ErrNotYet) {
+			return notBefore, err
+		}
+		at := b.starts[group]
 		b.report.Problem(b.prefix+group, fmt.Errorf("the consumer starts at %s", at.UTC().Format(time.RFC3339)))
-		pause.For(ctx, time.Until(at))
+		if !pause.For(ctx, time.Until(at)) {
+			return notBefore, ctx.Err()
+		}
 	}
 }
 
@@ -44,12 +51,30 @@ func (b *Broker) Span(ctx context.Context, topic, group string, since time.Time)
 
 // Read calls each for every message of a span, in the broker's order, until ctx ends. It waits out an outage.
 func (b *Broker) Read(ctx context.Context, topic string, span backend.Span, each func(backend.Record)) error {
-	parts := slices.Clone(span.Parts)
-	for failures := 1; (backend.Span{Parts: parts}).Size() > 0; failures++ {
-		err := b.backend.(backend.Historian).Read(ctx, b.prefix+topic, parts, func(r backend.Record) error {
+	return b.through(ctx, topic, span, func(historian backend.Historian, parts []backend.Part) error {
+		return historian.Read(ctx, b.prefix+topic, parts, func(r backend.Record) error {
 			each(r)
 			return ctx.Err()
 		})
+	})
+}
+
+// Removed counts the positions of a span that the broker has emptied, as compaction does. It waits out an outage.
+func (b *Broker) Removed(ctx context.Context, topic string, span backend.Span) (int64, error) {
+	removed := span.Size()
+	err := b.through(ctx, topic, span, func(historian backend.Historian, parts []backend.Part) error {
+		present, err := historian.Count(ctx, b.prefix+topic, parts)
+		removed -= present
+		return err
+	})
+	return removed, err
+}
+
+// through calls read until that has come to the end of the span.
+func (b *Broker) through(ctx context.Context, topic string, span backend.Span, read func(backend.Historian, []backend.Part) error) error {
+	span.Parts = slices.Clone(span.Parts)
+	for failures := 1; span.Size() > 0; failures++ {
+		err := read(b.backend.(backend.Historian), span.Parts)
 		switch {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)

@@ -115,20 +115,27 @@ func (b *Broker) Bind(group string, binding backend.Binding) {
 
 // Declare creates the topic and, unless group is empty, the group's queue, if they are missing.
 func (b *Broker) Declare(ctx context.Context, topic, group string) error {
+	if _, err := b.declare(ctx, topic, group); !errors.Is(err, backend.ErrNotYet) {
+		return err
+	}
+	return nil
+}
+
+// declare also returns what [backend.Historian.Start] does.
+func (b *Broker) declare(ctx context.Context, topic, group string) (notBefore time.Time, err error) {
 	topic = b.prefix + topic
-	at, hasStart := b.starts[group]
-	if group == "" || at.After(time.Now()) {
-		return b.backend.Declare(ctx, topic, "")
+	if group == "" {
+		return notBefore, b.backend.Declare(ctx, topic, "")
 	}
-	if hasStart {
+	if at, hasStart := b.starts[group]; hasStart {
 		if err := b.backend.Declare(ctx, topic, ""); err != nil {
-			return err
+			return notBefore, err
 		}
-		if err := b.backend.(backend.Historian).Start(ctx, topic, b.prefix+group, at); err != nil {
-			return fmt.Errorf("start %s at its time: %w", b.prefix+group, err)
+		if notBefore, err = b.backend.(backend.Historian).Start(ctx, topic, b.prefix+group, at); err != nil {
+			return notBefore, fmt.Errorf("start %s at its time: %w", b.prefix+group, err)
 		}
 	}
-	return b.backend.Declare(ctx, topic, b.prefix+group)
+	return notBefore, b.backend.Declare(ctx, topic, b.prefix+group)
 }
 
 // Check finds what would keep the group from consuming, and changes nothing.

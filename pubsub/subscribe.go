@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -20,23 +21,26 @@ import (
 // Give each topic its own group: on RabbitMQ the group is the queue.
 func (b *Broker) Consume(ctx context.Context, topic, group string, receive func(backend.Delivery)) {
 	deliveries := backend.NewDeliveries()
+	var notBefore atomic.Pointer[time.Time]
 	go func() {
 		defer close(deliveries)
-		b.keepConsuming(ctx, topic, group, deliveries)
+		b.keepConsuming(ctx, topic, group, &notBefore, deliveries)
 	}()
 	for d := range deliveries {
 		if d.Message.Context().Err() == nil {
+			d.BeforeStart = backend.DatedBefore(d.Message, *notBefore.Load())
 			receive(d)
 		}
 	}
 }
 
-func (b *Broker) keepConsuming(ctx context.Context, topic, group string, out chan<- backend.Delivery) {
-	b.awaitStart(ctx, group)
+// keepConsuming sets notBefore before it delivers anything.
+func (b *Broker) keepConsuming(ctx context.Context, topic, group string, notBefore *atomic.Pointer[time.Time], out chan<- backend.Delivery) {
 	for failures := 1; ; failures++ {
 		started := time.Now()
-		err := b.Declare(ctx, topic, group)
+		groupStart, err := b.awaitStart(ctx, topic, group)
 		if err == nil {
+			notBefore.Store(&groupStart)
 			err = b.backend.Consume(ctx, b.prefix+topic, b.prefix+group, out)
 		}
 		if time.Since(started) > time.Minute {
@@ -80,6 +84,10 @@ func (s *subscriber) Subscribe(ctx context.Context, topic string) (<-chan *messa
 		defer cancel()
 		defer context.AfterFunc(s.closed, cancel)()
 		s.broker.Consume(ctx, topic, s.group, func(d backend.Delivery) {
+			if d.BeforeStart {
+				d.Ack()
+				return
+			}
 			key := order.Key{Source: d.Message.Context(), Name: d.Message.Metadata[event.Key]}
 			lines.Add(&order.Turn{Key: key, Message: d.Message, Done: func(acked bool) {
 				if acked {

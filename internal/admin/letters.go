@@ -70,7 +70,7 @@ func (o *Operator) replayAlone(
 		return "", keptError{err}
 	}
 	if err := cmp.Or(waiting.CheckNotPaused(ctx, o.DB, c.Name),
-		deadletter.CheckOrder(ctx, o.DB, letter.ID), waiting.CheckNotBehind(ctx, o.DB, letter.ID)); err != nil {
+		deadletter.CheckOrder(ctx, o.DB, letter.ID), waiting.CheckNotWaiting(ctx, o.DB, letter.ID)); err != nil {
 		return "", keptError{err}
 	}
 	limit := o.Runtime.ReplayTime(c)

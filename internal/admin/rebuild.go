@@ -18,10 +18,12 @@ import (
 // Rebuild is an operator's request to make a read model again.
 type Rebuild struct {
 	Consumer string
-	Partial  bool // It goes ahead although the broker lacks the start of the topic.
 
-	// Confirm, if set, is asked before anything is deleted.
-	Confirm func(messages int64) bool
+	// It goes ahead although the model would lack messages, would lack just the erased ones, or would get some keys' in any order.
+	Partial, WithoutErased, Unordered bool
+
+	// Confirm, if set, is asked before anything is deleted. Tell has then heard what would be done.
+	Confirm func() bool
 	Tell    Progress
 }
 
@@ -40,15 +42,23 @@ func (o *Operator) Rebuild(ctx context.Context, r Rebuild) (Action, error) {
 	if c.Options.Reset == nil {
 		return Action{}, fmt.Errorf("%s has no option Reset, so it is not a read model; to apply what it has missed, use reprocess", r.Consumer)
 	}
-	span, err := o.span(ctx, c, c.Options.StartAt, rebuildInstead)
-	if err == nil && !r.Partial {
-		err = o.checkWhole(ctx, c, span)
+	if err := o.checkReplicasReset(ctx, c); err != nil {
+		return Action{}, err
 	}
+	if err := o.propose(ctx, c, r); err != nil {
+		return Action{}, err
+	}
+	if r.Confirm != nil && !r.Confirm() {
+		return Action{}, ErrDeclined
+	}
+
+	// Reading and asking may have taken long.
+	span, err := o.span(ctx, c, c.Options.StartAt, rebuildInstead)
 	if err != nil {
 		return Action{}, err
 	}
-	if r.Confirm != nil && !r.Confirm(span.Size()) {
-		return Action{}, ErrDeclined
+	if err := r.check(flawsOf(c, span)); err != nil {
+		return Action{}, err
 	}
 	if err := o.checkReplicasReset(ctx, c); err != nil {
 		return Action{}, err
@@ -58,32 +68,24 @@ func (o *Operator) Rebuild(ctx context.Context, r Rebuild) (Action, error) {
 	return a, err
 }
 
-// checkWhole fails if the read model may have been made from messages that the span lacks.
-func (o *Operator) checkWhole(ctx context.Context, c handlers.Consumer, span backend.Span) error {
-	before := time.Now()
-	if !span.Oldest.IsZero() {
-		before = span.Oldest.Add(-time.Minute) // A producer's clock may be ahead.
+// propose surveys the topic, and either refuses or tells what a rebuild would do.
+func (o *Operator) propose(ctx context.Context, c handlers.Consumer, r Rebuild) error {
+	s, err := o.survey(ctx, c, r)
+	if err != nil {
+		return err
 	}
-	var appliedEarlier bool
-	err := o.DB.QueryRowContext(ctx, `
-		SELECT EXISTS (SELECT 1 FROM processed_messages WHERE consumer = $1 AND NOT forever
-			AND greatest(processed_at, occurred_at) < $2 AND greatest(processed_at, occurred_at) >= $3)`,
-		c.Name, before, c.Options.StartAt).Scan(&appliedEarlier)
-	var why string
-	switch {
-	case err != nil:
-		return o.explain(err)
-	case span.Cut:
-		why = "it has dropped what came before " + formatTime(cmp.Or(span.Oldest, before))
-	case span.Elsewhere:
-		why = "the consumer has read it on another broker too"
-	case appliedEarlier:
-		why = "the consumer has applied messages that are older than its first"
-	default:
-		return nil
+	flaws := s.flaws(c)
+	if err := r.check(flaws); err != nil {
+		return err
 	}
-	return fmt.Errorf("the broker no longer has the start of the topic %s: %s. Nothing was deleted. "+
-		"To build the model from what is left, add --partial", c.Topic, why)
+	r.Tell(fmt.Sprintf("This empties the read model of %s, and applies about %d messages.", c.PresentName, s.span.Size()-s.removed-s.erasedRecords))
+	for _, f := range flaws {
+		r.Tell(fmt.Sprintf("Accepted by %s: %s.", f.flag, f.what))
+	}
+	if s.span.MayBeCompacted {
+		r.Tell("The broker does not tell the topic's cleanup.policy. If it compacts the topic meanwhile, the rebuild fails.")
+	}
+	return nil
 }
 
 func (o *Operator) checkReplicasReset(ctx context.Context, c handlers.Consumer) error {
@@ -104,21 +106,58 @@ func (o *Operator) rebuild(ctx context.Context, c handlers.Consumer, r Rebuild) 
 	}
 	defer o.keepRunning(ctx, c.Name, resetAt)()
 
-	// Only now is it certain that nothing beyond the span's end has been applied.
-	span, err := o.span(ctx, c, c.Options.StartAt, rebuildInstead)
-	if err == nil && span.Cut && !r.Partial {
-		err = backend.ErrDropped
-	}
-	if err == nil {
-		result, err = o.reread(ctx, c, span, consume.Rereading{Rebuild: true, ResetAt: resetAt}, r.Tell)
-	}
+	result, err = o.applyAll(ctx, c, r, resetAt)
 	if err == nil {
 		err = readmodel.Finish(ctx, o.DB, c.Name, resetAt)
 	}
 	if err != nil {
 		return "", fmt.Errorf("%w; the read model is incomplete until a rebuild has run to its end", err)
 	}
-	return result, o.awaitReplicas(ctx, c, r.Tell)
+	if err := o.awaitReplicas(ctx, c, r.Tell); err != nil {
+		return "", err
+	}
+	holes, err := readmodel.Holes(ctx, o.DB, c.Name)
+	if holes > 0 {
+		return "", fmt.Errorf("%s. The model lacks %d messages that the consumer has had before, and is not caught up "+
+			"until each is applied or discarded; see dead-letters list and waiting list", result, holes)
+	}
+	return result, o.explain(err)
+}
+
+// applyAll fills a model that has been emptied. It fails if the broker has lost something since the survey.
+func (o *Operator) applyAll(ctx context.Context, c handlers.Consumer, r Rebuild, resetAt time.Time) (string, error) {
+	// Only now is it certain that nothing beyond the span's end has been applied, and that nobody else changes the past.
+	span, err := o.span(ctx, c, c.Options.StartAt, rebuildInstead)
+	if err != nil {
+		return "", err
+	}
+	if span.Cut && !r.Partial {
+		return "", backend.ErrDropped
+	}
+	known, err := o.readPastWithMarkers(ctx, c)
+	if err != nil {
+		return "", err
+	}
+	var ended endings
+	choose := func(m consume.Seen) consume.Choice {
+		switch {
+		case known.isErased(m):
+			ended.add(leftOutAsErased)
+			return consume.Skip
+		case !m.Ignored && known.mayHaveBeenApplied(m):
+			return consume.RunAgain
+		}
+		return consume.Run
+	}
+	records, err := o.reread(ctx, c, span, consume.Rereading{Rebuild: true, ResetAt: resetAt, Choose: choose, Ended: ended.add}, ended.String, r.Tell)
+	if err != nil || r.Partial {
+		return ended.String(), err
+	}
+	removed, err := o.removed(ctx, c, span, records)
+	if err == nil && removed > 0 {
+		err = backend.ErrDropped
+	}
+	return ended.String(), err
 }
 
 // keepRunning tells status and the routes that the rebuild is running, until stop is called.

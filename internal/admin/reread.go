@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"example.com/millrace/handlers"
@@ -20,37 +21,6 @@ import (
 
 // Progress hears, each second, how far a long action has come.
 type Progress func(text string)
-
-// Reprocess reads a consumer's topic again from a time, and applies what has no marker.
-func (o *Operator) Reprocess(ctx context.Context, consumer string, since time.Time, tell Progress) (Action, error) {
-	c, err := o.rereadable(ctx, consumer)
-	if err != nil {
-		return Action{}, err
-	}
-	if since.Before(c.Options.StartAt) { // What came before was never meant for it.
-		since = c.Options.StartAt
-	}
-	span, err := o.span(ctx, c, since, "Have the producers send that period again, under the same ids: markers skip what was applied")
-	if err != nil {
-		return Action{}, err
-	}
-	state, err := readmodel.Get(ctx, o.DB, c.Name)
-	if err != nil {
-		return Action{}, o.explain(err)
-	}
-	if state.Unfinished {
-		return Action{}, errors.New("a rebuild of the consumer is running or was interrupted, and must end first")
-	}
-	a := Action{Action: "reprocess", Subject: fmt.Sprintf("the consumer %s since %s", c.PresentName, since.UTC().Format(time.RFC3339))}
-	err = o.record(ctx, &a, func() (string, error) {
-		result, err := o.reread(ctx, c, span, consume.Rereading{ResetAt: state.ResetAt}, tell)
-		if span.Cut {
-			result += "; the broker had dropped what came before " + formatTime(cmp.Or(span.Oldest, time.Now()))
-		}
-		return result, err
-	})
-	return a, err
-}
 
 // rereadable returns a consumer of a topic, if this build may run it.
 func (o *Operator) rereadable(ctx context.Context, consumer string) (handlers.Consumer, error) {
@@ -75,32 +45,69 @@ func (o *Operator) span(ctx context.Context, c handlers.Consumer, since time.Tim
 	return span, err
 }
 
-// reread runs a span through the consumer, and returns how its messages have ended.
-func (o *Operator) reread(ctx context.Context, c handlers.Consumer, span backend.Span, r consume.Rereading, tell Progress) (string, error) {
+// reread gives a span to the consumer, and returns how many records it had. state says how far it has come.
+func (o *Operator) reread(
+	ctx context.Context, c handlers.Consumer, span backend.Span, r consume.Rereading, state func() string, tell Progress,
+) (records int64, err error) {
 	ctx, stop := context.WithCancelCause(ctx)
 	var watching sync.WaitGroup
 	defer watching.Wait()
 	defer stop(nil)
-	var ended endings
+	var read atomic.Int64
 	watching.Go(func() {
 		for pause.For(ctx, time.Second) {
-			text := fmt.Sprintf("%d of about %d: %s", ended.total(), span.Size(), &ended)
+			text := fmt.Sprintf("%d of about %d read: %s", read.Load(), span.Size(), state())
 			if problem := o.Health.Of(c.Name).Err; problem != nil {
 				text += "; waiting, because " + oneLine(problem.Error())
 			}
 			tell(text)
-			if state, err := readmodel.Get(ctx, o.DB, c.Name); err == nil && !state.ResetAt.Equal(r.ResetAt) {
+			if model, err := readmodel.Get(ctx, o.DB, c.Name); err == nil && !model.ResetAt.Equal(r.ResetAt) {
 				stop(readmodel.ErrReset)
 			}
 		}
 	})
-	r.Ended = ended.add
 	r.Read = func(ctx context.Context, each func(backend.Record)) error {
-		return o.Brokers[0].Read(ctx, c.Topic, span, each)
+		return o.Brokers[0].Read(ctx, c.Topic, span, func(record backend.Record) {
+			read.Add(1)
+			if !span.ProducersDate || !backend.DatedBefore(record.Message, c.Options.StartAt) {
+				each(record)
+			}
+		})
 	}
-	err := o.Runtime.Reread(ctx, o.DB, c, r)
-	return ended.String(), err
+	err = o.Runtime.Reread(ctx, o.DB, c, r)
+	return read.Load(), err
 }
+
+// inspect is reread for a look at each message. None is run.
+func (o *Operator) inspect(
+	ctx context.Context, c handlers.Consumer, span backend.Span, look func(consume.Seen), tell Progress,
+) (records int64, err error) {
+	model, err := readmodel.Get(ctx, o.DB, c.Name)
+	if err != nil {
+		return 0, o.explain(err)
+	}
+	skip := func(m consume.Seen) consume.Choice {
+		look(m)
+		return consume.Skip
+	}
+	state := func() string { return "checking the topic before anything is changed" }
+	return o.reread(ctx, c, span, consume.Rereading{ResetAt: model.ResetAt, Choose: skip}, state, tell)
+}
+
+// removed counts what the broker has removed from within a span that had so many records when it was read.
+// A producer's transactions take positions too, so if there were fewer it takes another reading to tell.
+func (o *Operator) removed(ctx context.Context, c handlers.Consumer, span backend.Span, records int64) (int64, error) {
+	if records == span.Size() {
+		return 0, nil
+	}
+	return o.Brokers[0].Removed(ctx, c.Topic, span)
+}
+
+// These are the endings of a message that is not run.
+const (
+	leftOutAsErased consume.Outcome = "left out as erased"
+	leftPending     consume.Outcome = "left waiting or parked"
+)
 
 // endings counts messages by how they have ended.
 type endings struct {
@@ -117,13 +124,10 @@ func (t *endings) add(outcome consume.Outcome) {
 	t.counts[outcome]++
 }
 
-func (t *endings) total() (total int64) {
+func (t *endings) count(outcome consume.Outcome) int64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, n := range t.counts {
-		total += n
-	}
-	return total
+	return t.counts[outcome]
 }
 
 var inWords = map[consume.Outcome]string{

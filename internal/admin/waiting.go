@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/timers"
 	"example.com/millrace/internal/store/waiting"
@@ -72,11 +73,16 @@ func (o *Operator) RunKey(ctx context.Context, consumer, key string) (Action, er
 }
 
 // CancelKey ends a key's wait. Its messages become dead letters, so none is lost.
+// They may yet be applied, so they hold the key as any such letter does.
 func (o *Operator) CancelKey(ctx context.Context, consumer, key string) (Action, error) {
 	a := Action{Action: "cancel", Subject: "the waiting key " + clip(200, key) + " of " + consumer}
 	err := o.record(ctx, &a, func() (string, error) {
-		parked, err := waiting.Cancel(ctx, o.DB, o.FirstName(consumer), key)
-		return fmt.Sprint(parked, " parked"), err
+		if c, registered := o.consumer(consumer); registered && !consume.HoldsOnCancel(c, key) {
+			parked, err := waiting.Cancel(ctx, o.DB, c.Name, key)
+			return fmt.Sprint(parked, " parked"), err
+		}
+		parked, err := waiting.CancelAndHold(ctx, o.DB, o.FirstName(consumer), key)
+		return fmt.Sprint(parked, " parked; the key is held until its dead letters are replayed or discarded"), err
 	})
 	return a, err
 }

@@ -5,7 +5,9 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"strings"
 
+	"example.com/millrace/handlers"
 	"example.com/millrace/internal/crashwatch"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/pause"
@@ -77,6 +79,11 @@ func (c *Consumer) mayYetApply(cause error) bool {
 // holdsKey reports whether the later messages of its key wait for a parked one.
 func (c *Consumer) holdsKey(d *delivery, cause error) bool {
 	return c.mayYetApply(cause) && !c.options.SkipParked && !d.keyless
+}
+
+// HoldsOnCancel is holdsKey for the messages that wait under a key, if an operator parks them.
+func HoldsOnCancel(c handlers.Consumer, key string) bool {
+	return !c.Options.SkipParked && c.Schedule == nil && !strings.HasPrefix(key, noKey)
 }
 
 // digest names the message's dead letter. A replay finds its letter even if the message now reads differently.

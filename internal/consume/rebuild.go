@@ -80,40 +80,22 @@ func (c *Consumer) BetweenRebuilds(ctx context.Context, db *sql.DB, feed func(co
 func (c *Consumer) enterReadModel(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error {
 	ids := make([]string, len(msgs))
 	resetAt := tryOf(msgs[0].Context()).resetAt
-	var digests [][]byte
 	for i, msg := range msgs {
 		t := tryOf(msg.Context())
 		if !t.resetAt.Equal(resetAt) {
 			return readmodel.ErrReset
 		}
 		ids[i] = idempotency.StoredID(t.marker.ID)
-		if t.wasFinished() && c.mayBeParked(t.delivery) {
-			digests = append(digests, t.digest())
-		}
 	}
 	void, err := readmodel.Enter(ctx, tx, c.spec.Name, resetAt, ids...)
-	var parked map[string]*message.Message
-	if err == nil && len(digests) > 0 {
-		parked, err = deadletter.Under(ctx, tx, c.spec.Name, digests)
-	}
 	slices.Sort(void)
 	for i, msg := range msgs {
 		t := tryOf(msg.Context())
-		_, t.repeated = slices.BinarySearch(void, ids[i])
-		if !t.repeated && t.wasFinished() { // Its marker may have been pruned.
-			t.repeated = len(parked) == 0 || !neverApplied(parked[string(t.digest())])
-		}
+		_, hadMarker := slices.BinarySearch(void, ids[i])
+		t.repeated = hadMarker || t.msg.Metadata[event.Finished] != "" // Its marker may have been pruned.
 	}
 	return err
 }
-
-// neverApplied is true of a dead letter, unless it was a rebuild that parked it.
-func neverApplied(letter *message.Message) bool {
-	return letter != nil && letter.Metadata[event.Finished] == ""
-}
-
-// wasFinished reports whether a rebuild has read the message from behind the consumer's position.
-func (d *delivery) wasFinished() bool { return d.msg.Metadata[event.Finished] != "" }
 
 // changeLine runs a statement that makes a message's key wait. That must not happen across a rebuild either.
 func (c *Consumer) changeLine(ctx context.Context, d *delivery, change func(postgres.Session) error) error {

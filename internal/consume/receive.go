@@ -41,6 +41,8 @@ type delivery struct {
 	turn    order.Turn
 	reading
 
+	rebuilding      bool // A rebuild has read it from the topic.
+	unwanted        bool // It is dated before the consumer's start, and is ignored whatever it holds.
 	holdsUpItsQueue bool // All the later messages with no key wait for it.
 
 	// horizon is how far pruning had come when it was stored, if it had no marker then.
@@ -69,7 +71,7 @@ func deliveryOf(ctx context.Context) *delivery { return ctx.Value(deliveryKey{})
 
 // Receive takes a message from a broker. Call it in the broker's order. It returns when the message is in its line.
 func (c *Consumer) Receive(b backend.Delivery) {
-	d := &delivery{source: fromBroker, msg: b.Message, arrived: b.At, origin: b.Origin}
+	d := &delivery{source: fromBroker, msg: b.Message, arrived: b.At, origin: b.Origin, unwanted: b.BeforeStart}
 	c.accept(b.Message.Context(), d, func(acked bool) {
 		if acked {
 			b.Ack()
@@ -99,12 +101,26 @@ func (c *Consumer) RunFrom(ctx context.Context, origin backend.Origin, msgs ...*
 
 // accept decodes a message and puts it in its key's line, among those of the same ctx. It calls done in any case.
 func (c *Consumer) accept(ctx context.Context, d *delivery, done func(acked bool)) {
+	c.arrive(ctx, d)
+	c.lineUp(ctx, d, done)
+}
+
+// arrive numbers a message, and decodes it.
+func (c *Consumer) arrive(ctx context.Context, d *delivery) {
 	d.number = c.arrivals.Add(1)
 	d.resetAt = *c.resetAt.Load()
 	d.arrived = cmp.Or(d.arrived, time.Now())
 	c.read(ctx, d)
+	if d.unwanted {
+		d.err = errIgnored
+	}
 	if d.source == fromBroker {
 		c.awaitKey(ctx, d)
+	}
+}
+
+func (c *Consumer) lineUp(ctx context.Context, d *delivery, done func(acked bool)) {
+	if d.source == fromBroker {
 		c.awaitRoutingKey(ctx, d)
 	}
 	c.chooseLine(d)
@@ -136,9 +152,10 @@ func (c *Consumer) accept(ctx context.Context, d *delivery, done func(acked bool
 }
 
 // awaitKey waits until a message can be read, if its ordering key is in the event. A guess could put it out of order.
+// An operator's command waits in any case, since it decides by what the message holds.
 func (c *Consumer) awaitKey(ctx context.Context, d *delivery) {
 	defer c.observer.unstall(d)
-	for failures := 1; c.decoder.orderedByEvent && failure.IsOutage(d.err); failures++ {
+	for failures := 1; (c.decoder.orderedByEvent || d.reread) && failure.IsOutage(d.err); failures++ {
 		c.observer.waited(d, d.err)
 		if !pause.Backoff(ctx, failures) {
 			return

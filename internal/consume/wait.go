@@ -10,6 +10,7 @@ import (
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/store/waiting"
 )
 
@@ -99,10 +100,17 @@ func (c *Consumer) save(ctx context.Context, d *delivery, r result) error {
 	line, err := c.reserveRoom(ctx, line)
 	if err == nil {
 		msgs := make([]waiting.Message, len(line))
+		digests := make([][]byte, len(line))
 		for i, one := range line {
 			msgs[i] = one.forStore()
+			digests[i] = msgs[i].Digest
 		}
 		err = c.changeLine(ctx, d, func(db postgres.Session) error {
+			if d.rebuilding {
+				if err := deadletter.TakeBack(ctx, db, c.spec.Name, digests); err != nil {
+					return err
+				}
+			}
 			return waiting.Store(ctx, db, c.spec.Name, d.key, d.waitFor(r), msgs...)
 		})
 	}

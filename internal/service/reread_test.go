@@ -93,26 +93,31 @@ func TestReprocessingAppliesWhatWasIgnored(t *testing.T) {
 			}
 		}}
 		r := f.start()
-		reprocess := func(since time.Time) string {
-			a, err := f.operator().Reprocess(t.Context(), "first", since, quietly)
-			require.NoError(t, err)
-			return a.Result
-		}
 		f.send(100)
 		f.awaitOnce()
 		ignoring.Store(true)
 		f.send(200)
-		r.awaitStatus(t, func(c consumerStatus) bool { return c.Ignored == 200 })
+		r.awaitStatus(t, func(c consumerStatus) bool { return c.Ignored == 200 && isDrained(c) })
 		ignoring.Store(false)
 		_, err := r.Operator.SetPaused(t.Context(), "first", true)
 		require.NoError(t, err)
 
-		assert.Equal(t, "0 applied", reprocess(time.Now()))
-		assert.Equal(t, "200 applied, 100 applied already", reprocess(time.Now().Add(-time.Hour)))
+		since := time.Now().Add(-time.Hour)
+		result, err := reprocess(t.Context(), f.operator(), "first", since)
+		require.NoError(t, err)
+		assert.Equal(t, "200 applied, 100 applied already", result)
 		f.awaitOnceInOrder()
+		result, err = reprocess(t.Context(), f.operator(), "first", f.nextMillisecond())
+		require.NoError(t, err)
+		assert.Equal(t, "0 applied", result)
 
 		f.pruneMarkers()
-		assert.Equal(t, "0 applied, 300 skipped as older than the markers that are left", reprocess(time.Now().Add(-time.Hour)))
+		const skipped = "0 applied, 300 skipped as older than the markers that are left"
+		_, err = reprocess(t.Context(), f.operator(), "first", since)
+		require.ErrorContains(t, err, "not all of that period could be checked: "+skipped)
+		result, err = reprocess(t.Context(), f.operator(), "first", time.Time{})
+		require.NoError(t, err)
+		assert.Equal(t, skipped, result)
 		f.awaitOnceInOrder()
 	})
 }
@@ -163,10 +168,11 @@ func TestWhatFailsInARebuildHoldsItsKeyAndEmitsNothingLater(t *testing.T) {
 	r.awaitStatus(t, isDrained)
 	f.pruneMarkers()
 	broken.Store(true)
-	assert.Equal(t, "197 applied, 1 parked, 2 stored to wait", f.mustRebuild())
+	_, err := rebuild(t.Context(), f.operator())
+	require.ErrorContains(t, err, "197 applied, 1 parked, 2 stored to wait. The model lacks 3 messages")
 
 	broken.Store(false)
-	_, err := r.Operator.Replay(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM dead_letters`), false)
+	_, err = r.Operator.Replay(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM dead_letters`), false)
 	require.NoError(t, err)
 	f.awaitOnceInOrder()
 	assert.Equal(t, 200, f.emitted())
@@ -188,9 +194,10 @@ func TestALetterFromBeforeARebuildDoesNotOvertakeWhatTheRebuildParked(t *testing
 	testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM waiting_keys WHERE held_by IS NOT NULL)`)
 	r.awaitStatus(t, isDrained)
 	failsAt.Store(1)
-	f.mustRebuild()
+	_, err := rebuild(t.Context(), f.operator())
+	require.ErrorContains(t, err, "The model lacks 2 messages")
 	failsAt.Store(-1)
-	assert.Equal(t, map[string]int64{"failed": 1, "applied": 1}, r.replayAll(t))
+	assert.Equal(t, map[string]int64{"applied": 1}, r.replayAll(t))
 	f.awaitOnceInOrder()
 }
 
@@ -227,7 +234,7 @@ func TestNoWorkIsCarriedAcrossARebuild(t *testing.T) {
 	testenv.Exec(t, f.db, `UPDATE consumer_rebuilds SET running_until = now()`) // Its command has died.
 	r.awaitStatus(t, hasProblem("its rebuild was interrupted"))
 	assert.False(t, f.caughtUp())
-	_, err = command.Reprocess(t.Context(), "first", time.Now(), quietly)
+	_, err = reprocess(t.Context(), command, "first", time.Now())
 	require.ErrorContains(t, err, "must end first")
 
 	_, err = rebuild(t.Context(), command)
@@ -296,6 +303,9 @@ func TestARebuildRefusesATopicThatLacksItsStart(t *testing.T) {
 		a, err := f.operator().Rebuild(t.Context(), admin.Rebuild{Consumer: "first", Partial: true, Tell: quietly})
 		require.NoError(t, err)
 		assert.Equal(t, "50 applied", a.Result)
+
+		_, err = reprocess(t.Context(), f.operator(), "first", time.Now().Add(-time.Hour))
+		require.ErrorContains(t, err, "the broker had dropped what came before")
 	})
 }
 
@@ -308,7 +318,7 @@ func TestARebuildThatCouldNotBeRightDeletesNothing(t *testing.T) {
 			r.stop()
 			f.asReadModel().settings.BrokerURL = testenv.URL(f.t, "kafka")
 		},
-		"older than its first": func(f *fleet, r replica) {
+		"were not found in the topic": func(f *fleet, r replica) {
 			r.stop()
 			require.NoError(f.t, f.asReadModel().broker.Delete(f.t.Context(), "in"))
 		},
@@ -348,8 +358,7 @@ func TestANewConsumerStartsAtItsTime(t *testing.T) {
 			}
 			f := newFleet(t, url)
 			f.send(50)
-			at := time.Now().Add(time.Millisecond) // Kafka's dates are in milliseconds.
-			testenv.AwaitValue(t, f.db, true, `SELECT now() > $1`, at.Add(time.Millisecond))
+			at := f.nextMillisecond()
 			f.send(50)
 			soon := time.Now().Add(4 * time.Second)
 			record := func(name string, at time.Time) handlers.Consumer {
@@ -370,7 +379,7 @@ func TestANewConsumerStartsAtItsTime(t *testing.T) {
 			seen("future 50 from 2, past 100 from 1")
 
 			// A consumer that has a position keeps it, and reprocessing does not go back past its time.
-			_, err := r.Operator.Reprocess(t.Context(), "past", at.Add(-time.Hour), quietly)
+			_, err := reprocess(t.Context(), r.Operator, "past", at.Add(-time.Hour))
 			require.NoError(t, err)
 			r.stop()
 			f.send(50)
@@ -384,7 +393,7 @@ func TestANewConsumerStartsAtItsTime(t *testing.T) {
 func TestRabbitMQRefusesToReadAgainAndSaysWhatToDo(t *testing.T) {
 	t.Parallel()
 	f := newFleet(t, testenv.URL(t, "rabbitmq")).asReadModel()
-	_, err := f.operator().Reprocess(t.Context(), "first", time.Now(), quietly)
+	_, err := reprocess(t.Context(), f.operator(), "first", time.Now())
 	require.ErrorContains(t, err, "no history to read again. Have the producers send")
 	_, err = rebuild(t.Context(), f.operator())
 	require.ErrorContains(t, err, "no history to read again. Fill the model")

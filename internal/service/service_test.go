@@ -36,7 +36,15 @@ type Counted struct {
 	N   int    `json:"n"`
 }
 
-func (e Counted) Validate() error { return handlers.CheckID("key", e.Key) }
+// invalidKeys stands for a later build, whose Validate refuses them.
+var invalidKeys sync.Map
+
+func (e Counted) Validate() error {
+	if _, invalid := invalidKeys.Load(e.Key); invalid {
+		return errors.New("the key is no longer valid")
+	}
+	return handlers.CheckID("key", e.Key)
+}
 
 // fleet is a service with two consumers in a row: first logs each event and
 // passes it on to second, which logs it too. The log takes duplicates.

@@ -3,9 +3,12 @@ package backend
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+
+	"example.com/millrace/pubsub/event"
 )
 
 // Historian is a backend that keeps a topic's messages after they are consumed.
@@ -17,8 +20,15 @@ type Historian interface {
 	// goes, so after an error it can be called again. No group's position changes.
 	Read(ctx context.Context, topic string, parts []Part, each func(Record) error) error
 
-	// Start puts a group that has no position yet at a time of a declared topic.
-	Start(ctx context.Context, topic, group string, at time.Time) error
+	// Count returns how many positions of the parts still hold something, if only a producer's aborted record
+	// or the end of its transaction. It moves their From on as Read does, and counts up to there even if it fails.
+	Count(ctx context.Context, topic string, parts []Part) (int64, error)
+
+	// Start puts a group that has no position yet at a time of a declared topic, or returns [ErrNotYet].
+	//
+	// Where producers date the records, earlier ones may lie beyond any position. It then
+	// returns the time at which it started the group, now or long ago, and otherwise zero.
+	Start(ctx context.Context, topic, group string, at time.Time) (notBefore time.Time, err error)
 }
 
 // Span is a topic from some time up to the moment of asking.
@@ -27,6 +37,17 @@ type Span struct {
 
 	// Cut says that the broker has dropped messages that may belong to it.
 	Cut bool
+
+	// CutSinceSaved says that it has dropped some beyond the position that the database has for the group.
+	// After a restore, those are messages whose work the backup may lack.
+	CutSinceSaved bool
+
+	// Compacted says that the broker may remove any message whose key comes again. With MayBeCompacted, it would not tell.
+	Compacted, MayBeCompacted bool
+
+	// ProducersDate says that a record's time may be its producer's. Records that
+	// are dated before the span's time may then lie in it, and may have come at any time.
+	ProducersDate bool
 
 	// Oldest is the date of its first message, or zero if it has none.
 	Oldest time.Time
@@ -52,6 +73,15 @@ func (s Span) Size() (size int64) {
 	return size
 }
 
+// Passed returns the part of the span that the group has finished.
+func (s Span) Passed() Span {
+	s.Parts = slices.Clone(s.Parts)
+	for i, p := range s.Parts {
+		s.Parts[i].To = min(p.To, p.Next)
+	}
+	return s
+}
+
 // Record is a message that is read again.
 type Record struct {
 	Message   *message.Message
@@ -59,11 +89,26 @@ type Record struct {
 	Partition int32
 	Position  int64
 	Finished  bool // The group had passed it.
+
+	// ByProducer says that its time is its producer's, and so does not tell when it came.
+	ByProducer bool
+}
+
+// DatedBefore reports whether a message has a time from its broker, and that is before t. Kafka's are in milliseconds.
+func DatedBefore(msg *message.Message, t time.Time) bool {
+	if t.IsZero() {
+		return false
+	}
+	date, err := time.Parse(time.RFC3339Nano, msg.Metadata[event.Timestamp])
+	return err == nil && date.Before(t.Truncate(time.Millisecond))
 }
 
 var (
 	// ErrNoHistory is the error of a broker that is no [Historian].
 	ErrNoHistory = errors.New("this broker keeps no messages once they are consumed")
+
+	// ErrNotYet says that a new group's time has yet to come. Until then nobody knows where in the topic that is.
+	ErrNotYet = errors.New("the group's start is in the future")
 
 	// ErrDropped says that the broker has deleted messages while they were being read again.
 	ErrDropped = errors.New("the broker has dropped messages that were still to be read")

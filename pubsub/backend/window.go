@@ -22,6 +22,9 @@ type Delivery struct {
 	At      time.Time // when it came from the broker
 	Ack     func()
 	Origin  Origin
+
+	// BeforeStart says that the message is dated before the time at which its group started. It is only to be acked.
+	BeforeStart bool
 }
 
 // Origin is what a broker knows of a message's order. It is zero for one that came through a queue, with its ordering key or none.
@@ -99,7 +102,7 @@ func (w *Window) AddFrom(origin Origin, msg *message.Message, acked func()) {
 	}
 	msg.SetContext(w.ctx)
 	select {
-	case w.out <- Delivery{msg, time.Now(), ack, origin}:
+	case w.out <- Delivery{Message: msg, At: time.Now(), Ack: ack, Origin: origin}:
 	case <-w.ctx.Done():
 	}
 }

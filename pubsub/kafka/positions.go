@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"slices"
 
 	"github.com/lib/pq"
 
@@ -15,37 +14,45 @@ import (
 // with their topic. So a copy is kept in the database. The copy only says what was lost, and never where
 // to read: that is for Kafka's own offsets, which an operator may move or delete.
 
-// savedPositions returns the copy, by partition. If the copy is of an earlier topic of this name, that is
-// reported as a loss, by the one replica that replaces it.
-func (c *cluster) savedPositions(ctx context.Context, topic, group string, of logID) (map[int32]int64, error) {
+const ofGroup = `cluster = $1 AND topic = $2 AND consumer_group = $3`
+
+// readPositions returns the copy, by partition. It leaves out what is of an earlier topic of this name, and says whether there is any.
+func (c *cluster) readPositions(ctx context.Context, topic, group string, of logID) (saved map[int32]int64, earlier bool, err error) {
 	if c.DB == nil {
-		return nil, nil
+		return nil, false, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	const ours = `cluster = $1 AND topic = $2 AND consumer_group = $3`
 	type row struct {
 		partition int32
 		position  int64
 		earlier   bool
 	}
 	rows, err := postgres.Select(ctx, c.DB, func(r *row) []any { return []any{&r.partition, &r.position, &r.earlier} },
-		`SELECT partition, position, topic_id <> $4 FROM broker_positions WHERE `+ours, of.cluster, topic, group, of.stamp)
+		`SELECT partition, position, topic_id <> $4 FROM broker_positions WHERE `+ofGroup, of.cluster, topic, group, of.stamp)
 	if err != nil {
-		return nil, fmt.Errorf("read the group's position from the database: %w", err)
+		return nil, false, fmt.Errorf("read the group's position from the database: %w", err)
 	}
-	saved := map[int32]int64{}
+	saved = map[int32]int64{}
 	for _, r := range rows {
-		if !r.earlier && r.position >= 0 {
+		if r.earlier {
+			earlier = true
+		} else if r.position >= 0 {
 			saved[r.partition] = r.position
 		}
 	}
-	if !slices.ContainsFunc(rows, func(r row) bool { return r.earlier }) {
-		return saved, nil
-	}
+	return saved, earlier, nil
+}
 
+// savedPositions returns the copy, by partition. If the copy is of an earlier topic of this name, that is
+// reported as a loss, by the one replica that replaces it.
+func (c *cluster) savedPositions(ctx context.Context, topic, group string, of logID) (map[int32]int64, error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	saved, earlier, err := c.readPositions(ctx, topic, group, of)
+	if !earlier {
+		return saved, err
+	}
 	result, err := c.DB.ExecContext(ctx,
-		`UPDATE broker_positions SET topic_id = $4, position = -1 WHERE `+ours+` AND topic_id <> $4`,
+		`UPDATE broker_positions SET topic_id = $4, position = -1 WHERE `+ofGroup+` AND topic_id <> $4`,
 		of.cluster, topic, group, of.stamp)
 	if err != nil {
 		return nil, fmt.Errorf("reset the group's position in the database: %w", err)

@@ -61,6 +61,12 @@ func checkReplicas(ctx context.Context, client *kgo.Client, topic string, found 
 
 // needsOnlyItsLeader reports false if this user may not read the topic's settings.
 func needsOnlyItsLeader(ctx context.Context, client *kgo.Client, topic string) bool {
+	inSync, _ := topicConfig(ctx, client, topic, minInSync)
+	return inSync == "1"
+}
+
+// topicConfig returns one of a topic's settings, if the broker tells it.
+func topicConfig(ctx context.Context, client *kgo.Client, topic, name string) (value string, known bool) {
 	var described kadm.ResourceConfigs
 	_ = onceKnown(ctx, func() (err error) {
 		described, err = kadm.NewClient(client).DescribeTopicConfigs(ctx, topic)
@@ -71,10 +77,10 @@ func needsOnlyItsLeader(ctx context.Context, client *kgo.Client, topic string) b
 	})
 	for _, resource := range described {
 		for _, config := range resource.Configs {
-			if config.Key == minInSync {
-				return config.MaybeValue() == "1"
+			if config.Key == name {
+				return config.MaybeValue(), true
 			}
 		}
 	}
-	return false
+	return "", false
 }

@@ -53,12 +53,31 @@ func (d *database) Read(ctx context.Context, topic string, parts []backend.Part,
 	return nil
 }
 
-func (d *database) Start(ctx context.Context, topic, group string, at time.Time) error {
-	_, err := d.DB.ExecContext(ctx, `
+func (d *database) Count(ctx context.Context, topic string, parts []backend.Part) (count int64, err error) {
+	p := &parts[0]
+	err = d.DB.QueryRowContext(ctx, `SELECT count(*) FROM broker_messages WHERE topic = $1 AND position >= $2 AND position < $3`,
+		topic, p.From, p.To).Scan(&count)
+	if err == nil {
+		p.From = p.To
+	}
+	return count, err
+}
+
+// Start needs only a position, since the database dates the messages.
+func (d *database) Start(ctx context.Context, topic, group string, at time.Time) (notBefore time.Time, err error) {
+	var hasPosition bool
+	err = d.DB.QueryRowContext(ctx, `SELECT EXISTS (SELECT FROM broker_offsets WHERE topic = $1 AND consumer_group IN ($2, $3))`,
+		topic, group, d.FormerName(group)).Scan(&hasPosition)
+	if err != nil || hasPosition {
+		return notBefore, err
+	}
+	if at.After(time.Now()) {
+		return notBefore, backend.ErrNotYet
+	}
+	_, err = d.DB.ExecContext(ctx, `
 		INSERT INTO broker_offsets
-		SELECT $1, $2, coalesce((SELECT min(position) - 1 FROM broker_messages WHERE topic = $1 AND published_at >= $4), head)
-		FROM broker_topics
-		WHERE topic = $1 AND NOT EXISTS (SELECT FROM broker_offsets WHERE topic = $1 AND consumer_group IN ($2, $3))
-		ON CONFLICT DO NOTHING`, topic, group, d.FormerName(group), at)
-	return err
+		SELECT $1, $2, coalesce((SELECT min(position) - 1 FROM broker_messages WHERE topic = $1 AND published_at >= $3), head)
+		FROM broker_topics WHERE topic = $1
+		ON CONFLICT DO NOTHING`, topic, group, at)
+	return notBefore, err
 }

@@ -49,6 +49,12 @@ func Unblock(ctx context.Context, tx *sql.Tx, consumer string) error {
 	return err
 }
 
+// TakeBack deletes letters that [Unblock] has left to a rebuild. Call it in the transaction that stores their messages to wait.
+func TakeBack(ctx context.Context, tx postgres.Execer, consumer string, digests [][]byte) error {
+	_, err := tx.ExecContext(ctx, `DELETE FROM dead_letters`+these+` AND NOT blocks`, consumer, pq.ByteaArray(digests))
+	return err
+}
+
 // BeginReplay keeps other replays and discards away from a letter, until [EndReplay] or for at most limit.
 func BeginReplay(ctx context.Context, db *sql.DB, id int64, limit time.Duration) error {
 	return onIdleLetter(ctx, db, `

@@ -14,6 +14,7 @@ import (
 	"github.com/lib/pq"
 
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/pubsub/event"
 )
 
 //go:embed migrations
@@ -27,6 +28,30 @@ var ErrReset = errors.New("a rebuild has taken the consumer over")
 
 // Behind ends a query for the consumers whose read model lacks part of its topic because of a rebuild.
 const Behind = `FROM consumer_rebuilds WHERE (unfinished OR running_until > now())`
+
+// IsHole is true, in SQL, of a dead letter or a waiting message that had been applied, and that a rebuild could not apply again.
+// Two indexes have this very condition.
+const IsHole = `strpos('&' || headers, '&` + event.Finished + `=') > 0`
+
+// holes selects a row for each of those that belong to the rebuild r.
+const holes = `
+	SELECT FROM dead_letters WHERE consumer = r.consumer COLLATE "default" AND ` + IsHole + `
+	UNION ALL SELECT FROM waiting_messages WHERE consumer = r.consumer AND ` + IsHole
+
+// CaughtUp reports whether a consumer's read model lacks nothing because of a rebuild. It takes either of the consumer's names.
+func CaughtUp(ctx context.Context, db postgres.Querier, consumer string) (caughtUp bool, err error) {
+	err = db.QueryRowContext(ctx, `
+		SELECT NOT EXISTS (
+			SELECT FROM consumer_rebuilds r
+			WHERE $1 IN (consumer, present_name) AND (unfinished OR running_until > now() OR EXISTS (`+holes+`)))`, consumer).Scan(&caughtUp)
+	return caughtUp, err
+}
+
+// Holes counts the messages that had been applied, and that wait or are parked since a rebuild.
+func Holes(ctx context.Context, db postgres.Querier, consumer string) (count int64, err error) {
+	err = db.QueryRowContext(ctx, `SELECT count(*) FROM consumer_rebuilds r, LATERAL (`+holes+`) hole WHERE consumer = $1`, consumer).Scan(&count)
+	return count, err
+}
 
 const (
 	lock  = `hashtextextended(current_schema() || ' read model ' || $1, 0)`

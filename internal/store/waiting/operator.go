@@ -160,8 +160,17 @@ func RunNow(ctx context.Context, db *sql.DB, consumer, key string) error {
 	return err
 }
 
-// Cancel ends a key's wait by parking its messages, in order. It returns how many there were.
+// Cancel ends a key's wait by parking its messages, in order, and lets the key go. It returns how many there were.
 func Cancel(ctx context.Context, db *sql.DB, consumer, key string) (parked int64, err error) {
+	return cancel(ctx, db, consumer, key, false)
+}
+
+// CancelAndHold is [Cancel], but the key's later messages wait until its letters are replayed or discarded.
+func CancelAndHold(ctx context.Context, db *sql.DB, consumer, key string) (parked int64, err error) {
+	return cancel(ctx, db, consumer, key, true)
+}
+
+func cancel(ctx context.Context, db *sql.DB, consumer, key string, hold bool) (parked int64, err error) {
 	tx, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
 	if err != nil {
 		return 0, err
@@ -185,6 +194,14 @@ func Cancel(ctx context.Context, db *sql.DB, consumer, key string) (parked int64
 	}
 	if parked, err = park(ctx, tx, consumer, key, "an operator cancelled its wait", cause); err != nil {
 		return 0, err
+	}
+	if hold {
+		if _, err := tx.ExecContext(ctx, `
+			INSERT INTO waiting_keys (consumer, key, due_at, held_by)
+			SELECT consumer, key, now(), id FROM dead_letters WHERE key = $2 AND consumer = $1 AND blocks
+			ORDER BY id LIMIT 1 FOR KEY SHARE`, consumer, key); err != nil {
+			return 0, err
+		}
 	}
 	return parked, tx.Commit()
 }
@@ -214,15 +231,16 @@ func park(ctx context.Context, tx *sql.Tx, consumer, key, why, cause string) (pa
 	return parked, err
 }
 
-// CheckNotBehind fails for a dead letter whose message has come again, and waits behind another that holds its key.
-func CheckNotBehind(ctx context.Context, db *sql.DB, letter int64) error {
-	var holder int64
+// CheckNotWaiting fails for a dead letter whose message waits too, unless the letter holds its key.
+// That is so for a moment while a stored message is parked, and when a copy of it is stored just then.
+func CheckNotWaiting(ctx context.Context, db *sql.DB, letter int64) error {
+	var waits bool
 	err := db.QueryRowContext(ctx, `
-		SELECT coalesce(min(held_by), 0)
-		FROM dead_letters l JOIN waiting_messages m ON m.digest = l.digest AND m.consumer = l.consumer COLLATE "C"
-		JOIN waiting_keys k ON k.consumer = m.consumer AND k.key = m.key WHERE l.id = $1 AND held_by <> $1`, letter).Scan(&holder)
-	if holder != 0 {
-		return fmt.Errorf("its message waits behind dead letter %d, and will run in its turn; replay or discard that", holder)
+		SELECT EXISTS (
+			SELECT FROM dead_letters l JOIN waiting_messages m ON m.digest = l.digest AND m.consumer = l.consumer COLLATE "C"
+			JOIN waiting_keys k ON k.consumer = m.consumer AND k.key = m.key WHERE l.id = $1 AND held_by IS DISTINCT FROM $1)`, letter).Scan(&waits)
+	if waits {
+		return errors.New("its message is waiting too, and will run in its key's turn; see the waiting command")
 	}
 	return err
 }

@@ -44,7 +44,7 @@ type Wait struct {
 }
 
 // Store puts messages behind the others of a key, which is as [idempotency.StoredID] returns it. The first
-// waits as w says. A copy of a message that waits, or that holds the key, adds nothing.
+// waits as w says. A copy of a message that waits, or that is parked, adds nothing.
 //
 // It always writes the key's row. That makes the commit wait for a standby, even for a
 // copy, and keeps [Turn.Finish] from deleting the row without having seen these messages.
@@ -71,7 +71,7 @@ func Store(ctx context.Context, db postgres.Session, consumer, key string, w Wai
 			INSERT INTO waiting_keys AS k (consumer, key, due_at, cause, outage, needs)
 			VALUES ($1, $2, now() + make_interval(secs => $3), $4, $5, nullif($6, ''))
 			ON CONFLICT (consumer, key) DO UPDATE SET cause = coalesce(nullif(k.cause, ''), excluded.cause)
-			RETURNING held_by)
+			RETURNING 1)
 		INSERT INTO waiting_messages (consumer, key, digest, event_id, business_key, headers, body, attempts, failing_since, horizon)
 		SELECT $1, $2, m.digest, event_id, nullif(business_key, ''), headers, body,
 		       CASE WHEN n = 1 THEN $7 ELSE 0 END,
@@ -80,7 +80,7 @@ func Store(ctx context.Context, db postgres.Session, consumer, key string, w Wai
 		            THEN coalesce((SELECT horizon FROM prune_horizons WHERE consumer = $1), '0001-01-01T00:00:00Z') END
 		FROM locked, unnest($9::bytea[], $10::text[], $11::text[], $12::text[], $13::text[], $14::bytea[])
 			WITH ORDINALITY AS m (digest, event_id, former_id, business_key, headers, body, n)
-		WHERE m.digest IS DISTINCT FROM (SELECT digest FROM dead_letters WHERE id = held_by)
+		WHERE (SELECT true FROM dead_letters WHERE consumer = $1 AND digest = m.digest) IS NULL
 		ORDER BY n
 		ON CONFLICT (digest, consumer) DO NOTHING`,
 		consumer, key, w.Delay.Seconds(), text(w.Cause), w.Outage, w.Needs, w.Attempts, w.FailingFor.Seconds(),
