@@ -77,7 +77,7 @@ type cli struct {
 	Rebuild     rebuildCmd     `cmd:"" help:"Empty a consumer's read model, and apply its whole topic again."`
 	Erase       eraseCmd       `cmd:"" help:"Find a text wherever messages and answers rest, and remove what can go."`
 	Retire      retireCmd      `cmd:"" help:"Remove the queue, the offsets and the pause of a consumer that is gone from the code."`
-	Forget      forgetCmd      `cmd:"" help:"Let the next build change a consumer in a way that would be refused."`
+	Forget      forgetCmd      `cmd:"" help:"End the versions of a consumer that no replica runs. With none running, the next build may change it freely."`
 
 	config Config
 }

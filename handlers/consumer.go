@@ -2,10 +2,12 @@ package handlers
 
 import (
 	"context"
+	"fmt"
 	"reflect"
 
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/job"
+	"example.com/millrace/internal/jsonfield"
 )
 
 // Consumer is one or more handlers, with a name and a topic. Make it with [Plain], [Batch],
@@ -105,6 +107,27 @@ func KeyedBy[E Event](key func(E) string) Option[E] {
 func OrderedBy[E Event](key func(E) string) Option[E] {
 	return func(h *job.Handler) {
 		h.OrderingKey = func(e emit.Event) string { return key(e.(E)) }
+		h.OrderingField = ""
+	}
+}
+
+// OrderedByField is [OrderedBy] for a key that is one string of the event as it stands, by that field's name in JSON.
+// A build that lacks the handler can find such a key too. So in a rollout or a rollback only that key waits, and not the consumer.
+func OrderedByField[E Event](name string) Option[E] {
+	return func(h *job.Handler) {
+		index := indexOfString(h.GoType, name)
+		if index == nil || jsonfield.Named(h.GoType, name).GoType != reflect.TypeFor[string]() {
+			h.Err = fmt.Errorf("OrderedByField names %q, but %s has no field of the type string with that name in JSON", name, h.GoType)
+			return
+		}
+		h.OrderingField = name
+		h.OrderingKey = func(e emit.Event) string {
+			field, err := reflect.ValueOf(e).FieldByIndexErr(index)
+			if err != nil { // It is in an embedded pointer, which is nil.
+				return ""
+			}
+			return field.String()
+		}
 	}
 }
 

@@ -41,7 +41,7 @@ func CheckID(field, value string) error {
 func decoder[E Event](severalTypes bool) func(eventType string, body []byte) (emit.Event, error) {
 	var typeField []int
 	if severalTypes {
-		typeField = indexOfTypeField(reflect.TypeFor[E]())
+		typeField = indexOfString(reflect.TypeFor[E](), "type")
 	}
 	return func(eventType string, body []byte) (emit.Event, error) {
 		var e E
@@ -55,13 +55,14 @@ func decoder[E Event](severalTypes bool) func(eventType string, body []byte) (em
 	}
 }
 
-func indexOfTypeField(t reflect.Type) []int {
+// indexOfString finds a field that holds text by its name in JSON. It returns nil if there is none.
+func indexOfString(t reflect.Type, name string) []int {
 	if t.Kind() != reflect.Struct {
 		return nil
 	}
 	for _, field := range reflect.VisibleFields(t) {
 		tag, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-		if field.IsExported() && field.Type.Kind() == reflect.String && strings.EqualFold(cmp.Or(tag, field.Name), "type") {
+		if field.IsExported() && field.Type.Kind() == reflect.String && strings.EqualFold(cmp.Or(tag, field.Name), name) {
 			return field.Index
 		}
 	}

@@ -23,10 +23,14 @@ const (
 	thenReadHorizon = `
 			ON CONFLICT (message_id, consumer) DO UPDATE SET forever = excluded.forever WHERE false
 			RETURNING message_id, forever)
-		SELECT array_agg(message_id), CASE WHEN NOT bool_and(forever) THEN prune_horizon($1) END FROM added`
+		SELECT array_agg(message_id), CASE WHEN NOT bool_and(forever) THEN prune_horizon($1) END, %s FROM added`
+
+	// The count makes this call wait for every row too, so all transactions take their locks in one order.
+	findEvents = `CASE WHEN count(*) >= 0 THEN markers_of_events($1, $%d, $%d) END`
 )
 
-// insert returns a row with the ids that it added, and the consumer's horizon unless they are all kept for ever.
+// insert returns a row with the ids that it added, the consumer's horizon unless they are all kept
+// for ever, and the ids of all the markers that have the id of one of their [Event]s.
 //
 // Arrays are the quicker form for many markers. But their statement is planned anew
 // each time, which does not pay for one, and Citus opens a connection to each shard for it.
@@ -36,7 +40,13 @@ func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, 
 		form = fromValues
 	}
 	source, args := form(rowsOf(markers))
-	return tx.QueryRowContext(ctx, insertInto+source+thenReadHorizon, append([]any{consumer}, args...)...)
+	args = append([]any{consumer}, args...)
+	ofEvents := `NULL::text[]`
+	if ids, locks := eventsOf(consumer, markers); len(ids) > 0 {
+		ofEvents = fmt.Sprintf(findEvents, len(args)+1, len(args)+2)
+		args = append(args, ids, locks)
+	}
+	return tx.QueryRowContext(ctx, insertInto+source+fmt.Sprintf(thenReadHorizon, ofEvents), args...)
 }
 
 // row is a marker as it is inserted. Its time is a microsecond later for each one before it, so the times keep their order.

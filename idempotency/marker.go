@@ -28,8 +28,8 @@ type Marker struct {
 	ID string
 	// Fingerprint is a hash of the content. Zero matches any.
 	Fingerprint int64
-	// Fields, if set, is stored too. When the fingerprints differ, Repeats gets what the first copy
-	// stored, and may say that this is the same content as another version of the consumer saw it.
+	// Fields, if set, is stored too. Repeats, if set, gets what the first copy stored, and says in place
+	// of the fingerprints whether this is the same content. Another version of the consumer may have read it.
 	Fields  []byte
 	Repeats func(fingerprint int64, fields []byte) bool
 	// OccurredAt is the message's date. Without one, a copy that comes after
@@ -39,8 +39,12 @@ type Marker struct {
 	Forever bool
 	// Force accepts a message that would be ErrTooOld.
 	Force bool
-	// These are stored for lookups, and decide nothing: another id of the message, its ordering key and its flow.
-	Alias, Key, CorrelationID string
+	// Alias is another id of the message. Under a business key it is the event's own.
+	Alias string
+	// Event, if set, finds the marker that the message got under another business key.
+	Event Event
+	// These are stored for lookups, and decide nothing: the message's ordering key and its flow.
+	Key, CorrelationID string
 	// Format names the way in which the id was read from the message.
 	Format string
 	// Former, if set, is the marker that the message got if it was applied under another Format.
@@ -64,31 +68,36 @@ func claim(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, o
 	if slices.ContainsFunc(markers, func(m Marker) bool { return m.ID == "" }) {
 		return nil, ErrNoID
 	}
-	var added pq.StringArray
+	var added, ofEvents pq.StringArray
 	var horizon sql.NullTime
-	if err := insert(ctx, tx, consumer, markers, onCitus).Scan(&added, &horizon); err != nil {
+	if err := insert(ctx, tx, consumer, markers, onCitus).Scan(&added, &horizon, &ofEvents); err != nil {
 		return nil, fmt.Errorf("insert the marker: %w", err)
 	}
 	inserted := make(map[string]bool, len(added))
 	for _, id := range added {
 		inserted[id] = true
 	}
+	earlier, err := readEarlier(ctx, tx, consumer, slices.DeleteFunc(ofEvents, func(id string) bool { return inserted[id] }))
+	if err != nil {
+		return nil, fmt.Errorf("read the event's earlier markers: %w", err)
+	}
 
 	fresh = make([]bool, len(markers))
 	var copies []Marker
 	for i, m := range markers {
 		id := StoredID(m.ID)
-		fresh[i] = inserted[id]
-		if !fresh[i] {
+		switch {
+		case earlier.include(m):
+		case !inserted[id]:
 			copies = append(copies, m)
-			continue
-		}
-		delete(inserted, id)
-		if m.Former != nil {
+		case m.Former != nil:
 			if fresh[i], horizon, err = claimFormer(ctx, tx, consumer, m); err != nil {
 				return nil, fmt.Errorf("read the former marker: %w", err)
 			}
+		default:
+			fresh[i] = true
 		}
+		delete(inserted, id)
 	}
 	if err := checkCopies(ctx, tx, consumer, copies); err != nil {
 		return nil, err
@@ -121,8 +130,7 @@ func checkCopies(ctx context.Context, tx *sql.Tx, consumer string, copies []Mark
 	}
 	for i, m := range copies {
 		first := stored[ids[i]]
-		differs := first.fingerprint != 0 && m.Fingerprint != 0 && first.fingerprint != m.Fingerprint
-		if differs && (m.Repeats == nil || !m.Repeats(first.fingerprint, first.fields)) {
+		if first.fingerprint != 0 && m.Fingerprint != 0 && !m.has(first) {
 			return ErrConflict
 		}
 	}
@@ -133,6 +141,13 @@ func checkCopies(ctx context.Context, tx *sql.Tx, consumer string, copies []Mark
 type content struct {
 	fingerprint int64
 	fields      []byte
+}
+
+func (m Marker) has(c content) bool {
+	if m.Repeats != nil {
+		return m.Repeats(c.fingerprint, c.fields)
+	}
+	return m.Fingerprint == c.fingerprint
 }
 
 func contentByID(ctx context.Context, tx *sql.Tx, query string, args ...any) (map[string]content, error) {

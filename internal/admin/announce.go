@@ -74,7 +74,9 @@ func (a *Announcer) announce(ctx context.Context) {
 	ages := make([]float64, len(a.consumers))
 	held := make([]int64, len(a.consumers))
 	resets := make([]bool, len(a.consumers))
+	versions := make([]int64, len(a.consumers))
 	for i, c := range a.consumers {
+		versions[i] = a.operator.Runtime.Ledger.VersionID(c.Name)
 		resets[i] = c.Options.Reset != nil
 		if p := a.operator.Health.Of(c.Name); p.Err != nil {
 			problems[i] = oneLine(p.Err.Error())
@@ -84,12 +86,13 @@ func (a *Announcer) announce(ctx context.Context) {
 	}
 	a.write(ctx, `
 		WITH started AS (INSERT INTO activity_start SELECT WHERE NOT EXISTS (TABLE activity_start))
-		INSERT INTO consumer_replicas (consumer, replica, problem, problem_since, held, resets)
-		SELECT consumer, $1, problem, CASE WHEN problem <> '' THEN now() - make_interval(secs => age) END, held, resets
-		FROM unnest($2::text[], $3::text[], $4::float8[], $5::bigint[], $6::boolean[]) AS c (consumer, problem, age, held, resets)
+		INSERT INTO consumer_replicas (consumer, replica, problem, problem_since, held, resets, version)
+		SELECT consumer, $1, problem, CASE WHEN problem <> '' THEN now() - make_interval(secs => age) END, held, resets, version
+		FROM unnest($2::text[], $3::text[], $4::float8[], $5::bigint[], $6::boolean[], $7::bigint[])
+			AS c (consumer, problem, age, held, resets, version)
 		ON CONFLICT (consumer, replica) DO UPDATE
 		SET seen_at = now(), problem = excluded.problem, problem_since = excluded.problem_since, held = excluded.held`,
-		a.replica, a.names, problems, ages, held, resets)
+		a.replica, a.names, problems, ages, held, resets, versions)
 }
 
 // write ignores a failure. The row then goes stale, which status reports as a problem too.

@@ -93,12 +93,9 @@ func (o *Operator) replayAlone(
 	return outcome, nil
 }
 
-// mayRun asks the ledger about this build, unless a replica in this process has.
+// mayRun asks the ledger about this build and records the consumer there, unless a replica in this process has.
 func (o *Operator) mayRun(ctx context.Context, c handlers.Consumer) error {
-	if o.Runtime.Ledger.Handlers(c.Name) != nil {
-		return nil
-	}
-	return o.Runtime.Ledger.Check(ctx)
+	return o.Runtime.Ledger.EnterForCommand(ctx, c.Name)
 }
 
 // goneError says what became of a letter. It is a [deadletter.ErrNotFound].

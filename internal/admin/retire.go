@@ -9,6 +9,7 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/ledger"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/waiting"
 )
 
@@ -24,55 +25,151 @@ func (o *Operator) findGone(ctx context.Context, s *Status) error {
 		c := &s.Consumers[i]
 		c.Topic = v.Topic
 		c.Problem = ""
-		if running, err := o.isRunning(ctx, v.Consumer); err != nil {
+		if running, err := o.runningVersions(ctx, v.Consumer); err != nil {
 			return err
-		} else if !running {
+		} else if len(running) == 0 {
 			c.Problem = "it is gone from the code; if it is not coming back, run: retire " + v.Consumer
 		}
 	}
 	return err
 }
 
-func (o *Operator) isRunning(ctx context.Context, consumer string) (running bool, err error) {
-	err = o.DB.QueryRowContext(ctx, `
-		SELECT EXISTS (SELECT FROM consumer_replicas WHERE consumer = $1 AND seen_at > now() - interval '10 seconds')`,
-		consumer).Scan(&running)
-	return running, err
+// runningVersions returns the ledger's ids of what the consumer's replicas run. It has 0 for a replica that is too old to say.
+func (o *Operator) runningVersions(ctx context.Context, consumer string) ([]int64, error) {
+	return postgres.Select(ctx, o.DB, func(id *int64) []any { return []any{id} }, `
+		SELECT DISTINCT coalesce(version, 0) FROM consumer_replicas WHERE consumer = $1 AND seen_at > now() - interval '10 seconds'`, consumer)
+}
+
+func stillRunning(consumer string) error {
+	return fmt.Errorf("a replica is still running %s; stop it first, and allow 10 s after a kill", consumer)
+}
+
+// Retirement is an operator's request to remove what a consumer has left.
+type Retirement struct {
+	Consumer string
+	Force    bool // It goes ahead although messages are on their way to a topic that no other consumer reads.
+
+	// Confirm, if set, is told what would be removed, before anything is.
+	Confirm func(plan string) bool
 }
 
 // Retire removes what a consumer that is gone from the code has left: its place on the brokers, its pause and its schedule.
 // Its waiting messages become dead letters. Its markers stay, in case it comes back.
-func (o *Operator) Retire(ctx context.Context, consumer string) (Action, error) {
-	if _, registered := o.consumer(consumer); registered {
-		return Action{}, fmt.Errorf("the consumer %s is in this build; remove it from the code, and deploy that first", consumer)
-	}
-	if len(o.Brokers) == 0 {
-		return Action{}, errors.New("BROKER_URL is not set, so the consumer's queue or group would stay")
-	}
-	gone, err := o.Runtime.Ledger.Gone(ctx)
+func (o *Operator) Retire(ctx context.Context, r Retirement) (Action, error) {
+	topics, err := o.retirable(ctx, r.Consumer)
 	if err != nil {
 		return Action{}, o.explain(err)
 	}
+	var left []string
+	for _, topic := range topics {
+		pending, err := o.onTheirWay(ctx, topic, r.Consumer)
+		if err != nil {
+			return Action{}, o.explain(err)
+		}
+		isRead := slices.ContainsFunc(o.Consumers, func(c handlers.Consumer) bool { return c.Topic == topic })
+		if len(pending) > 0 && !isRead && !r.Force {
+			return Action{}, fmt.Errorf("no other consumer reads the topic %s, and messages are on their way to it (%s). Nothing was removed. "+
+				"Deploy a build that has %s until they are applied. If this service does not need them, add --force",
+				topic, strings.Join(pending, "; "), r.Consumer)
+		}
+		left = append(left, pending...)
+	}
+	leftBehind := "nothing was on its way to it"
+	if len(left) > 0 {
+		leftBehind = "it will not get what was on its way (" + strings.Join(left, "; ") + ")"
+	}
+	if r.Confirm != nil && !r.Confirm(fmt.Sprintf("This removes the place of %s on the broker, and parks what waits for it; %s.", r.Consumer, leftBehind)) {
+		return Action{}, ErrDeclined
+	}
+	a := Action{Action: "retire", Subject: "the consumer " + clip(200, r.Consumer)}
+	err = o.record(ctx, &a, func() (string, error) {
+		result, err := o.retire(ctx, r.Consumer, topics)
+		return result + "; " + leftBehind, err
+	})
+	return a, err
+}
+
+// retirable returns the topics of a consumer that may be retired. The ledger does not know those of one that is older than itself.
+func (o *Operator) retirable(ctx context.Context, consumer string) (topics []string, err error) {
+	if _, registered := o.consumer(consumer); registered {
+		return nil, fmt.Errorf("the consumer %s is in this build; remove it from the code, and deploy that first", consumer)
+	}
+	if len(o.Brokers) == 0 {
+		return nil, errors.New("BROKER_URL is not set, so the consumer's queue or group would stay")
+	}
+	gone, err := o.Runtime.Ledger.Gone(ctx)
+	if err != nil {
+		return nil, err
+	}
 	gone = slices.DeleteFunc(gone, func(v ledger.Version) bool { return v.Consumer != consumer })
 	if len(gone) == 0 {
-		return Action{}, ledger.ErrUnknown
+		return nil, ledger.ErrUnknown
 	}
-	return o.endVersions(ctx, "retire", consumer, func() (string, error) {
-		for _, broker := range o.Brokers {
-			for _, v := range gone {
-				err := broker.Retire(ctx, v.Topic, o.Group(handlers.Consumer{Name: consumer}))
-				if err != nil && v.Cron == "" && !errors.Is(err, errors.ErrUnsupported) {
-					return "", err
-				}
+	if running, err := o.runningVersions(ctx, consumer); err != nil {
+		return nil, err
+	} else if len(running) > 0 {
+		return nil, stillRunning(consumer)
+	}
+	for _, v := range gone {
+		if v.Cron == "" && !slices.Contains(topics, v.Topic) {
+			topics = append(topics, v.Topic)
+		}
+	}
+	return topics, nil
+}
+
+// onTheirWay lists the places that hold messages for a consumer's topic, and those of which that cannot be said.
+// It looks in the order in which a message moves, so that none slips between two places.
+func (o *Operator) onTheirWay(ctx context.Context, topic, consumer string) (places []string, err error) {
+	if topic == "" {
+		return []string{"not counted, since the ledger does not know its topic"}, nil
+	}
+	var timers, unsent int64
+	if err := o.DB.QueryRowContext(ctx, `
+		SELECT (SELECT count(*) FROM timers WHERE topic = $1), (SELECT count(*) FROM outbox WHERE topic = $1)`,
+		topic).Scan(&timers, &unsent); err != nil {
+		return nil, err
+	}
+	add := func(place string, count int64) {
+		if count > 0 {
+			places = append(places, fmt.Sprint(place, ": ", count))
+		}
+	}
+	add("timers", timers)
+	add("in the outbox", unsent)
+	for _, broker := range o.Brokers {
+		unread, err := promptly(ctx, func(ctx context.Context) (int64, error) {
+			return broker.Backlog(ctx, topic, o.Group(handlers.Consumer{Name: consumer}))
+		})
+		if err != nil {
+			places = append(places, fmt.Sprintf("not counted on %s: %s", broker, oneLine(err.Error())))
+		}
+		add("unread on "+broker.String(), unread)
+	}
+	return places, nil
+}
+
+func (o *Operator) retire(ctx context.Context, consumer string, topics []string) (result string, err error) {
+	place := "its place on the broker is gone"
+	for _, broker := range o.Brokers {
+		for _, topic := range topics {
+			err := broker.Retire(ctx, topic, o.Group(handlers.Consumer{Name: consumer}))
+			if errors.Is(err, errors.ErrUnsupported) {
+				place = "its place on " + broker.String() + " must be removed with that broker's own tools"
+			} else if err != nil {
+				return "", err
 			}
 		}
-		parked, err := o.parkWaiting(ctx, consumer)
-		if err == nil {
-			_, err = o.DB.ExecContext(ctx, `
-				WITH resumed AS (DELETE FROM paused_consumers WHERE consumer = $1) DELETE FROM cron_ticks WHERE consumer = $1`, consumer)
-		}
-		return fmt.Sprintf("its place on the broker is gone, and %d waiting messages are parked", parked), err
-	})
+	}
+	parked, err := o.parkWaiting(ctx, consumer)
+	if err != nil {
+		return "", err
+	}
+	if _, err := o.DB.ExecContext(ctx, `
+		WITH resumed AS (DELETE FROM paused_consumers WHERE consumer = $1) DELETE FROM cron_ticks WHERE consumer = $1`, consumer); err != nil {
+		return "", err
+	}
+	return fmt.Sprintf("%s, and %d waiting messages are parked", place, parked), o.Runtime.Ledger.Retire(ctx, consumer)
 }
 
 func (o *Operator) parkWaiting(ctx context.Context, consumer string) (total int64, err error) {
@@ -91,30 +188,41 @@ func (o *Operator) parkWaiting(ctx context.Context, consumer string) (total int6
 	}
 }
 
-// Forget lets the next build change a consumer in a way that the ledger would refuse. Nothing is deleted.
+// Forget ends the versions of a consumer that no replica runs, so that no message waits for them. Nothing is deleted.
+// If none runs at all, it also lets the next build change the consumer in a way that the ledger would refuse.
 func (o *Operator) Forget(ctx context.Context, consumer string) (Action, error) {
 	consumer = o.FirstName(consumer)
-	return o.endVersions(ctx, "forget", consumer, func() (string, error) {
-		return "the next build is not compared with its earlier versions", waiting.Release(ctx, o.DB, consumer, nil)
-	})
-}
-
-// endVersions retires a consumer's versions in the ledger, once no replica runs it and tidy has succeeded.
-func (o *Operator) endVersions(ctx context.Context, action, consumer string, tidy func() (string, error)) (Action, error) {
-	if running, err := o.isRunning(ctx, consumer); err != nil {
+	running, err := o.runningVersions(ctx, consumer)
+	if err != nil {
 		return Action{}, o.explain(err)
-	} else if running {
-		return Action{}, fmt.Errorf("a replica is still running %s; stop it first, and allow 10 s after a kill", consumer)
 	}
-	a := Action{Action: action, Subject: "the consumer " + clip(200, consumer)}
-	err := o.record(ctx, &a, func() (string, error) {
-		result, err := tidy()
-		if err != nil {
-			return "", err
-		}
-		return result, o.Runtime.Ledger.Retire(ctx, consumer)
+	if slices.Contains(running, 0) {
+		return Action{}, stillRunning(consumer)
+	}
+	a := Action{Action: "forget", Subject: "the consumer " + clip(200, consumer)}
+	if len(running) > 0 {
+		a.Subject = "the stopped versions of " + a.Subject
+	}
+	err = o.record(ctx, &a, func() (string, error) {
+		result, err := o.forget(ctx, consumer, running)
+		return result, errors.Join(err, waiting.Release(ctx, o.DB, consumer, nil))
 	})
 	return a, err
+}
+
+func (o *Operator) forget(ctx context.Context, consumer string, running []int64) (result string, err error) {
+	if len(running) == 0 {
+		return "the next build is not compared with its earlier versions", o.Runtime.Ledger.Forget(ctx, consumer)
+	}
+	types, err := o.Runtime.Ledger.Withdraw(ctx, consumer, running)
+	if err != nil {
+		return "", err
+	}
+	if len(types) == 0 {
+		return "", stillRunning(consumer)
+	}
+	return fmt.Sprintf("no message waits for a handler of %s any more. Since replicas run the consumer, "+
+		"the next build is still compared with all its versions", strings.Join(types, ", ")), nil
 }
 
 // FirstName returns the name under which a consumer's rows are stored. Any other text is returned as it is.

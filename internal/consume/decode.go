@@ -19,7 +19,6 @@ import (
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/fingerprint"
 	"example.com/millrace/internal/job"
-	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/pubsub/event"
 )
@@ -120,13 +119,13 @@ func (dec *decoder) fill(r *reading, decoded event.Decoded, msg *message.Message
 		return errors.New(`the event has no id: give it an "eventId", or a message id`)
 	}
 	inherited := dec.inheritance(h)
-	fields := fingerprint.ByField(inherited.FirstName(r.envelope.Type), e)
+	content := fingerprint.ContentOf(r.envelope.Type, e, inherited.Past(r.envelope.Type))
 	r.marker = idempotency.Marker{
 		ID:          decoded.ID,
 		OccurredAt:  decoded.OccurredAt,
-		Fingerprint: fingerprint.Of(r.envelope.Type, e),
-		Fields:      fields,
-		Repeats:     repeats(inherited, r.envelope.Type, e, fields),
+		Fingerprint: content.Fingerprint,
+		Fields:      content.Fields,
+		Repeats:     content.Repeats,
 		Format:      dec.format.Name,
 	}
 	if h.BusinessKey != nil {
@@ -136,6 +135,9 @@ func (dec *decoder) fill(r *reading, decoded event.Decoded, msg *message.Message
 		}
 		r.marker.ID = inherited.KeyPrefix + r.businessKey
 		r.marker.Forever = true
+		if r.ownID != "" {
+			r.marker.Event = idempotency.EventOf(r.ownID, msg.Payload)
+		}
 	} else if !decoded.Flat {
 		r.marker.Former = dec.formerMarker(msg, decoded.ID)
 	}
@@ -144,16 +146,6 @@ func (dec *decoder) fill(r *reading, decoded event.Decoded, msg *message.Message
 	}
 	r.seed = dec.seedPrefix + r.marker.ID
 	return nil
-}
-
-// repeats returns a function that recognises the event in a marker that another version of its handler made.
-func repeats(inherited ledger.Handler, eventType string, e handlers.Event, fields []byte) func(int64, []byte) bool {
-	return func(theirFingerprint int64, theirFields []byte) bool {
-		if len(theirFields) == 0 { // The marker is older than the ledger.
-			return theirFingerprint == fingerprint.OfFields(inherited.FirstName(eventType), e, inherited.Fields)
-		}
-		return fingerprint.Agree(fields, theirFields)
-	}
 }
 
 // formerMarker returns the marker that the message has if it is taken for a flat event, as it may have been

@@ -194,6 +194,7 @@ func MarkerOf(msg *message.Message) idempotency.Marker {
 	t := tryOf(msg.Context())
 	marker := t.marker
 	marker.CorrelationID = t.flow(msg)
+	marker.Event.Since = t.resetAt
 	if !t.keyless {
 		marker.Key = t.ownKey()
 	}

@@ -2,20 +2,19 @@ package consume
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
-	"github.com/tidwall/gjson"
-
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/store/deadletter"
-	"example.com/millrace/pubsub/event"
 )
 
 // errIgnored is the error of a message whose type someone has decided that the consumer does not need.
@@ -31,17 +30,27 @@ func (o otherVersion) Error() string {
 // decide says what becomes of a message whose type no handler takes. The first rule that fits decides.
 func (c *Consumer) decide(ctx context.Context, d *delivery) error {
 	eventType := d.envelope.Type
-	if named(c.options.Ignore, eventType) != "" {
+	if ledger.Named(c.options.Ignore, eventType) != "" {
 		return errIgnored
 	}
 	known, err := c.types.asOf(ctx, c, d.arrived)
 	if err != nil {
 		return failure.Outage(fmt.Errorf("read the ledger: %w", err))
 	}
+	named := ledger.Named
+	if named(c.handles(), eventType) != "" { // It looks like one of this build's own and is not, so likeness says nothing.
+		named = namedExactly
+	}
+	var waitsFor string
+	var fields []string // that the versions with the type are ordered by
 	for _, h := range known.Own {
 		if name := named(h.Types, eventType); name != "" {
-			return c.awaitVersion(d, name, gjson.GetBytes(d.data, h.OrderedBy).String())
+			waitsFor = name
+			fields = append(fields, h.OrderedByField)
 		}
+	}
+	if waitsFor != "" {
+		return c.awaitVersion(d, waitsFor, slices.Compact(fields))
 	}
 	switch {
 	case c.options.ParkUnhandled:
@@ -54,25 +63,21 @@ func (c *Consumer) decide(ctx context.Context, d *delivery) error {
 	return c.parkUnhandled(ctx, eventType)
 }
 
-// named returns the one of the names that a producer's type stands for, or "".
-func named(names []string, eventType string) string {
-	eventType = strings.TrimSpace(eventType)
-	class := event.LastPart(eventType)
-	for _, name := range names {
-		if strings.EqualFold(name, eventType) || name == class && class != strings.ToLower(class) {
-			return name
-		}
+func namedExactly(names []string, eventType string) string {
+	if eventType = strings.TrimSpace(eventType); slices.Contains(names, eventType) {
+		return eventType
 	}
 	return ""
 }
 
-// awaitVersion lets a message be stored under its key. If that is in the event, where this build cannot find
-// it, the message is an outage. It then stays on the broker with those behind it, which might be of its key.
-func (c *Consumer) awaitVersion(d *delivery, eventType, orderingKey string) error {
+// awaitVersion lets a message be stored under its key. If that is in the event, this build can find it only in a field
+// that is declared. Otherwise the message is an outage, and stays on the broker with those behind it, which might be of its key.
+func (c *Consumer) awaitVersion(d *delivery, eventType string, fields []string) error {
 	if !c.decoder.orderedByEvent || d.source != fromBroker {
 		return otherVersion{eventType}
 	}
-	if orderingKey == "" {
+	orderingKey := stringField(d.data, fields[0])
+	if orderingKey == "" || len(fields) > 1 {
 		return failure.Outage(errors.New(otherVersion{eventType}.Error()))
 	}
 	d.orderingKey = orderingKey
@@ -80,9 +85,23 @@ func (c *Consumer) awaitVersion(d *delivery, eventType, orderingKey string) erro
 	return otherVersion{eventType}
 }
 
+// stringField reads one field of an event as a handler's struct would. It returns "" if there is none.
+func stringField(data []byte, name string) string {
+	if name == "" {
+		return ""
+	}
+	field := reflect.StructField{Name: "Field", Type: reflect.TypeFor[string](), Tag: reflect.StructTag(fmt.Sprintf("json:%q", name))}
+	into := reflect.New(reflect.StructOf([]reflect.StructField{field}))
+	if json.Unmarshal(data, into.Interface()) != nil {
+		return ""
+	}
+	return into.Elem().Field(0).String()
+}
+
 // takes returns the types that need not wait for another version than this.
-func (c *Consumer) takes() []string {
-	types := slices.Clone(c.options.Ignore)
+func (c *Consumer) takes() []string { return append(c.handles(), c.options.Ignore...) }
+
+func (c *Consumer) handles() (types []string) {
 	for _, h := range c.spec.Handlers {
 		types = append(types, h.Types...)
 	}

@@ -23,6 +23,12 @@ type Handler struct {
 	BusinessKey func(emit.Event) string // nil to go by the event id
 	KeyPrefix   string                  // keeps the business keys of a group's handlers apart
 
+	// OrderingField is the name in JSON of the field that OrderingKey returns, if that is declared.
+	OrderingField string
+
+	// Err says why an option does not fit the event.
+	Err error
+
 	// Call, if set, runs before the transaction and outside it. What it returns becomes the job's Answer.
 	Call func(context.Context, *Job) (any, error)
 

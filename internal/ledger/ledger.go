@@ -7,8 +7,7 @@ import (
 	"database/sql"
 	"embed"
 	"encoding/json"
-	"errors"
-	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/lib/pq"
@@ -27,11 +26,14 @@ var Schema = postgres.Schema{Name: "ledger", Files: migrations}
 type Ledger struct {
 	db      *sql.DB
 	service string
-	build   []Version
+	build   history
 	emits   []handlers.Emission
 
 	// accepted is the build, with what it has inherited from earlier versions. It is nil until that is known.
-	accepted atomic.Pointer[[]Version]
+	accepted atomic.Pointer[history]
+
+	// recorded has the id of each of the build's versions that is in the table, by consumer.
+	recorded sync.Map
 }
 
 // New describes a build. It does not connect.
@@ -45,11 +47,15 @@ func New(db *sql.DB, service string, consumers []handlers.Consumer, emits []hand
 
 // Check returns why the build may not start, and changes nothing. It works before the tables have been migrated.
 func (l *Ledger) Check(ctx context.Context) error {
+	_, err := l.check(ctx)
+	return err
+}
+
+func (l *Ledger) check(ctx context.Context) (past history, err error) {
 	var hasMarkers, hasLedger bool
-	err := l.db.QueryRowContext(ctx, `
+	err = l.db.QueryRowContext(ctx, `
 		SELECT to_regclass('processed_messages') IS NOT NULL, to_regclass('consumer_versions') IS NOT NULL`).
 		Scan(&hasMarkers, &hasLedger)
-	var past history
 	switch {
 	case err != nil:
 	case hasLedger:
@@ -60,17 +66,53 @@ func (l *Ledger) Check(ctx context.Context) error {
 			UNION SELECT consumer FROM prune_horizons WHERE strpos(consumer, ' ') = 0`)
 	}
 	if err != nil {
-		return err
+		return nil, err
 	}
 	accepted, err := past.judge(l.build)
-	if err == nil {
-		l.accepted.Store(&accepted)
+	if err != nil {
+		return nil, err
 	}
-	return err
+	l.accepted.Store(&accepted)
+	return past, nil
 }
 
-// Enter records the build, unless it may not start. Replicas that start together take turns.
+// Admit is [Ledger.Check] for a replica that has yet to reach its broker. Its consumers do not count until they [Ledger.Enter].
+//
+// Its routes may emit meanwhile, unless the build gives a consumer a new type.
+// The replicas that run would not know that they must keep an event of that type for it.
+func (l *Ledger) Admit(ctx context.Context) (mayEmit bool, err error) {
+	past, err := l.check(ctx)
+	if err != nil {
+		return false, err
+	}
+	past = past.where(func(v Version) bool { return !v.Retired && !v.isUndescribed() })
+	for _, v := range l.build {
+		if own := past.of(v.Consumer); len(own) > 0 && len(own.typesBeyond(v)) > 0 {
+			return false, nil
+		}
+	}
+	return true, l.recordEmits(ctx)
+}
+
+// Enter records the build, unless it may not start. Call it once the replica can take a message.
 func (l *Ledger) Enter(ctx context.Context) error {
+	if err := l.enter(ctx, func(Version) bool { return true }, true); err != nil {
+		return err
+	}
+	return l.recordEmits(ctx)
+}
+
+// EnterForCommand records one consumer before an operator's command runs it. Later builds are
+// compared with it, since it applies messages. But it may never be deployed, so no message waits for it.
+func (l *Ledger) EnterForCommand(ctx context.Context, consumer string) error {
+	if l.VersionID(consumer) != 0 {
+		return nil
+	}
+	return l.enter(ctx, func(v Version) bool { return v.Consumer == consumer }, false)
+}
+
+// enter judges the whole build, and records some of it. Replicas that start together take turns.
+func (l *Ledger) enter(ctx context.Context, chosen func(Version) bool, deployed bool) error {
 	tx, err := l.db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
 	if err != nil {
 		return err
@@ -87,58 +129,76 @@ func (l *Ledger) Enter(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	for _, v := range accepted {
-		if err := record(ctx, tx, v); err != nil {
+	ids := map[string]int64{}
+	for _, v := range accepted.where(chosen) {
+		if ids[v.Consumer], err = record(ctx, tx, v, deployed); err != nil {
 			return err
 		}
 	}
-	for _, e := range l.emits {
-		_, err := tx.ExecContext(ctx, `INSERT INTO consumer_emits VALUES ($1, $2, $3) ON CONFLICT DO NOTHING`, l.service, e.Topic, e.Type)
-		if err != nil {
-			return err
-		}
+	if err := tx.Commit(); err != nil {
+		return err
 	}
 	l.accepted.Store(&accepted)
-	return tx.Commit()
+	for consumer, id := range ids {
+		l.recorded.Store(consumer, id)
+	}
+	return nil
 }
 
 // record writes nothing for a mere restart, which so needs no standby to answer.
-func record(ctx context.Context, tx *sql.Tx, v Version) error {
+func record(ctx context.Context, tx *sql.Tx, v Version, deployed bool) (id int64, err error) {
 	described, _ := json.Marshal(v.Handlers) // They hold only text.
-	_, err := tx.ExecContext(ctx, `
-		WITH undescribed AS (DELETE FROM consumer_versions WHERE consumer = $1 AND service = ''),
+	err = tx.QueryRowContext(ctx, `
+		WITH undescribed AS (DELETE FROM consumer_versions WHERE consumer = $1 AND service = '' AND $6),
 		known AS (
 			SELECT id FROM consumer_versions WHERE consumer = $1 AND service = $2 AND topic = $3 AND cron = $4 AND handlers = $5::jsonb),
 		returned AS (
-			UPDATE consumer_versions SET started_at = clock_timestamp(), retired = false
-			WHERE id IN (TABLE known) AND (retired OR started_at < (SELECT max(started_at) FROM consumer_versions WHERE consumer = $1)))
-		INSERT INTO consumer_versions (consumer, service, topic, cron, handlers)
-		SELECT $1, $2, $3, $4, $5::jsonb WHERE NOT EXISTS (TABLE known)`,
-		v.Consumer, v.Service, v.Topic, v.Cron, string(described))
+			UPDATE consumer_versions SET started_at = clock_timestamp(), retired = retired AND NOT $6, forgotten = false
+			WHERE id IN (TABLE known)
+			  AND (forgotten OR $6 AND (retired OR started_at < (SELECT max(started_at) FROM consumer_versions WHERE consumer = $1)))),
+		added AS (
+			INSERT INTO consumer_versions (consumer, service, topic, cron, handlers, retired)
+			SELECT $1, $2, $3, $4, $5::jsonb, NOT $6 WHERE NOT EXISTS (TABLE known) RETURNING id)
+		TABLE known UNION ALL TABLE added`,
+		v.Consumer, v.Service, v.Topic, v.Cron, string(described), deployed).Scan(&id)
+	return id, err
+}
+
+func (l *Ledger) recordEmits(ctx context.Context) error {
+	var topics, types pq.StringArray
+	for _, e := range l.emits {
+		topics = append(topics, e.Topic)
+		types = append(types, e.Type)
+	}
+	_, err := l.db.ExecContext(ctx, `
+		INSERT INTO consumer_emits SELECT $1, * FROM unnest($2::text[], $3::text[]) ORDER BY 2, 3 ON CONFLICT DO NOTHING`,
+		l.service, topics, types)
 	return err
 }
 
+// read takes the column forgotten from the row as a whole, since check runs before the migration that adds it.
 func read(ctx context.Context, db postgres.Querier) (history, error) {
 	return postgres.Select(ctx, db, func(v *Version) []any {
-		return []any{&v.Consumer, &v.Service, &v.Topic, &v.Cron, &v.Handlers, &v.Retired}
-	}, `SELECT consumer, service, topic, cron, handlers, retired FROM consumer_versions ORDER BY started_at, id`)
+		return []any{&v.ID, &v.Consumer, &v.Service, &v.Topic, &v.Cron, &v.Handlers, &v.Retired, &v.Forgotten}
+	}, `
+		SELECT id, consumer, service, topic, cron, handlers, retired, retired AND to_jsonb(v)->>'forgotten' IS DISTINCT FROM 'false'
+		FROM consumer_versions v ORDER BY started_at, id`)
+}
+
+// VersionID returns the id of this build's version of a consumer, or 0 until that is recorded.
+func (l *Ledger) VersionID(consumer string) int64 {
+	stored, _ := l.recorded.Load(consumer)
+	id, _ := stored.(int64)
+	return id
 }
 
 // Handlers returns what the ledger has made of a consumer's handlers, in their order.
-// It is nil for a nil Ledger, and until Check or Enter has accepted the build.
+// It is nil for a nil Ledger, and until the build has been accepted.
 func (l *Ledger) Handlers(consumer string) []Handler {
 	if l == nil || l.accepted.Load() == nil {
 		return nil
 	}
-	return history(*l.accepted.Load()).latest(consumer).Handlers
-}
-
-// Gone returns the versions of the consumers that this build lacks, and that are not retired.
-func (l *Ledger) Gone(ctx context.Context) ([]Version, error) {
-	past, err := read(ctx, l.db)
-	return slices.DeleteFunc(past, func(v Version) bool {
-		return v.Retired || v.Service != "" && v.Service != l.service || history(l.build).has(v.Consumer)
-	}), err
+	return l.accepted.Load().latest(consumer).Handlers
 }
 
 // KeyPrefixes returns all that any handler has put before its business keys.
@@ -147,21 +207,6 @@ func (l *Ledger) KeyPrefixes(ctx context.Context) (prefixes []string, err error)
 		SELECT ARRAY(SELECT DISTINCT h->>'keyPrefix' FROM consumer_versions, jsonb_array_elements(handlers) h WHERE h ? 'keyPrefix')`).
 		Scan(pq.Array(&prefixes))
 	return prefixes, err
-}
-
-// ErrUnknown is the error for a consumer of which the ledger has no version left.
-var ErrUnknown = errors.New("the ledger has no such consumer, or it is retired already; status lists them")
-
-// Retire says that a consumer's versions are over. No build is compared with them, and no message waits for them.
-func (l *Ledger) Retire(ctx context.Context, consumer string) error {
-	result, err := l.db.ExecContext(ctx, `UPDATE consumer_versions SET retired = true WHERE consumer = $1 AND NOT retired`, consumer)
-	if err != nil {
-		return err
-	}
-	if n, err := result.RowsAffected(); n > 0 || err != nil {
-		return err
-	}
-	return ErrUnknown
 }
 
 // Types is what the ledger knows of the types on one consumer's topic.

@@ -1,10 +1,12 @@
 package ledger
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
 	"slices"
+	"strings"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
@@ -12,13 +14,24 @@ import (
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/fingerprint"
 	"example.com/millrace/internal/job"
+	"example.com/millrace/pubsub/event"
 )
 
 // Version is one consumer as one build has it.
 type Version struct {
+	ID                             int64
 	Consumer, Service, Topic, Cron string
 	Handlers                       Handlers
-	Retired                        bool
+
+	// No message waits for a version that is retired. No build is compared with one that is forgotten.
+	Retired, Forgotten bool
+}
+
+// isUndescribed is true of a consumer from before the ledger, which only its markers tell of.
+func (v Version) isUndescribed() bool { return v.Service == "" && len(v.Handlers) == 0 }
+
+func (v Version) handles(eventType string) bool {
+	return slices.ContainsFunc(v.Handlers, func(h Handler) bool { return h.takes(eventType) })
 }
 
 // Handler describes one of its handlers. It is stored as JSON.
@@ -29,8 +42,8 @@ type Handler struct {
 	// So a field may be renamed in either. It is empty for a handler that goes by the event id.
 	KeyedBy []string `json:"keyedBy,omitempty"`
 
-	// OrderedBy is the path of the field that is the ordering key, if the key is one field as it stands.
-	OrderedBy string `json:"orderedBy,omitempty"`
+	// OrderedByField is the field that the handler has declared to be its ordering key, if any.
+	OrderedByField string `json:"orderedByField,omitempty"`
 
 	// The rest are inherited from the first version that had one of these types.
 
@@ -44,12 +57,52 @@ type Handler struct {
 	Fields []string `json:"fields"`
 }
 
-// FirstName returns the name that a type had when it was first handled.
-func (h Handler) FirstName(eventType string) string {
-	if first, renamed := h.FirstNames[eventType]; renamed {
-		return first
+// takes reports whether the handler and one for this type would get some of the same messages.
+func (h Handler) takes(eventType string) bool { return h.spelling(eventType) != "" }
+
+// spelling returns the handler's own name for a type, or "".
+func (h Handler) spelling(eventType string) string {
+	if name := Named(h.Types, eventType); name != "" {
+		return name
 	}
-	return eventType
+	for _, name := range h.Types {
+		if Named([]string{eventType}, name) != "" {
+			return name
+		}
+	}
+	return ""
+}
+
+// Named returns the one of the names that a producer's type stands for, or "".
+func Named(names []string, eventType string) string {
+	if slices.Contains(names, eventType) {
+		return eventType
+	}
+	eventType = strings.TrimSpace(eventType)
+	class := event.LastPart(eventType)
+	for _, name := range names {
+		if strings.EqualFold(name, eventType) || name == class && class != strings.ToLower(class) {
+			return name
+		}
+	}
+	return ""
+}
+
+// firstName returns the name that a type had when it was first handled.
+func (h Handler) firstName(eventType string) string {
+	name := cmp.Or(h.spelling(eventType), eventType)
+	return cmp.Or(h.FirstNames[name], name)
+}
+
+// Past returns what the markers of one of the handler's types may have been made from.
+func (h Handler) Past(eventType string) fingerprint.Past {
+	names := []string{h.firstName(eventType)}
+	for name, first := range h.FirstNames {
+		if first == names[0] {
+			names = append(names, name)
+		}
+	}
+	return fingerprint.Past{Names: names, Fields: h.Fields}
 }
 
 // Handlers is a column.
@@ -57,15 +110,6 @@ type Handlers []Handler
 
 // Scan implements sql.Scanner.
 func (h *Handlers) Scan(value any) error { return json.Unmarshal(fmt.Appendf(nil, "%s", value), h) }
-
-// of returns the handler that takes a type.
-func (h Handlers) of(eventType string) (_ Handler, found bool) {
-	i := slices.IndexFunc(h, func(handler Handler) bool { return slices.Contains(handler.Types, eventType) })
-	if i < 0 {
-		return Handler{}, false
-	}
-	return h[i], true
-}
 
 func describe(service string, c handlers.Consumer) Version {
 	v := Version{Consumer: c.Name, Service: service, Topic: c.Topic}
@@ -80,15 +124,12 @@ func describe(service string, c handlers.Consumer) Version {
 
 // describeHandler learns what a key function reads by giving it an event in which each field holds its own name.
 func describeHandler(h job.Handler) Handler {
-	described := Handler{Types: h.Types, Fields: fingerprint.FieldNames(h.GoType)}
-	inJSON, paths := fingerprint.Specimen(h.GoType, false)
-	inGo, _ := fingerprint.Specimen(h.GoType, true)
+	described := Handler{Types: h.Types, OrderedByField: h.OrderingField, Fields: fingerprint.FieldNames(h.GoType)}
 	if h.BusinessKey != nil {
+		inJSON, _ := fingerprint.Specimen(h.GoType, false)
+		inGo, _ := fingerprint.Specimen(h.GoType, true)
 		described.KeyedBy = []string{keyOf(h.BusinessKey, inJSON), keyOf(h.BusinessKey, inGo)}
 		described.KeyPrefix = h.KeyPrefix
-	}
-	if h.OrderingKey != nil {
-		described.OrderedBy = paths[keyOf(h.OrderingKey, inJSON)]
 	}
 	return described
 }

@@ -129,6 +129,9 @@ func checkHandlers(all []job.Handler) error {
 		if h.Apply == nil {
 			return errors.New("make each member of a group with On or OnCall")
 		}
+		if h.Err != nil {
+			return h.Err
+		}
 		if h.GoType.Kind() != reflect.Struct {
 			return fmt.Errorf("its event must be a struct, not %s", h.GoType)
 		}

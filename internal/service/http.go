@@ -15,8 +15,8 @@ import (
 )
 
 type web struct {
-	api, admin      *http.Server
-	migrated, ready atomic.Bool
+	api, admin     *http.Server
+	serving, ready atomic.Bool
 }
 
 func (s *Service) routes(metrics *admin.Metrics, committed func()) (http.Handler, error) {
@@ -63,7 +63,7 @@ func (s *Service) serveHTTP(metrics *admin.Metrics, committed func()) (*web, err
 		fmt.Fprintln(w, "ok")
 	})
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		if !state.migrated.Load() {
+		if !state.serving.Load() {
 			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The service is starting.")
 			return
 		}

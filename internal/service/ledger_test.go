@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
@@ -200,13 +201,13 @@ func TestAConsumerThatIsGoneShowsUntilItIsRetired(t *testing.T) {
 		_, err := old.Operator.SetPaused(t.Context(), "pay", true)
 		require.NoError(t, err)
 		r := p.with(kept).start()
-		_, err = r.Operator.Retire(t.Context(), "pay")
+		_, err = r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "pay"})
 		require.ErrorContains(t, err, "still running")
 		old.stop()
 		r.awaitStatusOf(t, 1, hasProblem("retire pay"))
 
 		testenv.Await(t, func() error {
-			_, err := r.Operator.Retire(t.Context(), "pay")
+			_, err := r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "pay"})
 			return err
 		})
 		status, err := r.Operator.Status(t.Context())

@@ -62,23 +62,32 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	if err := s.await(ctx, s.claimSchema, databaseRefuses); err != nil || ctx.Err() != nil {
 		return err
 	}
-	if err := s.await(ctx, s.Runtime.Ledger.Enter, databaseRefuses); err != nil || ctx.Err() != nil {
+	var mayEmit bool
+	admit := func(ctx context.Context) (err error) {
+		mayEmit, err = s.Runtime.Ledger.Admit(ctx)
+		return err
+	}
+	if err := s.await(ctx, admit, databaseRefuses); err != nil || ctx.Err() != nil {
 		return err
 	}
 	for _, fault := range s.checkDatabase(ctx) {
 		s.log.Warn("see the check command", "error", fault)
 	}
 	s.prepareFormats(ctx)
-	web.migrated.Store(true)
+	web.serving.Store(mayEmit)
 	brokerRefuses := func(err error) bool { return errors.Is(err, backend.ErrRefused) }
 	declare := func(ctx context.Context) error {
 		err := s.Declare(ctx)
-		web.ready.Store(err != nil && !brokerRefuses(err)) // The API works while the broker is away.
+		web.ready.Store(mayEmit && err != nil && !brokerRefuses(err)) // The API works while the broker is away.
 		return err
 	}
 	if err := s.await(ctx, declare, brokerRefuses); err != nil || ctx.Err() != nil {
 		return err
 	}
+	if err := s.await(ctx, s.Runtime.Ledger.Enter, databaseRefuses); err != nil || ctx.Err() != nil {
+		return err
+	}
+	web.serving.Store(true)
 
 	// These outlive ctx, to see the drain through.
 	work, stop := context.WithCancel(context.WithoutCancel(ctx))

@@ -1,0 +1,24 @@
+-- +goose Up
+-- This table is always empty. A transaction inserts a row and deletes it at once, and another that inserts the
+-- same row waits until the first has ended. Advisory locks would do that too, but the server has room for only a few thousand.
+CREATE UNLOGGED TABLE event_locks (id bigint PRIMARY KEY)
+    WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, vacuum_truncate = false);
+
+-- This returns the ids of a consumer's markers that were made for any of these event ids, under whatever business key.
+-- It first waits for copies that are being applied under another key, and then reads in a snapshot of its own.
+-- The limit is for a producer that sends one id with everything.
+-- +goose StatementBegin
+CREATE FUNCTION markers_of_events(text, ids text[], locks bigint[]) RETURNS text[] LANGUAGE plpgsql VOLATILE
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    taken tid[];
+BEGIN
+    WITH locked AS (INSERT INTO event_locks SELECT unnest(locks) RETURNING ctid) SELECT array_agg(ctid) INTO taken FROM locked;
+    DELETE FROM event_locks WHERE ctid = ANY(taken);
+    RETURN (
+        SELECT array_agg(message_id) FROM (
+            SELECT message_id FROM processed_messages
+            WHERE (alias = ANY(ids) OR message_id = ANY(ids)) AND consumer = $1 COLLATE "C"
+            LIMIT 100 + 4 * cardinality(ids)) markers);
+END $$;
+-- +goose StatementEnd
