@@ -150,11 +150,18 @@ func (p *past) mayHaveBeenApplied(s consume.Seen) bool {
 	return s.Finished || p.match(s.Marker)
 }
 
+// mayBePruned reports whether a message is old enough to have had a marker that is gone.
+func (p *past) mayBePruned(m idempotency.Marker) bool {
+	date := m.OccurredAt.Truncate(time.Microsecond)
+	return p.horizon.Valid && !m.Forever && !date.IsZero() && !date.After(p.horizon.Time)
+}
+
 // wouldBeApplied is true of a message that the consumer has missed, and that can be proved new.
 func (p *past) wouldBeApplied(s consume.Seen) bool {
-	date := s.Marker.OccurredAt.Truncate(time.Microsecond)
-	mayBePruned := p.horizon.Valid && !s.Marker.Forever && !date.IsZero() && !date.After(p.horizon.Time)
-	return s.Err == nil && !s.Ignored && !mayBePruned && p.fateOf(s) == "" && !p.isErased(s) && !p.match(s.Marker)
+	if s.Err != nil || s.Ignored || p.fateOf(s) != "" || p.isErased(s) {
+		return false
+	}
+	return !p.mayBePruned(s.Marker) && !p.match(s.Marker)
 }
 
 // isErased is false for a record that still shows that it is nothing to this consumer.

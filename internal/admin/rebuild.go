@@ -139,15 +139,14 @@ func (o *Operator) applyAll(ctx context.Context, c handlers.Consumer, r Rebuild,
 		return "", err
 	}
 	var ended endings
-	choose := func(m consume.Seen) consume.Choice {
+	choose := func(m consume.Seen) (consume.Choice, error) {
 		switch {
 		case known.isErased(m):
-			ended.add(leftOutAsErased)
-			return consume.Skip
+			return ended.skip(leftOutAsErased), nil
 		case !m.Ignored && known.mayHaveBeenApplied(m):
-			return consume.RunAgain
+			return consume.RunAgain, nil
 		}
-		return consume.Run
+		return consume.Run, nil
 	}
 	records, err := o.reread(ctx, c, span, consume.Rereading{Rebuild: true, ResetAt: resetAt, Choose: choose, Ended: ended.add}, ended.String, r.Tell)
 	if err != nil || r.Partial {

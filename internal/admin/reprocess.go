@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"example.com/millrace/handlers"
@@ -143,17 +144,28 @@ func (o *Operator) reprocess(
 		return "", err
 	}
 	var ended endings
-	choose := func(m consume.Seen) consume.Choice {
+	withMarkers := sync.OnceValues(func() (*past, error) { return o.readPastWithMarkers(ctx, c) })
+	choose := func(m consume.Seen) (consume.Choice, error) {
 		switch fate := known.fateOf(m); {
 		case span.ProducersDate && backend.DatedBefore(m.Message, since):
+			return consume.Skip, nil
 		case known.isErased(m):
-			ended.add(leftOutAsErased)
+			return ended.skip(leftOutAsErased), nil
 		case fate == pending, fate == hole:
-			ended.add(leftPending)
-		default:
-			return consume.Run
+			return ended.skip(leftPending), nil
+		case m.Err == nil, fate != "":
+			return consume.Run, nil
 		}
-		return consume.Skip
+		// It would be parked with no look at its marker, and from then on pass for one that was never applied.
+		switch marked, err := withMarkers(); {
+		case err != nil:
+			return consume.Skip, err
+		case marked.match(m.Marker):
+			return ended.skip(consume.Duplicate), nil
+		case marked.mayBePruned(m.Marker):
+			return ended.skip(consume.TooOld), nil
+		}
+		return consume.Run, nil
 	}
 	passed := span.Passed()
 	records, err := o.reread(ctx, c, passed, consume.Rereading{ResetAt: resetAt, Choose: choose, Ended: ended.add}, ended.String, r.Tell)

@@ -86,9 +86,9 @@ func (o *Operator) inspect(
 	if err != nil {
 		return 0, o.explain(err)
 	}
-	skip := func(m consume.Seen) consume.Choice {
+	skip := func(m consume.Seen) (consume.Choice, error) {
 		look(m)
-		return consume.Skip
+		return consume.Skip, nil
 	}
 	state := func() string { return "checking the topic before anything is changed" }
 	return o.reread(ctx, c, span, consume.Rereading{ResetAt: model.ResetAt, Choose: skip}, state, tell)
@@ -122,6 +122,12 @@ func (t *endings) add(outcome consume.Outcome) {
 		t.counts = map[consume.Outcome]int64{}
 	}
 	t.counts[outcome]++
+}
+
+// skip counts a message that is not run.
+func (t *endings) skip(why consume.Outcome) consume.Choice {
+	t.add(why)
+	return consume.Skip
 }
 
 func (t *endings) count(outcome consume.Outcome) int64 {

@@ -101,7 +101,7 @@ func (s *survey) add(m consume.Seen) {
 	case fate == tooOld:
 		s.givenUp++
 		return
-	case fate == discarded: // A rebuild skips it, so it does not stand for any marker.
+	case fate == discarded, fate == pending && m.Err != nil: // It will not be applied, so it does not stand for any marker.
 		return
 	}
 	hasMarker := s.match(m.Marker)
@@ -150,7 +150,7 @@ func (s *survey) flaws(c handlers.Consumer) []flaw {
 		where += " from its StartAt, " + formatTime(start) + ", on"
 	}
 	counted(s.removed, partial, "records have been removed from within the topic, as compaction does")
-	counted(s.unmatched()-s.nameless, partial, "messages that the consumer has applied are discarded, or were not found in "+where)
+	counted(s.unmatched()-s.nameless, partial, "messages that the consumer has applied are now discarded or unreadable, or were not found in "+where)
 	if s.horizon.Valid && !s.reachesPruned {
 		flaws = append(flaws, flaw{"the consumer has applied messages whose markers were pruned, and none is that old in " + where, partial})
 	}

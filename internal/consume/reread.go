@@ -18,8 +18,8 @@ type Rereading struct {
 	// Read gives each message of the stretch, in the broker's order.
 	Read func(ctx context.Context, each func(backend.Record)) error
 
-	// Choose says what becomes of each, once it is decoded.
-	Choose func(Seen) Choice
+	// Choose says what becomes of each, once it is decoded. An error ends the rereading.
+	Choose func(Seen) (Choice, error)
 
 	// Rebuild says that the read model has just been emptied. ResetAt is when it last was, if ever.
 	Rebuild bool
@@ -72,8 +72,8 @@ func (rt *Runtime) Reread(ctx context.Context, db *sql.DB, spec handlers.Consume
 	c.resetAt.Store(&r.ResetAt)
 	var running sync.WaitGroup
 	defer running.Wait()
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
 	if r.Rebuild {
 		running.Go(func() { c.Wake(ctx, db) })
 	}
@@ -81,10 +81,10 @@ func (rt *Runtime) Reread(ctx context.Context, db *sql.DB, spec handlers.Consume
 	// Decoding has a goroutine of its own, as it has behind a broker's window.
 	window := make(slots, backend.WindowMessages)
 	records := make(chan backend.Record, 16)
-	var err error
+	var readErr error
 	running.Go(func() {
 		defer close(records)
-		err = r.Read(ctx, func(record backend.Record) { records <- record })
+		readErr = r.Read(ctx, func(record backend.Record) { records <- record })
 	})
 	var unfinished sync.WaitGroup
 	for record := range records {
@@ -93,7 +93,11 @@ func (rt *Runtime) Reread(ctx context.Context, db *sql.DB, spec handlers.Consume
 		}
 		d := &delivery{source: fromBroker, msg: record.Message, origin: record.Origin, reread: true, rebuilding: r.Rebuild}
 		c.arrive(ctx, d)
-		choice := r.Choose(d.seen(record))
+		choice, err := r.Choose(d.seen(record))
+		if err != nil {
+			stop(err)
+			continue
+		}
 		if choice == Skip || window.take(ctx) != nil {
 			continue
 		}
@@ -110,9 +114,9 @@ func (rt *Runtime) Reread(ctx context.Context, db *sql.DB, spec handlers.Consume
 			unfinished.Done()
 		})
 	}
-	if err != nil {
-		stop()
-		return err
+	if readErr != nil {
+		stop(readErr)
+		return readErr
 	}
 	unfinished.Wait()
 	return context.Cause(ctx)

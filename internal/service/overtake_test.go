@@ -2,17 +2,22 @@ package service_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kadm"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/admin"
+	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -198,6 +203,102 @@ func TestACancelHoldsNoKeyOfAConsumerThatSkipsWhatIsParked(t *testing.T) {
 	require.NoError(t, err)
 	f.sendNth(1, "k")
 	f.awaitProgress(1)
+}
+
+func TestACancelledMessageIsFoundByItsFlow(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	f.failFirstOf("k", handlers.RetryAfter(time.Hour, nil))
+	msg := counted("k", 0)
+	middleware.SetCorrelationID("ticket/7", msg)
+	require.NoError(t, f.broker.Publish("in", msg))
+	r := f.start()
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM waiting_messages`)
+	_, err := r.Operator.CancelKey(t.Context(), "first", "k")
+	require.NoError(t, err)
+	parked, err := deadletter.Find(t.Context(), f.db, []string{"ticket/7"}, 10)
+	require.NoError(t, err)
+	require.Len(t, parked, 1)
+
+	require.NoError(t, r.Operator.Discard(t.Context(), parked[0].ID))
+	discarded, err := deadletter.FindDiscarded(t.Context(), f.db, []string{"ticket/7"}, 10)
+	require.NoError(t, err)
+	assert.Len(t, discarded, 1)
+}
+
+func TestRestoredWorkThatTheBrokerHasDroppedFailsAReprocessing(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, testenv.URL(t, "apache-kafka"))
+	f.send(50)
+	f.consumeAll(t)
+	kafka := kadm.NewClient(f.kafkaClient())
+	ends, err := kafka.ListEndOffsets(t.Context(), f.topic())
+	require.NoError(t, err)
+	_, err = kafka.DeleteRecords(t.Context(), ends.Offsets())
+	require.NoError(t, err)
+	result, err := reprocess(t.Context(), f.operator(), "first", time.Time{})
+	require.NoError(t, err)
+	assert.Contains(t, result, "the broker had dropped what came before")
+
+	f.forgetWork()
+	testenv.Exec(t, f.db, `UPDATE broker_positions SET position = 0`)
+	_, err = reprocess(t.Context(), f.operator(), "first", time.Time{})
+	require.ErrorContains(t, err, "beyond where this database last saw the consumer")
+}
+
+// Each round sends more, obstructs or frees a key, and runs two commands at once. Any of them may refuse.
+func TestAnyMixOfAnOperatorsActionsKeepsEachKeysOrder(t *testing.T) {
+	testenv.Slow(t)
+	eachBrokerWithHistory(t, func(t *testing.T, f *fleet) {
+		f.asReadModel().options.HoldKey = true
+		keys := keysOf("k", 4)
+		var obstacles sync.Map
+		f.before = func(_ context.Context, _ *handlers.Tx, e Counted) error {
+			if obstacle, found := obstacles.Load(e); found {
+				return obstacle.(error)
+			}
+			return nil
+		}
+		r := f.start()
+		commands := []func(o *admin.Operator, key string){
+			func(o *admin.Operator, _ string) { _, _ = rebuild(t.Context(), o) },
+			func(o *admin.Operator, _ string) {
+				_, _ = reprocess(t.Context(), o, "first", time.Now().Add(-time.Hour))
+			},
+			func(o *admin.Operator, _ string) { _, _ = o.RunBulk(t.Context(), admin.Bulk{}) },
+			func(o *admin.Operator, key string) { _, _ = o.CancelKey(t.Context(), "first", key) },
+			func(o *admin.Operator, key string) { _, _ = o.RunKey(t.Context(), "first", key) },
+		}
+		operators := []*admin.Operator{f.operator(), f.operator()}
+		random := rand.New(rand.NewPCG(28, 0))
+		for n := range testenv.Long(16, 150) {
+			if random.IntN(4) == 0 {
+				obstacles.Clear()
+			}
+			obstacle := []error{handlers.RetryAfter(time.Hour, nil), handlers.Permanent(errors.New("a bug"))}[random.IntN(2)]
+			obstacles.Store(Counted{keys[random.IntN(len(keys))], max(n-random.IntN(3), 0)}, obstacle)
+			f.sendNth(n, keys...)
+			var running sync.WaitGroup
+			for _, o := range operators {
+				command, key := commands[random.IntN(len(commands))], keys[random.IntN(len(keys))]
+				running.Go(func() { command(o, key) })
+			}
+			running.Wait()
+			require.Zero(t, f.count(`(SELECT n, row_number() OVER (PARTITION BY key ORDER BY id) - 1 AS place
+				FROM log WHERE consumer = 'first') events WHERE n <> place`), "out of order in round %d", n)
+		}
+		obstacles.Clear()
+		testenv.Await(t, func() error {
+			r.replayAll(t)
+			testenv.Exec(t, f.db, `UPDATE waiting_keys SET due_at = now() WHERE lease IS NULL`)
+			if left := f.sent - f.count("log WHERE consumer = 'first'") + f.count("dead_letters") + f.count("waiting_keys"); left > 0 {
+				return fmt.Errorf("%d are left", left)
+			}
+			return nil
+		})
+		f.awaitOnceInOrder()
+		assert.True(t, f.caughtUp())
+	})
 }
 
 func TestStartAtJudgesEachRecordByItsOwnTime(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -167,9 +168,50 @@ func TestARebuildRefusesABuildThatCannotReadWhatWasApplied(t *testing.T) {
 		f.consumeAll(t)
 		invalidKeys.Store(f.settings.ServiceName, true)
 		f.mustRefuseToRebuild("5 messages that the consumer has had cannot be read")
+		result, err := reprocess(t.Context(), f.operator(), "first", time.Time{})
+		require.NoError(t, err)
+		assert.Equal(t, "0 applied, 5 applied already", result)
+
 		f.pruneMarkers()
+		_, err = reprocess(t.Context(), f.operator(), "first", time.Time{})
+		require.NoError(t, err)
 		f.mustRefuseToRebuild("5 messages that the consumer has had cannot be read")
 	})
+}
+
+func TestACopyThatWasSetAsideDoesNotHideAnAppliedMessageFromARebuild(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://").asReadModel()
+	key := f.settings.ServiceName
+	f.sendNth(0, key)
+	f.consumeAll(t)
+	invalidKeys.Store(key, true)
+	f.sendNth(0, key)
+	r := f.start()
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM dead_letters`)
+	f.mustRefuseToRebuild("discarded or unreadable")
+
+	invalidKeys.Delete(key)
+	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM dead_letters`)))
+	f.mustRefuseToRebuild("discarded or unreadable")
+}
+
+func TestARebuildRefusesToSkipWhatWasDiscardedAsTooOld(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://").asReadModel()
+	publish := func() {
+		body := `{"eventId":"e","type":"Counted","key":"k","n":0,"occurredAt":"2020-01-01T00:00:00Z"}`
+		require.NoError(t, f.broker.Publish("in", message.NewMessage("", []byte(body))))
+	}
+	publish()
+	f.sent++
+	f.consumeAll(t)
+	f.pruneMarkers()
+	publish()
+	r := f.start()
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM dead_letters`)
+	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM dead_letters`)))
+	f.mustRefuseToRebuild("discarded as too old")
 }
 
 func TestAMessageThatWasAlwaysInvalidDoesNotStopARebuild(t *testing.T) {

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/lib/pq"
+
 	"example.com/millrace/internal/postgres"
 )
 
@@ -63,7 +65,16 @@ func Find(ctx context.Context, db *sql.DB, names []string, limit int) ([]Letter,
 		SELECT `+columns+` FROM dead_letters
 		WHERE message_id = ANY($1) OR names && $1 OR strpos(headers || '&', $2) > 0
 		   OR CASE WHEN octet_length(body) <= 2000 THEN position($3 IN body) > 0 END
-		ORDER BY id LIMIT $4`, texts(names), "_key="+url.QueryEscape(names[0])+"&", []byte(`"`+names[0]+`"`), limit)
+		ORDER BY id LIMIT $4`, spellings(names), "_key="+url.QueryEscape(names[0])+"&", []byte(`"`+names[0]+`"`), limit)
+}
+
+// spellings adds each name as it stands in packed headers, which is where a letter whose wait was cancelled has its correlation id from.
+func spellings(names []string) pq.StringArray {
+	all := texts(names)
+	for _, name := range names {
+		all = append(all, url.QueryEscape(name))
+	}
+	return all
 }
 
 // Discarded is what is remembered of a discarded letter.
@@ -81,5 +92,5 @@ func FindDiscarded(ctx context.Context, db *sql.DB, names []string, limit int) (
 		return []any{&d.ID, &d.Consumer, &d.MessageID, &d.Reason, &d.DiscardedAt}
 	}, `
 		SELECT letter, consumer, message_id, reason, discarded_at FROM discarded_letters
-		WHERE message_id = ANY($1) OR names && $1 ORDER BY discarded_at DESC LIMIT $2`, texts(names), limit)
+		WHERE message_id = ANY($1) OR names && $1 ORDER BY discarded_at DESC LIMIT $2`, spellings(names), limit)
 }

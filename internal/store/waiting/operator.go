@@ -223,7 +223,7 @@ func park(ctx context.Context, tx *sql.Tx, consumer, key, why, cause string) (pa
 			INSERT INTO dead_letters (consumer, message_id, digest, headers, body, reason, attempts, names, key, blocks)
 			SELECT consumer, event_id, digest, headers, body,
 			       $3 || CASE WHEN failing_since IS NULL OR $4 = '' THEN '' ELSE ': ' || $4 END, attempts,
-			       array_remove(ARRAY[key, business_key], NULL), key, true
+			       array_remove(ARRAY[key, business_key, substring('&' || headers FROM '&correlation_id=([^&]+)')], NULL), key, true
 			FROM gone WHERE NOT EXISTS (SELECT FROM discarded_letters WHERE consumer = $1 AND digest = gone.digest)
 			ORDER BY id
 			ON CONFLICT DO NOTHING)
