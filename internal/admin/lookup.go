@@ -24,7 +24,9 @@ const NothingFound = "It is not in what was searched. It may not have been sent.
 	"marker was pruned, or have been ignored or fired some time ago. A timer that a handler withdraws leaves no trace."
 
 // neverSearched is what every lookup leaves out.
-var neverSearched = []string{"what is on Kafka or RabbitMQ", "the fields of applied, waiting and scheduled events", "your own tables"}
+var neverSearched = []string{
+	"what is on Kafka or RabbitMQ", "the fields of applied, waiting and scheduled events, and of large dead letters", "your own tables",
+}
 
 // OnlyTheLatest explains [Lookup.More].
 const OnlyTheLatest = "Only the latest 100 applied events are shown."
@@ -100,7 +102,7 @@ func (o *Operator) lookUp(ctx context.Context, id string) (found Lookup, err err
 	if id == "" {
 		return found, nil
 	}
-	if err := o.findTraces(ctx, &found, cheapTraces); err != nil {
+	if err := o.findTraces(ctx, &found, cheapTraces(id)); err != nil {
 		return found, err
 	}
 	if err := o.findByName(ctx, &found); err != nil {
@@ -110,7 +112,7 @@ func (o *Operator) lookUp(ctx context.Context, id string) (found Lookup, err err
 		found.NotSearched = append(found.NotSearched, "the contents of HTTP answers and of messages on sql://")
 		return found, nil
 	}
-	if err := o.findTraces(ctx, &found, costlyTraces); err != nil || len(found.leads()) == 0 {
+	if err := o.findTraces(ctx, &found, costlyTraces(id)); err != nil || len(found.leads()) == 0 {
 		return found, err
 	}
 	err = o.findByName(ctx, &found)

@@ -2,6 +2,7 @@ package admin
 
 import (
 	"context"
+	"fmt"
 	"net/url"
 	"time"
 
@@ -18,43 +19,58 @@ type Trace struct {
 	CorrelationID string    `json:"correlationId,omitempty"`
 }
 
-// traceQuery selects traces, from a table "wanted" that has the id as it is, as a header's value, and as a string in a JSON body.
-type traceQuery struct{ place, query string }
-
-const (
-	answers = `
-		SELECT 'answered', 'the API', created_at, concat('with ', status, ', correlation id ' || flow), coalesce(flow, '')
-		FROM idempotency_keys, wanted, LATERAL (SELECT headers->'X-Correlation-Id'->>0 AS flow) answer WHERE `
-	answerHolds = `(right(key, length(plain) + 1) = E'\n' || plain OR flow = plain OR position(quoted IN body) > 0)`
-)
-
-var cheapTraces = []traceQuery{
-	{"HTTP keys", answers + `key = plain`},
-	{"the outbox", `
-		SELECT 'unsent', topic, created_at, concat('it is in the outbox', ': ' || last_error), '' FROM outbox, wanted
-		WHERE strpos(headers || '&', header) > 0 OR position(quoted IN payload) > 0`},
-	{"the log of actions", `
-		SELECT 'cancelled', 'the log of actions', at, subject, '' FROM operator_actions, wanted
-		WHERE part_of IS NULL AND action = 'cancel' AND subject = 'the timer ' || plain AND result NOT LIKE 'failed%'`},
+// traceQuery selects the traces in one place.
+type traceQuery struct {
+	place, query string
+	args         []any
 }
 
-// costlyTraces read whole tables that grow with the traffic.
-var costlyTraces = []traceQuery{
-	{"HTTP answers", answers + answerHolds},
-	{"messages on sql://", `
-		SELECT 'sent', topic, published_at, 'it is on sql://, at position ' || position, '' FROM broker_messages, wanted
-		WHERE strpos(headers || '&', header) > 0 OR position(quoted IN body) > 0`},
+const (
+	flowOfAnswer = `(headers->'X-Correlation-Id'->>0)`
+	answers      = `
+		SELECT 'answered', 'the API', created_at, 'with ' || status::text || coalesce(', correlation id ' || ` + flowOfAnswer + `, ''),
+		       coalesce(` + flowOfAnswer + `, '')
+		FROM idempotency_keys WHERE `
+)
+
+// asHeader returns an id as it stands among packed headers, as the value of any.
+func asHeader(id string) string { return "=" + url.QueryEscape(id) + "&" }
+
+// asString returns an id as it stands in a JSON body.
+func asString(id string) []byte { return []byte(`"` + id + `"`) }
+
+func cheapTraces(id string) []traceQuery {
+	return []traceQuery{
+		{"HTTP keys", answers + `key = $1`, []any{idempotency.StoredID(id)}},
+		{"the outbox", `
+			SELECT 'unsent', topic, created_at, concat('it is in the outbox', ': ' || last_error), '' FROM outbox
+			WHERE strpos(headers || '&', $1) > 0 OR position($2 IN payload) > 0`, []any{asHeader(id), asString(id)}},
+		{"the log of actions", `
+			SELECT 'cancelled', 'the log of actions', at, subject, '' FROM operator_actions
+			WHERE part_of IS NULL AND action = 'cancel' AND subject = 'the timer ' || $1 AND result NOT LIKE 'failed%'`,
+			[]any{idempotency.StoredID(id)}},
+	}
+}
+
+// costlyTraces read whole tables that grow with the traffic. A key that has a caller is stored after that and a line break.
+func costlyTraces(id string) []traceQuery {
+	return []traceQuery{
+		{"HTTP answers", answers + `split_part(key, E'\n', 2) = $1 OR ` + flowOfAnswer + ` = $1 OR position($2 IN body) > 0`,
+			[]any{idempotency.StoredID(id), asString(id)}},
+		{"messages on sql://", `
+			SELECT 'sent', topic, published_at, 'it is on sql://, at position ' || position, '' FROM broker_messages
+			WHERE strpos(headers || '&', $1) > 0 OR position($2 IN body) > 0`, []any{asHeader(id), asString(id)}},
+	}
 }
 
 // tracePatience is how long each query may take. After that, its place counts as not searched.
 const tracePatience = time.Second
 
 func (o *Operator) findTraces(ctx context.Context, found *Lookup, queries []traceQuery) error {
-	const wanted = `WITH wanted AS NOT MATERIALIZED (SELECT $1::text AS plain, $2::text AS header, $3::bytea AS quoted)`
 	for _, q := range queries {
 		limited, cancel := context.WithTimeout(ctx, tracePatience)
 		traces, err := postgres.Select(limited, o.DB, func(t *Trace) []any { return []any{&t.State, &t.Where, &t.At, &t.Detail, &t.CorrelationID} },
-			wanted+q.query+` LIMIT $4`, idempotency.StoredID(found.ID), "="+url.QueryEscape(found.ID)+"&", []byte(`"`+found.ID+`"`), maxFound)
+			fmt.Sprint(q.query, " LIMIT ", maxFound), q.args...)
 		timedOut := limited.Err() != nil && ctx.Err() == nil
 		cancel()
 		switch {

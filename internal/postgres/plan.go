@@ -55,15 +55,19 @@ func (s Schema) plan(ctx context.Context, db *sql.DB) ([]Pending, error) {
 
 	nowhere := sql.OpenDB(r)
 	defer nowhere.Close()
+	const step = "mend the file, or give it a number above all the others"
 	provider, err := s.provider(goose.DialectCustom, nowhere, goose.WithStore(r), goose.WithDisableGlobalRegistry(true))
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("%w; %s", err, step)
 	}
 	results, err := provider.Up(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("%w; %s", err, step)
+	}
 	for i, result := range results {
 		r.done[i].Schema, r.done[i].File = s, result.Source.Path
 	}
-	return r.done, err
+	return r.done, nil
 }
 
 // recorder stands in for the database, both as goose's table of versions and as its one connection.
