@@ -173,3 +173,32 @@ func (s *shop) awaitBacklog(want int64) {
 		return err
 	})
 }
+
+func TestAnErasedPersonStaysAwayAfterARebuild(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"sql", "apache-kafka"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := newShop(t, testenv.URL(t, name))
+			totals := func() string {
+				return testenv.Value[string](t, s.db, `SELECT string_agg(customer || ' ' || total, ', ' ORDER BY customer) FROM spending`)
+			}
+			s.buy("ann@example.com", "joann@example.com", "ann@example.com", "joann@example.com")
+			s.sum()
+			s.run("", "erase", "--dry-run", "joann@example.com")
+
+			testenv.Exec(t, s.db, `DELETE FROM spending WHERE customer = 'ann@example.com'`)
+			report := s.run("", "erase", "ann@example.com")
+			assert.Contains(t, s.fail("", "rebuild", "spending.sum"), "--without-erased")
+			assert.Contains(t, report, "--without-erased")
+			assert.Equal(t, "joann@example.com 20", totals())
+			s.run("", "rebuild", "spending.sum", "--without-erased")
+			assert.Equal(t, "joann@example.com 20", totals())
+
+			s.buy("ann@example.com") // What she does afterwards counts.
+			s.sum()
+			s.run("", "rebuild", "spending.sum", "--without-erased")
+			assert.Equal(t, "ann@example.com 10, joann@example.com 20", totals())
+		})
+	}
+}
