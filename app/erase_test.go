@@ -120,7 +120,7 @@ func TestAnErasedTextIsNotInADump(t *testing.T) {
 	_, answer = post("his", "bob@example.com")
 	assert.Equal(t, his, answer)
 	assert.Equal(t, 2, testenv.Value[int](t, db, `SELECT count(*) FROM posts`))
-	assert.Contains(t, s.run("", "reprocess", "take", "--since", "1h"), "0 applied, 1 applied already, 5 ignored.")
+	assert.Contains(t, s.run("", "reprocess", "take", "--since", "1h"), "0 applied, 1 applied already, 5 left out as erased.")
 
 	log, err := running.stop(syscall.SIGTERM)
 	require.NoError(t, err)
