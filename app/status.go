@@ -43,7 +43,7 @@ func (cmd statusCmd) Run(ctx context.Context, c *cli) error {
 		return show(cmd.Format, status, func(w io.Writer) {
 			printFigures(w, status)
 			printRemarks(w, status)
-			printAlerts(w, status.Alerts())
+			printAlerts(w, status)
 		})
 	})
 }
@@ -100,9 +100,10 @@ func printRemarks(w io.Writer, s admin.Status) {
 	}
 }
 
-func printAlerts(w io.Writer, alerts []admin.Alert) {
+func printAlerts(w io.Writer, s admin.Status) {
 	fmt.Fprintln(w)
-	if len(alerts) == 0 {
+	alerts := s.Alerts()
+	if len(alerts)+len(s.Unchecked) == 0 {
 		row(w, "Nothing is wrong.")
 	}
 	for _, alert := range alerts {
@@ -110,5 +111,8 @@ func printAlerts(w io.Writer, alerts []admin.Alert) {
 		if alert.Since != nil {
 			say(w, "  since %s", alert.Since.UTC().Format(time.RFC3339))
 		}
+	}
+	for _, doubt := range s.Unchecked {
+		row(w, doubt)
 	}
 }

@@ -26,6 +26,28 @@ func (s Status) Alerts() []Alert {
 	return slices.Concat(s.brokerAlerts(), s.consumerAlerts(), s.keyAlerts(), s.outgoingAlerts(), s.letterAlerts())
 }
 
+// unchecked lists what may be wrong although there is no alert for it. While it has anything, nobody is told that nothing is wrong.
+func (s Status) unchecked() []string {
+	doubts := []string{}
+	if len(s.Brokers) == 0 {
+		doubts = append(doubts, "No broker was asked, because BROKER_URL is not set.")
+	}
+	for _, c := range s.Consumers {
+		left := c.Waiting
+		for b, backlog := range c.Backlogs {
+			if backlog.Messages != nil {
+				left += *backlog.Messages
+			} else if backlog.Error == "" && c.Topic != "" {
+				doubts = append(doubts, fmt.Sprintf("The backlog of %s on %s is not known.", c.Name, s.Brokers[b]))
+			}
+		}
+		if left > 0 && c.PerSecond == 0 && c.Problem == "" {
+			doubts = append(doubts, fmt.Sprintf("%s has %d to do, and has finished none in the last minute.", c.Name, left))
+		}
+	}
+	return doubts
+}
+
 func (s Status) brokerAlerts() (alerts []Alert) {
 	for b, name := range s.Brokers {
 		if i := slices.IndexFunc(s.Consumers, func(c ConsumerStatus) bool { return c.Backlogs[b].Error != "" }); i >= 0 {

@@ -28,6 +28,9 @@ type Status struct {
 	// Keys holds, for each consumer, the keys that wait because something has failed.
 	Keys []waiting.Trouble `json:"keys"`
 
+	// Unchecked lists what could not be seen to be right.
+	Unchecked []string `json:"unchecked"`
+
 	// CountsSince is set if the counts cover less than an hour. They begin again when PostgreSQL crashes or fails over.
 	CountsSince *time.Time `json:"countsSince,omitempty"`
 }
@@ -109,6 +112,7 @@ func (o *Operator) Status(ctx context.Context) (Status, error) {
 			s.Consumers[i].Backlogs[b] = backlog
 		}
 	}
+	s.Unchecked = s.unchecked()
 	return s, o.explain(err)
 }
 
