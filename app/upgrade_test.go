@@ -33,16 +33,22 @@ func TestWorkThatAReleaseLeftHalfDoneIsTakenOver(t *testing.T) {
 	}
 	testenv.Slow(t)
 	t.Parallel()
-	for _, release := range []string{"80af29a", "8a5f431"} {
+	for _, release := range []string{"80af29a", "8a5f431", "500f22b"} {
 		t.Run(release, func(t *testing.T) {
 			t.Parallel()
 			source := t.TempDir()
 			testenv.Unpack(t, release, source)
-			mustRun(t, exec.CommandContext(t.Context(), "go", "build", "-C", source, "-o", "released"))
+			program := filepath.Join(source, "released")
+			if release == "500f22b" { // The program of its tests is the sample, and has a read model too.
+				mustRun(t, exec.CommandContext(t.Context(), "go", "test", "-C", source, "-c", "-o", program, "./app"))
+				takeOverFormat3(t, program)
+			} else {
+				mustRun(t, exec.CommandContext(t.Context(), "go", "build", "-C", source, "-o", program))
+			}
 			for _, broker := range []string{"apache-kafka", "rabbitmq", "sql"} {
 				t.Run(broker, func(t *testing.T) {
 					t.Parallel()
-					u := newUpgrade(t, testenv.URL(t, broker), filepath.Join(source, "released"), release != "80af29a")
+					u := newUpgrade(t, testenv.URL(t, broker), program, release != "80af29a")
 					u.leaveWorkHalfDone()
 					u.takeOver()
 					u.sendEverythingAgain()
