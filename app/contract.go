@@ -20,7 +20,9 @@ func (c *cli) contract() (contract.Service, error) {
 	if err != nil {
 		return contract.Service{}, err
 	}
-	return service.Contract(c.Settings, modules)
+	s, err := service.Contract(c.Settings, modules)
+	s.TopicPrefix = c.Settings.TopicPrefix
+	return s, err
 }
 
 type contractPrintCmd struct {
@@ -44,7 +46,7 @@ func (cmd contractPrintCmd) Run(c *cli) error {
 }
 
 type contractCheckCmd struct {
-	Files []string `arg:"" name:"file" help:"What the contract command has printed, or - for the standard input."`
+	Files []string `arg:"" name:"file" help:"What the contract command has printed, AsyncAPI 2 or 3 in JSON or YAML, or - for the standard input."`
 }
 
 func (cmd contractCheckCmd) Run(c *cli) error {
@@ -55,29 +57,38 @@ func (cmd contractCheckCmd) Run(c *cli) error {
 	documents := make([]contract.Document, len(cmd.Files))
 	for i, path := range cmd.Files {
 		if documents[i], err = readContract(path); err != nil {
-			return fmt.Errorf("%s: %w", path, err)
+			return err
 		}
 	}
 	verdicts, err := s.Check(documents...)
+	if err != nil {
+		return err
+	}
 	for i, v := range verdicts {
 		for _, text := range v.Breaks {
 			say(os.Stdout, "FAIL  %s: %s", cmd.Files[i], text)
-			err = errors.New("the contract is broken")
+			err = errors.New("the contract is broken, or could not be checked")
 		}
 		if len(v.Breaks) == 0 {
 			say(os.Stdout, "ok    %s: %s", cmd.Files[i], v.Compared)
+		} else {
+			say(os.Stdout, "note  %s: %s", cmd.Files[i], v.Compared)
+		}
+		for _, text := range v.Notes {
+			say(os.Stdout, "note  %s: %s", cmd.Files[i], text)
 		}
 	}
+	say(os.Stdout, "note  %s", contract.Limits)
 	return err
 }
 
-func readContract(path string) (_ contract.Document, err error) {
-	file := os.Stdin
+func readContract(path string) (contract.Document, error) {
 	if path != "-" {
-		if file, err = os.Open(path); err != nil {
-			return contract.Document{}, errors.Unwrap(err)
-		}
-		defer file.Close()
+		return contract.ReadFile(path)
 	}
-	return contract.Read(file)
+	d, err := contract.Read(os.Stdin)
+	if err != nil {
+		return d, fmt.Errorf("the standard input: %w", err)
+	}
+	return d, nil
 }

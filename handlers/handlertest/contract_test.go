@@ -44,3 +44,16 @@ func TestAContractThatIsStaleOrBrokenFailsItsTest(t *testing.T) {
 	assert.Contains(t, check(booked, reserved), "is out of date, though nothing is broken. Run: go run . contract > ")
 	assert.Contains(t, check(reserved), "topic seats, type Booked: it is no longer sent")
 }
+
+func TestAnotherToolsContractFailsItsTestOnlyIfItDoesNotFit(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "hall.yaml")
+	const hall = "asyncapi: 2.6.0\ninfo: {title: hall}\nchannels: {seats: {publish: {message: {name: Booked, payload: {type: object}}}}}"
+	require.NoError(t, os.WriteFile(path, []byte(hall), 0o600))
+	check := func(topic string) string {
+		c := &complaints{TB: t}
+		handlertest.CheckContract(c, path, "desk", handlers.Module{Name: "m", Emits: []handlers.Emission{handlers.Emits[Booked](topic)}})
+		return c.text
+	}
+	assert.Empty(t, check("seats"))
+	assert.Contains(t, check("chairs"), "hall reads it, but desk sends it to the topic chairs")
+}

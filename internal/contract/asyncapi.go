@@ -8,7 +8,6 @@ import (
 	"reflect"
 	"regexp"
 	"slices"
-	"strings"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/emit"
@@ -20,15 +19,43 @@ type Service struct {
 	Name    string
 	Modules []handlers.Module
 	Formats map[string]string // the format's name, for each topic that does not have the default one
+
+	// TopicPrefix is in no document of the service's. Another tool's may have it in its addresses.
+	TopicPrefix string
+
+	coarse bool // as in [describer]
+
+	// withStructs adds each struct's own schema to its message, for a document that is not printed but compared.
+	// A payload does not show whether a field of the envelope, such as eventId, must also fit the struct.
+	withStructs bool
 }
 
 type info struct {
 	Title     string `json:"title"`
 	Version   string `json:"version"`
 	Generator string `json:"x-generator"`
+	Revision  int    `json:"x-revision,omitempty"`
 }
 
-const generator = "Millrace"
+const (
+	generator   = "Millrace"
+	revisionKey = "x-revision"
+)
+
+func (s Service) info() info {
+	if s.coarse {
+		return info{s.Name, "1", generator, 0}
+	}
+	return info{s.Name, "1", generator, 2}
+}
+
+func (s Service) schemaOf(t reflect.Type, d direction, a addressing) (*schema, error) {
+	described, err := describer{direction: d, coarse: s.coarse}.describe(t, a)
+	if err != nil {
+		return nil, fmt.Errorf("the type %s has no form in JSON: %w", t, err)
+	}
+	return described, nil
+}
 
 type asyncAPI struct {
 	Version    string               `json:"asyncapi"`
@@ -67,11 +94,12 @@ type message struct {
 	} `json:"correlationId"`
 	Headers *schema `json:"headers,omitempty"`
 	Payload *schema `json:"payload"`
+	Struct  *schema `json:"x-struct,omitempty"`
 }
 
 // AsyncAPI returns the service's topics and events as AsyncAPI 3. The same code always gives the same text.
 func (s Service) AsyncAPI() ([]byte, error) {
-	b := builder{s, asyncAPI{"3.0.0", info{s.Name, "1", generator}, map[string]channel{}, map[string]operation{}}}
+	b := builder{s, asyncAPI{"3.0.0", s.info(), map[string]channel{}, map[string]operation{}}}
 	for _, m := range s.Modules {
 		for _, c := range m.Consumers {
 			if err := b.addConsumer(c); err != nil {
@@ -122,14 +150,20 @@ func (b builder) add(operationID string, d direction, topic string, names []stri
 	op.Action, op.Channel = d, reference{"#/channels/" + channelID}
 
 	for _, name := range names {
-		fields, err := schemaOf(t, d)
+		fields, err := b.schemaOf(t, d, eitherWay)
 		if err != nil {
 			return err
 		}
 		e := envelopeOf(ch.Format, name, d)
+		if fields.Type == "" && !b.coarse { // An event is an object, whatever its own methods make of it.
+			fields = &schema{Type: "object", AdditionalProperties: fields}
+		}
 		m := message{Name: name, Description: e.about, ContentType: e.contentType, Headers: e.headers, Payload: e.wrap(fields)}
 		m.OtherNames = slices.DeleteFunc(slices.Clone(names), func(other string) bool { return other == name })
 		m.CorrelationID.Location = "$message.header#/correlation_id"
+		if b.withStructs {
+			m.Struct = fields
+		}
 		if key != nil {
 			m.OrderingKey = describeKey(t, key)
 		}
@@ -168,26 +202,4 @@ func identifier(name string) string {
 func indented[Document any](document Document) ([]byte, error) {
 	text, err := json.MarshalIndent(document, "", "  ")
 	return append(text, '\n'), err
-}
-
-// terms lists the document's messages.
-func (a asyncAPI) terms() (terms []term, err error) {
-	for id, op := range a.Operations {
-		ch := a.Channels[strings.TrimPrefix(op.Channel.To, "#/channels/")]
-		for _, ref := range op.Messages {
-			m := ch.Messages[strings.TrimPrefix(ref.To, op.Channel.To+"/messages/")]
-			t := term{
-				owner: id, direction: op.Action, place: "topic " + ch.Address, name: "type " + m.Name,
-				eventType: m.Name, otherNames: m.OtherNames, ignores: op.Ignores, format: ch.Format, orderingKey: m.OrderingKey,
-			}
-			if m.Payload != nil {
-				t.fields = envelopeOf(ch.Format, m.Name, op.Action).unwrap(m.Payload)
-			}
-			if t.fields == nil {
-				return nil, fmt.Errorf("it has no event at %s", ref.To)
-			}
-			terms = append(terms, t)
-		}
-	}
-	return terms, nil
 }

@@ -131,7 +131,10 @@ func breaks(t *testing.T, s contract.Service, documents ...contract.Document) st
 	return strings.Join(verdicts[0].Breaks, "\n")
 }
 
-const about = "topic orders, type Placed"
+const (
+	about          = "topic orders, type Placed"
+	newAndRequired = "it is new, and required; give it omitempty, or make it a pointer"
+)
 
 func TestEachEditGetsItsVerdict(t *testing.T) {
 	byID := sends(handlers.EmitsBy("orders", func(e Placed) string { return e.ID }))
@@ -148,7 +151,7 @@ func TestEachEditGetsItsVerdict(t *testing.T) {
 		"send an integer for a number":      {sent, sender[edited[int64, int, time.Time, []line]](), ""},
 		"declare the ordering key":          {sent, byID, ""},
 		"name the flat format":              {sent, inFormat("flat", sent), ""},
-		"read another field":                {read, reader[withNote](), ""},
+		"read an optional field":            {read, reader[withOptionalNote](), ""},
 		"read a number for an integer":      {read, reader[amountAs[float64]](), ""},
 		"read a date as a string":           {read, reader[edited[int64, float64, string, []line]](), ""},
 		"rename a consumer":                 {read, reads(consumer[Placed]("receive")), ""},
@@ -168,7 +171,8 @@ func TestEachEditGetsItsVerdict(t *testing.T) {
 		"change the ordering key":      {byID, byAmount, about + ": its ordering key was {id}, and is now {lines.0.sku}"},
 		"send another format":          {sent, inFormat("cloudevents", sent), about + ": its format was default, and is now cloudevents"},
 		"rename a read struct":         {read, reader[Created](), about + ": it is no longer read"},
-		"rename a read field":          {read, reader[withTotal](), about + ", field amount: it is gone, or renamed"},
+		"rename a read field":          {read, reader[withTotal](), about + ", field amount: it is gone, or renamed\n" + about + ", field total: " + newAndRequired},
+		"read another field":           {read, reader[withNote](), about + ", field note: " + newAndRequired},
 		"read an integer for a number": {read, reader[edited[int64, int, time.Time, []line]](), about + ", field rate: it was number, and is now integer"},
 		"read another format":          {read, inFormat("masstransit", read), about + ": its format was default, and is now masstransit"},
 		"change one of two readers": {
@@ -228,19 +232,32 @@ func post[In handlers.Event, Out any](path string) contract.Service {
 func TestEachEditOfARouteGetsItsVerdict(t *testing.T) {
 	before := document(t, post[Placed, Placed]("/shops/{id}/orders").OpenAPI)
 	const route = "route POST /shops/{}/orders, "
-	assert.Empty(t, breaks(t, post[withNote, handlers.Reply[withNote]]("/shops/{shop}/orders"), before))
-	assert.Equal(t, route+"request, field amount: it is gone, or renamed", breaks(t, post[withTotal, Placed]("/shops/{id}/orders"), before))
-	assert.Equal(t, route+"answer: it is gone, or renamed", breaks(t, post[Placed, handlers.NoBody]("/shops/{id}/orders"), before))
+	assert.Empty(t, breaks(t, post[withOptionalNote, handlers.Reply[withNote]]("/shops/{shop}/orders"), before))
+	assert.Equal(t, route+"request, field amount: it is gone, or renamed\n"+route+"request, field total: "+newAndRequired,
+		breaks(t, post[withTotal, Placed]("/shops/{id}/orders"), before))
+	assert.Equal(t, route+"answer: it is gone, or renamed\n"+route+"answer: its status was 201, and is now 204",
+		breaks(t, post[Placed, handlers.NoBody]("/shops/{id}/orders"), before))
 	assert.Contains(t, breaks(t, post[Placed, Placed]("/orders"), before), route+"request: it is no longer read")
 }
 
 func TestAFileThatIsNoContractIsRefused(t *testing.T) {
-	const ours = `{"asyncapi":"3.0.0","info":{"x-generator":"Millrace"},`
+	const head = "asyncapi: 3.0.0\ninfo: {title: shop}\n"
 	for text, cause := range map[string]string{
-		"":                     "not the JSON",
-		"asyncapi: 3.0.0":      "not the JSON",
-		`{"asyncapi":"3.0.0"}`: "not a document that the contract command has printed",
-		ours + `"operations":{"a":{"messages":[{"$ref":"#/nowhere"}]}}}`: "no event at #/nowhere",
+		"":                           "it is empty",
+		"[1]":                        `it has no field "asyncapi"`,
+		`{"asyncapi":"3.0.0"}`:       "it has no #/info/title",
+		"asyncapi: 1.2.0":            "it is AsyncAPI 1.2.0, and only versions 2 and 3 are read",
+		"openapi: 3.1.0":             "give its AsyncAPI document",
+		"{\n\"a\": 1,\n\"b\": [1,\n": "it is neither JSON nor YAML: line 3",
+		head + "info: {}":            `line 3: mapping key "info" already defined at line 2`,
+		head + "---\n" + head:        "line 3: a second document begins",
+		head + "x: .inf":             "JSON cannot hold",
+		head + "operations: [1]":     "the value at #/operations must be an object",
+
+		head + "operations: {a: {action: take}}":                               "the value at #/operations/a/action must be send or receive",
+		head + "operations: {a: {action: send}}":                               "there is no channel at #/operations/a/channel",
+		head + "operations: {a: {$ref: '#/operations/a'}}":                     "the reference at #/operations/a leads back to itself",
+		head + "operations: {a: {action: send, channel: {$ref: '#/nowhere'}}}": `"#/nowhere" at #/operations/a/channel was not followed: there is nothing`,
 	} {
 		_, err := contract.Read(strings.NewReader(text))
 		assert.ErrorContains(t, err, cause)

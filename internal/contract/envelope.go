@@ -16,6 +16,8 @@ type envelope struct {
 	members  map[string]*schema
 	required []string
 	fieldsIn string
+
+	alwaysSent, sometimesSent []string // texts that the format writes, though a reader need not look for them
 }
 
 const (
@@ -49,6 +51,9 @@ func envelopeOf(format, eventType string, d direction) envelope {
 			members:     map[string]*schema{"specversion": exactly("1.0"), "id": text(), "source": text(), "type": exactly(eventType), "time": date()},
 			required:    []string{"specversion", "id", "source", "type"},
 			fieldsIn:    "data",
+
+			alwaysSent:    []string{"time", "datacontenttype"},
+			sometimesSent: []string{"partitionkey", "correlationid", "traceparent"},
 		}
 	case "cloudevents-binary":
 		return envelope{contentType: plainJSON, headers: object(map[string]*schema{
@@ -60,6 +65,9 @@ func envelopeOf(format, eventType string, d direction) envelope {
 			members:     map[string]*schema{"messageId": text(), "messageType": {Type: "array", Items: text()}, "sentTime": date()},
 			required:    []string{"messageId", "messageType"},
 			fieldsIn:    "message",
+
+			alwaysSent:    []string{"sentTime"},
+			sometimesSent: []string{"correlationId"},
 		}
 	case "watermill":
 		return envelope{contentType: plainJSON, headers: object(map[string]*schema{"name": text()})}
@@ -89,6 +97,7 @@ func (e envelope) wrap(fields *schema) *schema {
 		payload.Required = append(payload.Required, e.fieldsIn)
 		return payload
 	}
+	payload.AdditionalProperties = fields.AdditionalProperties
 	for _, name := range slices.Sorted(maps.Keys(fields.Properties)) {
 		if !e.has(name) {
 			payload.Properties[name] = fields.Properties[name]
@@ -98,15 +107,8 @@ func (e envelope) wrap(fields *schema) *schema {
 	return payload
 }
 
-// unwrap is the reverse of wrap. It returns nil if the payload lacks the event.
-func (e envelope) unwrap(payload *schema) *schema {
-	if e.fieldsIn != "" {
-		return payload.Properties[e.fieldsIn]
-	}
-	fields := payload.CloneSchemas()
-	maps.DeleteFunc(fields.Properties, func(name string, _ *schema) bool { return e.has(name) })
-	return fields
-}
+// hasPath takes a path such as ".type", as a comparison makes them.
+func (e envelope) hasPath(path string) bool { return e.has(strings.TrimPrefix(path, ".")) }
 
 func (e envelope) has(name string) bool {
 	for member := range e.members {
@@ -137,4 +139,9 @@ func written(format string) string {
 
 func reads(reader, writer string) bool {
 	return reader == writer || slices.Contains(alsoReads[reader], writer)
+}
+
+// matchesExactly tells the formats in which a type such as com.example.Placed is not taken for Placed.
+func matchesExactly(format string) bool {
+	return slices.Contains([]string{defaultFormat, "flat", "cloudevents", "cloudevents-binary"}, format)
 }

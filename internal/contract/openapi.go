@@ -24,6 +24,7 @@ type openAPI struct {
 type endpoint struct {
 	Tags       []string              `json:"tags"`
 	Security   []map[string][]string `json:"security"`
+	Needs      []string              `json:"x-needs,omitempty"` // what else a request must have
 	Parameters []parameter           `json:"parameters,omitempty"`
 	Request    *request              `json:"requestBody,omitempty"`
 	Responses  map[string]response   `json:"responses"`
@@ -53,6 +54,9 @@ type content map[string]struct {
 	Schema *schema `json:"schema"`
 }
 
+// anySuccess is the status of a route that chooses its own.
+const anySuccess = "2XX"
+
 var problems = map[string]string{
 	"400":     "The request is malformed or invalid, or it lacks its Idempotency-Key.",
 	"401":     "The token or the signature was not accepted.",
@@ -67,7 +71,7 @@ var problems = map[string]string{
 
 // OpenAPI returns the service's routes as OpenAPI 3.1.
 func (s Service) OpenAPI() ([]byte, error) {
-	document := openAPI{Version: "3.1.0", Info: info{s.Name, "1", generator}, Paths: map[string]map[string]endpoint{}}
+	document := openAPI{Version: "3.1.0", Info: s.info(), Paths: map[string]map[string]endpoint{}}
 	document.Components.SecuritySchemes = map[string]map[string]string{"token": {"type": "http", "scheme": "bearer"}}
 	document.Components.Responses = map[string]response{}
 	problem := object(map[string]*schema{"title": text(), "status": {Type: "integer"}, "detail": text()})
@@ -76,7 +80,7 @@ func (s Service) OpenAPI() ([]byte, error) {
 	}
 	for _, m := range s.Modules {
 		for _, route := range m.Routes {
-			path, e, err := describeRoute(route)
+			path, e, err := s.describeRoute(route)
 			if err != nil {
 				return nil, fmt.Errorf("route %s %s: %w", route.Method, route.Path, err)
 			}
@@ -92,8 +96,14 @@ func (s Service) OpenAPI() ([]byte, error) {
 
 var wildcard = regexp.MustCompile(`\{(\w+)}`)
 
-func describeRoute(route handlers.Route) (path string, e endpoint, err error) {
-	_, path, _ = strings.Cut(route.Path, "/") // A host may stand before it.
+func (s Service) describeRoute(route handlers.Route) (path string, e endpoint, err error) {
+	host, path, _ := strings.Cut(route.Path, "/")
+	if host != "" && !s.coarse {
+		e.Needs = append(e.Needs, "the host "+host)
+	}
+	if route.Endpoint.Verify != nil && !s.coarse {
+		e.Needs = append(e.Needs, "a signature")
+	}
 	path = "/" + strings.NewReplacer("{$}", "", "...}", "}").Replace(path)
 	for _, match := range wildcard.FindAllStringSubmatch(path, -1) {
 		e.Parameters = append(e.Parameters, parameter{Name: match[1], In: "path", Required: true, Schema: text()})
@@ -120,12 +130,13 @@ func describeRoute(route handlers.Route) (path string, e endpoint, err error) {
 	for _, status := range statuses {
 		e.Responses[status] = response{Ref: "#/components/responses/" + status}
 	}
-	return path, e, e.addBodies(route)
+	err = s.addBodies(&e, route)
+	return path, e, err
 }
 
-func (e *endpoint) addBodies(route handlers.Route) error {
+func (s Service) addBodies(e *endpoint, route handlers.Route) error {
 	if in := route.Endpoint.In; in != nil {
-		body, err := schemaOf(in, receive)
+		body, err := s.schemaOf(in, receive, byAddress)
 		if err != nil {
 			return err
 		}
@@ -133,13 +144,13 @@ func (e *endpoint) addBodies(route handlers.Route) error {
 	}
 	success := response{Description: "It has succeeded."}
 	if out := route.Endpoint.Out; out != nil {
-		body, err := schemaOf(out, send)
+		body, err := s.schemaOf(out, send, byValue)
 		if err != nil {
 			return err
 		}
 		success.Content = content{plainJSON: {body}}
 	}
-	status := "2XX"
+	status := anySuccess
 	if route.Endpoint.Status != 0 {
 		status = strconv.Itoa(route.Endpoint.Status)
 	}
@@ -156,20 +167,65 @@ func methodKey(method string) string {
 	return "x-" + method
 }
 
-// terms lists each route's request and its answer.
-func (o openAPI) terms() (terms []term) {
-	for path, methods := range o.Paths {
-		for method, e := range methods {
-			route := "route " + strings.ToUpper(strings.TrimPrefix(method, "x-")) + " " + wildcard.ReplaceAllString(path, "{}")
-			if e.Request != nil && e.Request.Content[plainJSON].Schema != nil {
-				terms = append(terms, term{direction: receive, place: route, name: "request", fields: e.Request.Content[plainJSON].Schema})
+// readRoutes lists each route's request and its answer.
+func readRoutes(root node, shapes *shapeReader) (terms []term, err error) {
+	paths := root.get("paths")
+	if !paths.isObject() {
+		return nil, fmt.Errorf("the value at %s must be an object", paths)
+	}
+	body := func(holder node) *shape {
+		resolved, err := holder.resolve()
+		if err != nil {
+			return &shape{unreadable: err.Error()}
+		}
+		if schema := resolved.get("content", plainJSON, "schema"); schema.exists() {
+			return shapes.shapeOf(schema)
+		}
+		return nil
+	}
+	for _, path := range paths.keys() {
+		methods, err := members(paths.get(path))
+		if err != nil {
+			return nil, err
+		}
+		for _, method := range methods.keys() {
+			e := methods.get(method)
+			if !e.isObject() { // It is the path's summary, or the like.
+				continue
 			}
-			for status, answer := range e.Responses {
+			route := "route " + strings.ToUpper(strings.TrimPrefix(method, "x-")) + " " + wildcard.ReplaceAllString(path, "{}")
+			needs, err := needsOf(e)
+			if err != nil {
+				return nil, err
+			}
+			terms = append(terms, term{direction: receive, place: route, name: "request", byMillrace: true, payload: body(e.get("requestBody")), needs: needs})
+			for _, status := range e.get("responses").keys() {
 				if strings.HasPrefix(status, "2") {
-					terms = append(terms, term{direction: send, place: route, name: "answer", fields: answer.Content[plainJSON].Schema})
+					terms = append(terms, term{direction: send, place: route, name: "answer", byMillrace: true, payload: body(e.get("responses", status)), status: status})
 				}
 			}
 		}
 	}
-	return terms
+	return terms, nil
+}
+
+// needsOf lists what a request must have.
+func needsOf(endpoint node) ([]string, error) {
+	needs := endpoint.get("x-needs").texts()
+	if endpoint.get("requestBody").exists() {
+		needs = append(needs, "a body")
+	}
+	if len(endpoint.get("security").list()) > 0 {
+		needs = append(needs, "a token")
+	}
+	for _, p := range endpoint.get("parameters").list() {
+		p, err := members(p)
+		if err != nil {
+			return nil, err
+		}
+		if in := p.get("in").text(); in != "path" && p.get("required").value == true {
+			needs = append(needs, "the "+in+" "+p.get("name").text())
+		}
+	}
+	return needs, nil
 }

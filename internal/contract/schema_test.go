@@ -41,7 +41,7 @@ type unusual struct {
 }
 
 func TestASchemaFitsWhatJSONWrites(t *testing.T) {
-	s, err := schemaOf(reflect.TypeFor[unusual](), send)
+	s, err := Service{}.schemaOf(reflect.TypeFor[unusual](), send, byValue)
 	require.NoError(t, err)
 	resolved, err := s.Resolve(nil)
 	require.NoError(t, err)
@@ -67,6 +67,6 @@ func TestASchemaFitsWhatJSONWrites(t *testing.T) {
 
 func TestATypeWithNoJSONIsNamed(t *testing.T) {
 	type broken struct{ Done chan bool }
-	_, err := schemaOf(reflect.TypeFor[broken](), send)
+	_, err := Service{}.schemaOf(reflect.TypeFor[broken](), send, byValue)
 	assert.ErrorContains(t, err, "contract.broken has no form in JSON")
 }

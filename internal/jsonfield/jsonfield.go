@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"unicode"
 )
 
 // Field is one field, which may be that of an embedded struct.
@@ -15,6 +16,9 @@ type Field struct {
 	GoType   reflect.Type
 	Quoted   bool // Its tag has the option string.
 	Optional bool // It may be left out when it is written.
+	OmitsNil bool // Its tag has omitempty or omitzero, so it is left out if it is nil.
+
+	BehindPointer bool // It belongs to a struct that is embedded as a pointer.
 
 	// Of the fields with one name, that of the lowest rank is filled: the least deeply embedded, and then the tagged one.
 	rank int
@@ -61,6 +65,9 @@ func declaredFields(t reflect.Type, within []reflect.Type) (fields []Field) {
 		tag := f.Tag.Get("json")
 		options := strings.Split(tag, ",")
 		name := options[0]
+		if strings.ContainsFunc(name, isNotForNames) {
+			name = ""
+		}
 		inner := f.Type
 		if inner.Kind() == reflect.Pointer {
 			inner = inner.Elem()
@@ -70,7 +77,9 @@ func declaredFields(t reflect.Type, within []reflect.Type) (fields []Field) {
 		case tag == "-" || !f.IsExported() && !embedded:
 		case embedded && name == "":
 			for _, promoted := range declaredFields(inner, append(within, t)) {
-				promoted.Optional = promoted.Optional || inner != f.Type // The pointer may be nil.
+				if inner != f.Type { // The pointer may be nil.
+					promoted.Optional, promoted.BehindPointer = true, true
+				}
 				fields = append(fields, promoted)
 			}
 		default:
@@ -79,8 +88,16 @@ func declaredFields(t reflect.Type, within []reflect.Type) (fields []Field) {
 				rank++
 			}
 			has := func(option string) bool { return slices.Contains(options[1:], option) }
-			fields = append(fields, Field{cmp.Or(name, f.Name), f.Type, has("string"), has("omitempty") || has("omitzero"), rank})
+			omits := has("omitempty") || has("omitzero")
+			fields = append(fields, Field{
+				Name: cmp.Or(name, f.Name), GoType: f.Type, Quoted: has("string"), Optional: omits, OmitsNil: omits, rank: rank,
+			})
 		}
 	}
 	return fields
+}
+
+// isNotForNames tells a character that makes package json pass over the name in a tag.
+func isNotForNames(r rune) bool {
+	return !unicode.IsLetter(r) && !unicode.IsDigit(r) && !strings.ContainsRune("!#$%&()*+-./:;<=>?@[]^_{|}~ ", r)
 }
