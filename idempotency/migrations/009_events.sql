@@ -9,7 +9,7 @@ CREATE UNLOGGED TABLE event_locks (id bigint PRIMARY KEY)
 -- The limit is for a producer that sends one id with everything.
 -- +goose StatementBegin
 CREATE FUNCTION markers_of_events(text, ids text[], locks bigint[]) RETURNS text[] LANGUAGE plpgsql VOLATILE
-SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     taken tid[];
 BEGIN
