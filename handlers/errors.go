@@ -15,6 +15,10 @@ func Permanent(err error) error { return failure.Permanent(err) }
 // Database and network errors count as outages without it, if wrapped with %w.
 func Outage(err error) error { return failure.Outage(err) }
 
+// NoEffect declares that a call to a provider has changed nothing, such as when an SDK reports a 429. Such a call
+// may be repeated after Options.ProviderKeyLifetime. It leaves the rest to err: wrap it around [RetryAfter] or [Outage].
+func NoEffect(err error) error { return failure.NoEffect(err) }
+
 // Problem is an error that a route answers with the given status and text.
 func Problem(status int, detail string) error { return failure.Problem{Status: status, Detail: detail} }
 

@@ -34,24 +34,47 @@ var misconfigured = []int{
 	http.StatusUnauthorized, http.StatusForbidden, http.StatusNotFound, http.StatusMethodNotAllowed, http.StatusProxyAuthRequired,
 }
 
+// passing are the statuses below 500 that invite the same request again.
+var passing = []int{http.StatusRequestTimeout, http.StatusConflict, http.StatusTooEarly, http.StatusTooManyRequests}
+
 // classify marks an answer with what it means for the message.
-func classify(answer *Error) (err error) {
-	switch status := answer.Status; {
-	case status < 400, slices.Contains(misconfigured, status):
-		return failure.Refused{Err: answer}
-	case status == http.StatusTooManyRequests:
+func classify(answer *Error) error {
+	var err error = failure.InDoubt{Err: answer}
+	if isRefusal(answer.Status) {
 		err = failure.Refused{Err: answer}
-	case status >= 500, status == http.StatusRequestTimeout, status == http.StatusConflict:
-		err = failure.InDoubt{Err: answer} // After a 409, an earlier call with this key is still running.
-	default:
-		return handlers.Permanent(answer)
 	}
-	header := answer.Header.Get("Retry-After")
-	if seconds, parseErr := strconv.ParseUint(header, 10, 32); parseErr == nil && seconds > 0 {
-		return handlers.RetryAfter(time.Duration(seconds)*time.Second, err)
+	switch status, wait := answer.Status, retryAfter(answer.Header); {
+	case wait > 0:
+		return handlers.RetryAfter(wait, err)
+	case status >= 500, slices.Contains(passing, status):
+		return handlers.Outage(err)
+	case status < 400, slices.Contains(misconfigured, status):
+		return err
 	}
-	if date, parseErr := http.ParseTime(header); parseErr == nil && time.Until(date) > 0 {
-		return handlers.RetryAfter(time.Until(date), err)
+	return handlers.Permanent(err)
+}
+
+// isRefusal reports whether a status says that the request was not carried out. A redirect may
+// lead to the result of one that was, and after a 409 an earlier call with this key is still running.
+func isRefusal(status int) bool {
+	return status >= 400 && status < 500 && status != http.StatusRequestTimeout && status != http.StatusConflict
+}
+
+const longestWait = 365 * 24 * time.Hour
+
+// retryAfter returns the wait that an answer asks for, or zero or less if it asks for none.
+func retryAfter(header http.Header) time.Duration {
+	value := header.Get("Retry-After")
+	if seconds, err := strconv.ParseFloat(value, 64); err == nil && seconds > 0 {
+		return time.Duration(min(seconds, longestWait.Seconds()) * float64(time.Second))
 	}
-	return handlers.Outage(err)
+	until, err := http.ParseTime(value)
+	if err != nil {
+		return 0
+	}
+	// The date is by the provider's clock, so it is measured from the date of the answer.
+	if sent, err := http.ParseTime(header.Get("Date")); err == nil {
+		return until.Sub(sent)
+	}
+	return time.Until(until)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -39,22 +38,13 @@ func (c *Consumer) call(msg *message.Message) error {
 			errOutcomeUnknown, sinceFirst.Round(time.Second), j.Emitter.ProviderKey()))
 	}
 
-	t.answer, err = withTimeout(job.With(ctx, j), c.options.Timeout,
+	counting, requests := failure.CountRequests(job.With(ctx, j))
+	t.answer, err = withTimeout(counting, c.options.Timeout,
 		func(ctx context.Context) (any, error) { return call(ctx, j) })
 	t.tellPace(tell, err)
-	if sinceFirst == 0 && hadNoEffect(err) {
+	if sinceFirst == 0 && requests.HadNoEffect(err) {
 		// If this fails, the call is taken for one that may have had an effect, which is safe.
-		_ = calls.End(ctx, c.db, c.spec.Name, t.marker.ID)
+		_ = calls.Withdraw(ctx, c.db, c.spec.Name, t.marker.ID)
 	}
 	return err
-}
-
-// hadNoEffect is true of a call that was refused, or that never reached its provider.
-func hadNoEffect(err error) bool {
-	if errors.As(err, new(failure.InDoubt)) {
-		return false
-	}
-	_, asked := failure.Delay(err)
-	network, ok := errors.AsType[*net.OpError](err)
-	return asked || failure.IsPermanent(err) || errors.As(err, new(failure.Refused)) || ok && network.Op == "dial"
 }

@@ -103,18 +103,6 @@ func Delay(err error) (delay time.Duration, asked bool) {
 	return wait.delay, asked
 }
 
-// Refused wraps the error of a call that the provider has turned down, and that so has had no effect.
-type Refused struct{ Err error }
-
-func (r Refused) Error() string { return r.Err.Error() }
-func (r Refused) Unwrap() error { return r.Err }
-
-// InDoubt wraps the error of a call that may have taken effect, whatever else the error says.
-type InDoubt struct{ Err error }
-
-func (d InDoubt) Error() string { return d.Err.Error() }
-func (d InDoubt) Unwrap() error { return d.Err }
-
 // Problem is an error that a route answers with a status and a text of its choosing.
 type Problem struct {
 	Status int

@@ -34,8 +34,15 @@ type shared struct {
 }
 
 // Shared returns a consumer's part in a rate.
+//
+// Builds that give a name different rates still take turns together, since each turn is short. But a rate
+// can be so slow that one call takes longer than a turn, up to an hour. Such a rate books its time apart,
+// under the name and its interval, so that what it has booked holds up no build that has corrected it.
 func Shared(db *sql.DB, consumer, name string, perSecond float64) Pacer {
 	interval := time.Duration(float64(time.Second) / (perSecond * usable))
+	if interval > longestTurn {
+		name = fmt.Sprintf("%s, every %s", name, interval)
+	}
 	return &shared{line: newLine(), db: db, request: rates.Request{
 		Name: name, Consumer: consumer, Holder: rand.Text(), Interval: interval, Most: max(int(longestTurn/interval), 1),
 	}}

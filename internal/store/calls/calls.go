@@ -22,10 +22,18 @@ var Schema = postgres.Schema{Name: "calls", Files: migrations}
 func Begin(ctx context.Context, db *sql.DB, consumer, markerID string, afresh bool) (sinceFirst time.Duration, err error) {
 	err = db.QueryRowContext(ctx, `
 		INSERT INTO provider_calls AS c (consumer, message_id) VALUES ($1, $2)
-		ON CONFLICT (message_id, consumer) DO UPDATE SET first_at = CASE WHEN $3 THEN now() ELSE c.first_at END
+		ON CONFLICT (message_id, consumer) DO UPDATE
+		SET first_at = CASE WHEN $3 THEN now() ELSE c.first_at END, repeated = NOT $3
 		RETURNING (extract(epoch FROM now() - first_at) * 1e9)::bigint`,
 		consumer, idempotency.StoredID(markerID), afresh).Scan(&sinceFirst)
 	return sinceFirst, err
+}
+
+// Withdraw forgets a message's first call, which has had no effect. It does nothing if a copy has made another meanwhile.
+func Withdraw(ctx context.Context, db *sql.DB, consumer, markerID string) error {
+	_, err := db.ExecContext(ctx, `DELETE FROM provider_calls WHERE consumer = $1 AND message_id = $2 AND NOT repeated`,
+		consumer, idempotency.StoredID(markerID))
+	return err
 }
 
 // End forgets a message's calls.
