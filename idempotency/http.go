@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"maps"
 	"net/http"
+	"slices"
 
 	"github.com/lib/pq"
 )
@@ -53,10 +54,17 @@ func Commit(tx *sql.Tx) error {
 	return fmt.Errorf("%w: %w", ErrInDoubt, err)
 }
 
+// serverTrouble are the classes of errors that can end a session, even after it has committed.
+var serverTrouble = []string{"08", "53", "57", "58", "XX"}
+
 // isRefusal reports whether the server turned the work down, and the session goes on.
+// The severity alone would not tell, since it is in the server's language.
 func isRefusal(err error) bool {
 	server := pq.As(err)
-	return server != nil && !server.Fatal() && server.Code.Class() != "08" || errors.Is(err, pq.ErrInFailedTransaction)
+	if server == nil {
+		return errors.Is(err, pq.ErrInFailedTransaction)
+	}
+	return !server.Fatal() && !slices.Contains(serverTrouble, string(server.Code.Class()))
 }
 
 // ReadBody returns a request's body of up to 1 MiB, and leaves it to be read again.

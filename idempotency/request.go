@@ -7,12 +7,10 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
-	"maps"
 	"net/http"
 	"net/netip"
 	"net/url"
 	"regexp"
-	"slices"
 	"strings"
 )
 
@@ -28,8 +26,8 @@ type request struct {
 
 func newRequest(r *http.Request, key, caller string, body []byte) request {
 	fingerprint := sha256.Sum256(fmt.Appendf(nil, "%s %s\n%s", r.Method, r.URL.RequestURI(), CanonicalBody(body)))
-	req := request{bareKey: key, key: key, fingerprint: fingerprint[:], host: HostName(r), credentials: credentialsOf(r)}
-	req.unknown = unknownHeaders(r.Header)
+	req := request{bareKey: key, key: key, fingerprint: fingerprint[:], host: HostName(r)}
+	req.credentials, req.unknown = comparedHeaders(r)
 	if caller != "" {
 		// No client can send a line break in its key, so no client can reach another's.
 		req.key = fmt.Sprintf("%x\n%s", sha256.Sum256([]byte(caller)), key)
@@ -102,45 +100,6 @@ func HostName(r *http.Request) string {
 		return ""
 	}
 	return name
-}
-
-var (
-	// identifying matches the names of headers in which clients and gateways say who is asking.
-	identifying = regexp.MustCompile(`(?i)auth|cookie|token|key|secret|passw|credential|session|signature|cert|jwt|oidc|` +
-		`user|email|login|identity|principal|subject|caller|actor|consumer|client-?(id|dn)|app-?id|` +
-		`tenant|account|customer|merchant|shop|org|workspace|project|team`)
-	notIdentifying = regexp.MustCompile(`(?i)idempotency-key$|user-agent$|^sec-|^proxy-authorization$`)
-
-	// incidental matches the names of headers that HTTP, proxies, tracing and retries change from one repeat to the next.
-	incidental = regexp.MustCompile(`(?i)^(accept|content-|if-|cf-|cloudfront-|fly-|fastly-|akamai-|x-(b3|envoy|datadog|azure|vercel)-)|` +
-		`^(connection|keep-alive|te|expect|cache-control|pragma|priority|referer|date|via|baggage|b3|newrelic|cdn-loop|x-varnish)$|` +
-		`forward|trace|span|request|correlation|invocation|retry|attempt|time|deadline|nonce|-ip$|-cf-id$`)
-)
-
-// unknownHeaders returns the headers that are known neither to be credentials nor to be incidental.
-// A repeat must have them unchanged, since refusing it is safe and giving away another's answer is not.
-func unknownHeaders(header http.Header) string {
-	var unknown strings.Builder
-	for _, name := range slices.Sorted(maps.Keys(header)) {
-		if !identifying.MatchString(name) && !notIdentifying.MatchString(name) && !incidental.MatchString(name) {
-			fmt.Fprintf(&unknown, "%s %q\n", name, header[name])
-		}
-	}
-	return unknown.String()
-}
-
-func credentialsOf(r *http.Request) string {
-	var credentials strings.Builder
-	for _, name := range slices.Sorted(maps.Keys(r.Header)) {
-		shared := name == "Authorization" && r.Context().Value(sharedTokenKey{}) != nil
-		if identifying.MatchString(name) && !notIdentifying.MatchString(name) && !shared {
-			fmt.Fprintf(&credentials, "%s %q\n", name, r.Header[name])
-		}
-	}
-	if r.TLS != nil && len(r.TLS.PeerCertificates) > 0 {
-		credentials.Write(r.TLS.PeerCertificates[0].Raw)
-	}
-	return credentials.String()
 }
 
 type sharedTokenKey struct{}

@@ -16,6 +16,7 @@ import (
 )
 
 func TestACertificateIsACredentialAndASharedTokenIsNot(t *testing.T) {
+	credentialsOf := func(r *http.Request) string { return newRequest(r, "k", "", nil).credentials }
 	r := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/", nil)
 	r.Header.Set("Authorization", "Bearer of all")
 	assert.NotEmpty(t, credentialsOf(r))

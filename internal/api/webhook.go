@@ -1,7 +1,7 @@
 package api
 
 import (
-	"cmp"
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"database/sql"
@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 
 	"example.com/millrace/handlers"
@@ -68,8 +69,8 @@ func (h webhook) take(a *api, r *http.Request, body []byte) error {
 		if _, err := a.write(r.WithContext(idempotency.WithTx(ctx, tx)), seed, h.Endpoint); err != nil {
 			return err
 		}
-	case first.sent == marker.content.sent:
-	case first.read == marker.content.read, first == content{}:
+	case first.sent.matches(marker.content.sent):
+	case first.read.matches(marker.content.read), first.sent == nil:
 		a.Log.Warn("a webhook was skipped as a repeat, though its body may differ from the first", "route", r.Pattern, "id", marker.id)
 	default:
 		a.Log.Error("a webhook was refused, because its id is known with other content", "route", r.Pattern, "id", marker.id)
@@ -118,12 +119,35 @@ func (h webhook) scope(r *http.Request) string {
 
 // content tells a repeat from another event. One of its two hashes must match: a sender may change fields that
 // nobody reads, such as a count of attempts, and a deploy may change which are read. It is zero if it is unknown.
-type content struct{ sent, read uint32 }
+type content struct{ sent, read hash }
+
+// hash is the first bytes of a SHA-256 sum: hashSize of them, or four in a marker that has only its fingerprint.
+type hash []byte
+
+const hashSize = 16
+
+func (stored hash) matches(h hash) bool { return stored != nil && bytes.HasPrefix(h, stored) }
 
 // hashOf covers the host and the query, which may name a tenant. They do not scope the id, since few signatures cover them.
-func hashOf(r *http.Request, body []byte) uint32 {
+func hashOf(r *http.Request, body []byte) hash {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %s", idempotency.HostName(r), r.URL.RawQuery, idempotency.CanonicalBody(body)))
-	return cmp.Or(binary.BigEndian.Uint32(sum[:]), 1)
+	return sum[:hashSize]
+}
+
+// fingerprint is the start of both hashes. It is all that earlier builds store and compare.
+func (c content) fingerprint() int64 {
+	return int64(binary.BigEndian.Uint64(slices.Concat(c.sent[:4], c.read[:4])))
+}
+
+func storedContent(fingerprint int64, hashes []byte) content {
+	if hashes == nil && fingerprint == 0 {
+		return content{}
+	}
+	if hashes == nil {
+		hashes = binary.BigEndian.AppendUint64(nil, uint64(fingerprint))
+	}
+	half := len(hashes) / 2
+	return content{sent: hashes[:half], read: hashes[half:]}
 }
 
 // webhookMarker is a row of processed_messages that is never pruned.
@@ -135,7 +159,7 @@ type webhookMarker struct {
 // claim inserts the marker, or returns the content that its id is known with.
 // Locking a known marker is a write, so the repeat's commit waits until the standby has it too.
 func (m webhookMarker) claim(ctx context.Context, tx *sql.Tx) (first content, known bool, err error) {
-	fingerprint := int64(m.content.sent)<<32 | int64(m.content.read)
+	fingerprint, hashes := m.content.fingerprint(), []byte(slices.Concat(m.content.sent, m.content.read))
 	scope := idempotency.StoredID(m.scope)
 
 	// A marker under the bare pattern does not say who sent its event. It counts for every sender, if the content is the
@@ -143,14 +167,14 @@ func (m webhookMarker) claim(ctx context.Context, tx *sql.Tx) (first content, kn
 	const unscoped = `consumer = $4 AND message_id = $2 AND fingerprint IN (0, $3) AND processed_at > now() - interval '90 days'`
 	var inserted bool // Citus would count a row that met a conflict among those affected.
 	err = tx.QueryRowContext(ctx, `
-		INSERT INTO processed_messages (consumer, message_id, fingerprint, forever)
-		SELECT $1::text, $2::text, $3::bigint, true WHERE NOT EXISTS (SELECT 1 FROM processed_messages WHERE `+unscoped+`)
-		ON CONFLICT DO NOTHING RETURNING forever`, scope, m.id, fingerprint, m.pattern).Scan(&inserted)
+		INSERT INTO processed_messages (consumer, message_id, fingerprint, fields, forever)
+		SELECT $1::text, $2::text, $3::bigint, $5::bytea, true WHERE NOT EXISTS (SELECT 1 FROM processed_messages WHERE `+unscoped+`)
+		ON CONFLICT DO NOTHING RETURNING forever`, scope, m.id, fingerprint, m.pattern, hashes).Scan(&inserted)
 	if !errors.Is(err, sql.ErrNoRows) {
 		return content{}, false, err
 	}
 	err = tx.QueryRowContext(ctx, `
-		SELECT fingerprint FROM processed_messages WHERE message_id = $2 AND consumer IN ($1, $3)
-		ORDER BY consumer = $1 DESC LIMIT 1 FOR KEY SHARE`, scope, m.id, m.pattern).Scan(&fingerprint)
-	return content{sent: uint32(fingerprint >> 32), read: uint32(fingerprint)}, true, err
+		SELECT fingerprint, fields FROM processed_messages WHERE message_id = $2 AND consumer IN ($1, $3)
+		ORDER BY consumer = $1 DESC LIMIT 1 FOR KEY SHARE`, scope, m.id, m.pattern).Scan(&fingerprint, &hashes)
+	return storedContent(fingerprint, hashes), true, err
 }

@@ -81,10 +81,11 @@ func (c *conn) allow(ctx context.Context, d time.Duration) {
 
 // hear gets the server's notices and warnings.
 func (c *conn) hear(notice *pq.Error) {
+	isWarning := notice.Code != "00000" // Its severity would be in the server's language.
 	switch {
 	case notice.Routine == "SyncRepWaitForLSN":
 		c.incomplete = errUnreplicated
-	case c.citus && c.committing && notice.Severity == "WARNING" && strings.HasPrefix(notice.File, "remote_"):
+	case c.citus && c.committing && isWarning && strings.HasPrefix(notice.File, "remote_"):
 		c.incomplete = errHalfCommitted
 	}
 }
