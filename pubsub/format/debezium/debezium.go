@@ -11,6 +11,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"example.com/millrace/internal/jsonfield"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format/internal/connect"
 	"example.com/millrace/pubsub/internal/wire"
@@ -86,7 +87,20 @@ func readJSON(msg *message.Message, value []byte, handled event.Handled) (event.
 		return d, errors.New("the event has no type: " +
 			"set the router's table.fields.additional.placement to type:header:eventType")
 	}
+	if ownsPayload(handled(d.Type), d.Data) {
+		d.Data = value
+	}
 	return d, nil
+}
+
+// ownsPayload reports whether what looked like the router's envelope is the
+// event itself: its struct has a field named payload, which inner cannot fill.
+func ownsPayload(goType reflect.Type, inner []byte) bool {
+	if goType == nil || jsonfield.Named(goType, "payload").GoType == nil {
+		return false
+	}
+	var members struct{ Payload json.RawMessage }
+	return event.Decode(inner, &members) == nil && members.Payload == nil
 }
 
 func isChange(members map[string]json.RawMessage) bool {

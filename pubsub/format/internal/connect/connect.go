@@ -17,10 +17,10 @@ func Envelope(msg *message.Message, handled event.Handled) event.Envelope {
 }
 
 // WithoutPayload reads a message that has no value. It is an event with no fields if the router
-// has given it an id and a handled type, and otherwise a tombstone.
+// has given it an id and a type, and otherwise a tombstone.
 func WithoutPayload(msg *message.Message, handled event.Handled) (event.Decoded, error) {
 	e := Envelope(msg, handled)
-	if e.ID == "" || e.Type == "" || handled(e.Type) == nil {
+	if e.ID == "" || e.Type == "" {
 		return event.Decoded{}, event.ErrTombstone
 	}
 	return event.Decoded{Envelope: e, Data: []byte("{}")}, nil
