@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/sasl"
 	"github.com/twmb/franz-go/pkg/sasl/oauth"
@@ -55,11 +56,17 @@ func saslMechanism(u backend.URL, secure bool) (sasl.Mechanism, error) {
 	return newBearer(u)
 }
 
-// bearer logs in with a token, which it gets for the URL's user and password and renews before it expires.
+// undatedLifetime is how long a token is taken to last if its issuer does not say. Package oauth2 renews any 10 s early.
+const undatedLifetime = 30 * time.Second
+
+// bearer logs in with a token, which it gets for the URL's user and password.
+// It gets another before that one expires, and when the broker has refused it.
 type bearer struct {
-	sasl.Mechanism
-	tokens     oauth2.TokenSource
+	client     clientcredentials.Config
 	extensions map[string]string
+
+	mu      sync.Mutex
+	current *oauth2.Token // nil if there is none
 }
 
 func newBearer(u backend.URL) (*bearer, error) {
@@ -76,20 +83,47 @@ func newBearer(u backend.URL) (*bearer, error) {
 		}
 		b.extensions[name] = value
 	}
-	client := clientcredentials.Config{
+	b.client = clientcredentials.Config{
 		ClientID: u.User, ClientSecret: u.Password, TokenURL: issuer.String(), Scopes: strings.Fields(u.Options.Get("scope")),
 	}
-	b.tokens = client.TokenSource(context.WithValue(context.Background(), oauth2.HTTPClient, &http.Client{Timeout: patience}))
-	b.Mechanism = oauth.Oauth(func(context.Context) (oauth.Auth, error) {
-		token, err := b.token()
-		return oauth.Auth{Token: token, Extensions: b.extensions}, err
-	})
 	return b, nil
+}
+
+func (*bearer) Name() string { return "OAUTHBEARER" }
+
+func (b *bearer) Authenticate(ctx context.Context, host string) (sasl.Session, []byte, error) {
+	token, err := b.token()
+	if err != nil {
+		return nil, nil, err
+	}
+	session, first, err := oauth.Auth{Token: token, Extensions: b.extensions}.AsMechanism().Authenticate(ctx, host)
+	return bearerSession{session, b}, first, err
+}
+
+// bearerSession is one login.
+type bearerSession struct {
+	sasl.Session
+	bearer *bearer
+}
+
+// Challenge gets the broker's answer to the token. That is empty unless it is a refusal (RFC 7628).
+func (s bearerSession) Challenge(answer []byte) (done bool, reply []byte, err error) {
+	if len(answer) > 0 {
+		s.bearer.mu.Lock()
+		s.bearer.current = nil
+		s.bearer.mu.Unlock()
+	}
+	return s.Session.Challenge(answer)
 }
 
 // token leaves the issuer's answer out of its error, since that may repeat the secret.
 func (b *bearer) token() (string, error) {
-	token, err := b.tokens.Token()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.current.Valid() {
+		return b.current.AccessToken, nil
+	}
+	token, err := b.client.Token(context.WithValue(context.Background(), oauth2.HTTPClient, &http.Client{Timeout: patience}))
 	if answer, ok := errors.AsType[*oauth2.RetrieveError](err); ok {
 		err = fmt.Errorf("token_url answered %d %.40s", answer.Response.StatusCode, answer.ErrorCode)
 		if status := answer.Response.StatusCode; status < 500 && status != http.StatusTooManyRequests {
@@ -100,5 +134,9 @@ func (b *bearer) token() (string, error) {
 	if err != nil { // It is not wrapped, or it would be taken for the broker's.
 		return "", errors.New("cannot get a token from token_url: " + err.Error())
 	}
+	if token.Expiry.IsZero() {
+		token.Expiry = time.Now().Add(undatedLifetime)
+	}
+	b.current = token
 	return token.AccessToken, nil
 }
