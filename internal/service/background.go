@@ -2,20 +2,11 @@ package service
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"runtime/debug"
-	"strings"
-	"time"
-
-	"github.com/lib/pq"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/pause"
-	"example.com/millrace/internal/store/readmodel"
-	"example.com/millrace/internal/store/waiting"
-	"example.com/millrace/pubsub/sqlbroker"
 )
 
 // keepRunning runs a module's background work until it returns nil or ctx ends.
@@ -53,28 +44,4 @@ func (s *Service) unreadyModule(ctx context.Context) string {
 		}
 	}
 	return ""
-}
-
-func (s *Service) prune(ctx context.Context) {
-	retention := s.settings.Retention
-	interval := min(max(retention/4, 100*time.Millisecond), time.Minute)
-	for running := true; running; running = pause.For(ctx, interval) {
-		_, err := idempotency.PruneExcept(ctx, s.pools.chores, retention, s.markersInUse())
-		err = errors.Join(err, sqlbroker.Prune(ctx, s.pools.chores, retention))
-		if err != nil && ctx.Err() == nil {
-			s.log.Warn("pruning failed, will try again", "error", err)
-		}
-	}
-}
-
-// markersInUse selects what waiting messages and rebuilds need. The messages of a stalled
-// consumer are still on the broker, and would become too old if its pruning went on.
-func (s *Service) markersInUse() string {
-	conditions := []string{waiting.InUse, "p.consumer IN (SELECT consumer " + readmodel.Behind + ")"}
-	for _, c := range s.consumers {
-		if s.Operator.Health.Of(c.Name).Err != nil {
-			conditions = append(conditions, "p.consumer = "+pq.QuoteLiteral(c.Name))
-		}
-	}
-	return strings.Join(conditions, " OR ")
 }
