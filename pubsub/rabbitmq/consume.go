@@ -18,9 +18,6 @@ import (
 	"example.com/millrace/pubsub/event"
 )
 
-// watchInterval is how soon a deleted exchange or binding is made again.
-const watchInterval = 2 * time.Second
-
 // errPassEnded says that a reader has left its queue on purpose.
 var errPassEnded = errors.New("the pass through the queue has ended")
 
@@ -63,23 +60,28 @@ type reader struct {
 
 // read ends by closing the connection. Cancelling the consumer would start
 // the standby while this one still holds earlier messages.
-func (r *reader) read(ctx context.Context, out chan<- backend.Delivery) error {
+func (r *reader) read(ctx context.Context, out chan<- backend.Delivery) (err error) {
 	conn, err := r.dial(ctx)
 	if err != nil {
 		return err
 	}
 	defer hangUp(conn) //nolint:errcheck // what was not acked comes again
-	channel, err := conn.Channel()
+	var channel *amqp.Channel
+	var deliveries <-chan amqp.Delivery
+	closed := make(chan *amqp.Error, 1)
+	err = conn.awaitBriefly(ctx, func() (err error) {
+		if channel, err = conn.Channel(); err != nil {
+			return err
+		}
+		channel.NotifyClose(closed)
+		if err := channel.Qos(r.prefetch, 0, false); err != nil {
+			return err
+		}
+		deliveries, err = channel.Consume(r.queue, "", false, false, false, false, nil)
+		return err
+	})
 	if err != nil {
 		return err
-	}
-	if err := channel.Qos(r.prefetch, 0, false); err != nil {
-		return err
-	}
-	closed := channel.NotifyClose(make(chan *amqp.Error, 1))
-	deliveries, err := channel.Consume(r.queue, "", false, false, false, false, nil)
-	if err != nil {
-		return explain(err)
 	}
 
 	ctx, stop := context.WithCancelCause(ctx)
@@ -88,11 +90,18 @@ func (r *reader) read(ctx context.Context, out chan<- backend.Delivery) error {
 	finished := make(chan ack, r.prefetch)
 	var feeding, acking sync.WaitGroup
 	feeding.Go(func() { stop(overflow.feed(ctx)) })
-	feeding.Go(func() { r.watch(ctx, overflow) })
+	watcher := r.newWatcher(conn, r.topic, r.group)
+	var unanswered error
+	feeding.Go(func() {
+		unanswered = watcher.run(ctx, func(ctx context.Context, err error) { r.report(ctx, errors.Join(err, overflow.problem())) })
+	})
 	acking.Go(func() { sendAcks(channel, finished) })
 	defer func() {
 		stop(backend.ErrTakenBack)
 		feeding.Wait()
+		if unanswered != nil { // That is why the connection was cut.
+			err = unanswered
+		}
 		overflow.discard()
 		window.Wait()
 		close(finished)
@@ -120,6 +129,7 @@ func (r *reader) read(ctx context.Context, out chan<- backend.Delivery) error {
 			} else if !open {
 				return r.explainCancel(ctx)
 			}
+			watcher.delivered.Store(true)
 			a := ack{delivery.DeliveryTag, tags.Start(int64(delivery.DeliveryTag))}
 			if ours, err := r.takes(ctx, delivery.Exchange); err != nil {
 				return err
@@ -153,22 +163,15 @@ func (s *server) Held(group string) int64 {
 	return 0
 }
 
-// watch keeps the queue bound. A consumer hears of its queue's deletion, but not of its exchange's or its binding's.
-func (r *reader) watch(ctx context.Context, overflow *overflow) {
-	for pause.For(ctx, watchInterval) {
-		bounded, cancel := context.WithTimeout(ctx, 2*dialTimeout)
-		err := r.Declare(bounded, r.topic, r.group)
-		if r.awaitsFormer && r.formerIsFree(bounded, r.group) {
-			r.formerFreed.Store(true)
-		}
-		cancel()
-		if skipping := r.skipping.Load(); skipping != nil {
-			err = errors.Join(err, *skipping)
-		}
-		if ctx.Err() == nil {
-			r.Report.Problem(r.group, errors.Join(err, overflow.problem()))
-		}
+// report follows each look of the watcher's.
+func (r *reader) report(ctx context.Context, problem error) {
+	if r.awaitsFormer && r.formerIsFree(ctx, r.group) {
+		r.formerFreed.Store(true)
 	}
+	if skipping := r.skipping.Load(); skipping != nil {
+		problem = errors.Join(problem, *skipping)
+	}
+	r.Report.Problem(r.group, problem)
 }
 
 type ack struct {

@@ -17,20 +17,23 @@ import (
 	"example.com/millrace/pubsub/backend"
 )
 
-// dial connects to the first host that answers.
-func (s *server) dial(ctx context.Context) (*amqp.Connection, error) {
+// dial connects to the first host that answers, beginning at the preferred one.
+func (s *server) dial(ctx context.Context) (*connection, error) {
 	return s.dialWith(ctx, amqp.DialConfig)
 }
 
 type dialFunc = func(uri string, cfg amqp.Config) (*amqp.Connection, error)
 
-func (s *server) dialWith(ctx context.Context, dial dialFunc) (conn *amqp.Connection, err error) {
+func (s *server) dialWith(ctx context.Context, dial dialFunc) (_ *connection, err error) {
+	var conn *amqp.Connection
 	var tried time.Time
 	var first *atomic.Int32
-	for _, address := range s.addresses {
+	preferred := int(s.nodes.preferred.Load())
+	for n := range s.nodes.addresses {
+		at := place{&s.nodes, (preferred + n) % len(s.nodes.addresses)}
 		heard := new(atomic.Int32)
 		tried, first = time.Now(), heard
-		conn, err = dial(s.url.Scheme+"://"+address, amqp.Config{
+		conn, err = dial(s.url.Scheme+"://"+s.nodes.addresses[at.index], amqp.Config{
 			SASL: []amqp.Authentication{&amqp.PlainAuth{
 				Username: cmp.Or(s.url.User, "guest"),
 				Password: cmp.Or(s.url.Password, "guest"),
@@ -48,7 +51,11 @@ func (s *server) dialWith(ctx context.Context, dial dialFunc) (conn *amqp.Connec
 			},
 		})
 		if err == nil {
-			return conn, nil
+			return &connection{conn, at}, nil
+		}
+		at.passOver()
+		if ctx.Err() != nil {
+			break
 		}
 	}
 	switch {

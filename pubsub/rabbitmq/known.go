@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 )
 
 // knownTopology is what this process has seen on the broker, so that it can tell
@@ -11,7 +12,8 @@ import (
 type knownTopology struct {
 	mu        sync.Mutex
 	exchanges map[string]*knownExchange
-	deleted   sync.Map // of names such as "queue orders", until they are seen again
+	deletions atomic.Int64 // how often an exchange was found missing
+	deleted   sync.Map     // of names such as "queue orders", until they are seen again
 }
 
 type knownExchange struct {

@@ -9,7 +9,7 @@ import (
 
 // name tells this broker's rows from those of the other one in a swap.
 func (s *server) name() string {
-	return strings.Join(slices.Sorted(slices.Values(s.addresses)), ",") + "/" + s.url.Path
+	return strings.Join(slices.Sorted(slices.Values(s.nodes.addresses)), ",") + "/" + s.url.Path
 }
 
 // remember notes in the database that the group's queue is in use. After a failure, the next subscription does.

@@ -19,7 +19,7 @@ type producer struct {
 	server   *server
 	binder   binder
 	exchange string
-	conn     *amqp.Connection
+	conn     *connection
 	channel  *amqp.Channel
 	returned chan amqp.Return
 	closed   chan *amqp.Error
@@ -49,6 +49,7 @@ func (s *server) Producer(ctx context.Context, topic string) (backend.Producer, 
 func (p *producer) Send(ctx context.Context, msgs []*message.Message) []error {
 	// A broker that is short of memory or disk stops reading, and only closing interrupts the write.
 	defer context.AfterFunc(ctx, func() { p.Close() })()
+	defer p.conn.passOverIfLate(ctx)
 
 	defer func() { p.binder.sent = time.Now() }()
 	if err := p.restoreBindings(ctx); err != nil {

@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -28,14 +29,14 @@ const (
 type server struct {
 	backend.Env
 	url        backend.URL
-	addresses  []string
+	nodes      nodes
 	tls        *tls.Config
 	competing  bool
 	onlyQuorum bool // Every queue that gets this service's events is a quorum queue.
 	heartbeat  time.Duration
 	prefetch   int
 
-	shared chan *amqp.Connection // holds the connection for topology, or nil; empty while in use
+	shared chan *connection // holds the connection for topology, or nil; empty while in use
 	known  knownTopology
 
 	bindings map[string]backend.Binding // by group
@@ -47,7 +48,7 @@ type server struct {
 func New(u backend.URL, env backend.Env) (backend.Backend, error) {
 	s := &server{
 		Env: env, url: u, competing: u.Options.Has("consumers"),
-		shared: make(chan *amqp.Connection, 1), bindings: map[string]backend.Binding{},
+		shared: make(chan *connection, 1), bindings: map[string]backend.Binding{},
 	}
 	s.shared <- nil
 	if s.competing && u.Options.Get("consumers") != "competing" {
@@ -71,9 +72,10 @@ func New(u backend.URL, env backend.Env) (backend.Backend, error) {
 	if u.Options.Has("tls") && (u.Options.Get("tls") != "off" || s.tls != nil) {
 		return nil, errors.New("the option tls can only be off, with amqp://")
 	}
-	if s.addresses, err = u.Addresses(map[string]string{"amqp": "5672", "amqps": "5671"}[u.Scheme]); err != nil {
+	if s.nodes.addresses, err = u.Addresses(map[string]string{"amqp": "5672", "amqps": "5671"}[u.Scheme]); err != nil {
 		return nil, err
 	}
+	s.nodes.confirmedAt = make([]atomic.Value, len(s.nodes.addresses))
 	if theirs, err := u.UsesWatermill(); theirs || err != nil {
 		return watermillServer{s}, err
 	}
@@ -92,29 +94,38 @@ func numberOption(u backend.URL, name string, byDefault, lowest, highest int) (i
 }
 
 // hangUp gives the broker a moment to take the last acks.
-func hangUp(conn *amqp.Connection) error { return conn.CloseDeadline(time.Now().Add(time.Second)) }
+func hangUp(conn *connection) error { return conn.CloseDeadline(time.Now().Add(time.Second)) }
 
-// onChannel runs call on a new channel, since a refusal closes the one it came on.
-func (s *server) onChannel(ctx context.Context, call func(*amqp.Channel) error) (err error) {
-	var conn *amqp.Connection
+// onChannel runs call on a new channel of the shared connection.
+func (s *server) onChannel(ctx context.Context, call func(*amqp.Channel) error) error {
+	return s.onShared(ctx, func(conn *connection) error { return conn.withChannel(call) })
+}
+
+// onShared runs call on the shared connection. If that goes unanswered it runs it again on the next node.
+func (s *server) onShared(ctx context.Context, call func(*connection) error) (err error) {
+	var conn *connection
 	select {
 	case conn = <-s.shared:
 		defer func() { s.shared <- conn }()
 	case <-ctx.Done():
 		return fmt.Errorf("no answer from RabbitMQ: %w", ctx.Err())
 	}
-	if conn == nil || conn.IsClosed() {
-		if conn, err = s.dial(ctx); err != nil {
+	for othersLeft := len(s.nodes.addresses) - 1; ; othersLeft-- {
+		if conn == nil || conn.IsClosed() {
+			if conn, err = s.dial(ctx); err != nil {
+				return err
+			}
+		}
+		attempt, cancel := ctx, func() {}
+		if othersLeft > 0 {
+			attempt, cancel = context.WithTimeout(ctx, hopAfter)
+		}
+		err = conn.await(attempt, func() error { return call(conn) })
+		cancel()
+		if othersLeft == 0 || ctx.Err() != nil || !errors.Is(err, errUnanswered) {
 			return err
 		}
 	}
-	defer context.AfterFunc(ctx, func() { _ = hangUp(conn) })()
-	channel, err := conn.Channel()
-	if err != nil {
-		return err
-	}
-	defer channel.Close()
-	return explain(call(channel))
 }
 
 func (s *server) Ping(ctx context.Context) error {

@@ -33,6 +33,7 @@ func (p *producer) SendRun(ctx context.Context, msgs []*message.Message) error {
 		}
 	}
 	defer context.AfterFunc(ctx, func() { p.Close() })()
+	defer p.conn.passOverIfLate(ctx)
 	if err := p.openRuns(); err != nil {
 		return err
 	}

@@ -141,18 +141,20 @@ func (s *server) drainFormer(ctx context.Context, topic, group string, out chan<
 func turnOf(former string) string { return former + ".takeover" }
 
 // takeTurn returns the connection that holds the turn. A user who may not create queues goes without one.
-func (s *server) takeTurn(ctx context.Context, group string) (*amqp.Connection, error) {
+func (s *server) takeTurn(ctx context.Context, group string) (*connection, error) {
 	conn, err := s.dial(ctx)
 	if err != nil {
 		return nil, err
 	}
 	former := s.formerQueue(group)
 	for started := time.Now(); ; {
-		channel, err := conn.Channel()
-		if err == nil {
-			const exclusive = true
-			_, err = channel.QueueDeclare(turnOf(former), false, false, exclusive, false, nil)
-		}
+		err := conn.awaitBriefly(ctx, func() error {
+			return conn.withChannel(func(ch *amqp.Channel) error {
+				const exclusive = true
+				_, err := ch.QueueDeclare(turnOf(former), false, false, exclusive, false, nil)
+				return err
+			})
+		})
 		if err == nil || hasCode(err, amqp.AccessRefused) {
 			return conn, nil
 		}
@@ -199,17 +201,20 @@ func (s *server) formerIsFree(ctx context.Context, group string) bool {
 }
 
 // formerBacklog counts what has yet to be looked through in the former queue, unless others consume from it.
-func (s *server) formerBacklog(ctx context.Context, group string) int {
+func (s *server) formerBacklog(ctx context.Context, group string) (int, error) {
 	former := s.formerQueue(group)
 	if former == "" {
-		return 0
+		return 0, nil
 	}
-	queue, _ := s.inspect(ctx, former)
+	queue, err := s.inspect(ctx, former)
+	if _, err := found(err); err != nil {
+		return 0, err
+	}
 	if queue.Messages == 0 || queue.Consumers > 0 && !s.turnIsTaken(ctx, former) {
-		return 0
+		return 0, nil
 	}
-	if done, _ := s.tookOver(ctx, group); done {
-		return 0
+	if done, _ := s.tookOver(ctx, group); done { // While the database is away, they are counted.
+		return 0, nil
 	}
-	return queue.Messages
+	return queue.Messages, nil
 }

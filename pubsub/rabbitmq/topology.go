@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"regexp"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -14,9 +13,6 @@ import (
 
 	"example.com/millrace/pubsub/backend"
 )
-
-// kindUnknown is the kind of an exchange that this user may not configure, and so cannot ask about.
-const kindUnknown = "unknown"
 
 // Declare makes what is missing of the exchange, the queue and their binding.
 // It looks before it creates, which needs no right to configure and accepts
@@ -93,7 +89,7 @@ func (s *server) declareExchange(ctx context.Context, topic string) (kind string
 	}
 	kind, err = s.declareFanout(ctx, topic)
 	if exists && hasCode(err, amqp.AccessRefused) {
-		kind, err = kindUnknown, nil
+		kind, err = kindHidden, nil
 	}
 	if err == nil {
 		s.known.setKind(topic, kind)
@@ -117,24 +113,10 @@ func (s *server) loseBindings(topic string) {
 	if !s.known.markDeleted("exchange " + topic) {
 		return
 	}
+	s.known.deletions.Add(1)
 	for _, group := range s.known.groupsOf(topic) {
 		s.Report.Lost(group, 1, "the exchange "+topic+" was deleted, so what others published meanwhile may be missing")
 	}
-}
-
-var currentKind = regexp.MustCompile(`inequivalent arg 'type' .* but current is '+([^']+)'`)
-
-// declareFanout creates the exchange, or returns the kind of an existing one. AMQP tells that only in a refusal.
-func (s *server) declareFanout(ctx context.Context, topic string) (kind string, err error) {
-	cfg := wamqp.NewDurablePubSubConfig("", nil)
-	err = s.onChannel(ctx, func(ch *amqp.Channel) error { return cfg.TopologyBuilder.ExchangeDeclare(ch, topic, cfg) })
-	if !hasCode(err, amqp.PreconditionFailed) {
-		return amqp.ExchangeFanout, err
-	}
-	if match := currentKind.FindStringSubmatch(err.Error()); match != nil {
-		return match[1], nil
-	}
-	return amqp.ExchangeFanout, nil // The kind is compared first, so something else differs.
 }
 
 func (s *server) createQueue(ctx context.Context, group string) error {
@@ -158,11 +140,15 @@ func (s *server) createQueue(ctx context.Context, group string) error {
 // checkBindable refuses an exchange on which no binding gets every message.
 func (s *server) checkBindable(ctx context.Context, topic, kind, group string) error {
 	switch kind {
-	case amqp.ExchangeFanout, amqp.ExchangeTopic, amqp.ExchangeHeaders, kindUnknown:
+	case amqp.ExchangeFanout, amqp.ExchangeTopic, amqp.ExchangeHeaders, kindHidden:
 		return s.checkFormerFilter(ctx, topic, kind, group)
 	}
-	return fmt.Errorf("%w: %s is a %s exchange, so only its owner knows the routing keys; "+
-		"give the consumer a Binding with them, or create the queue %s and bind it", backend.ErrRefused, topic, kind, group)
+	what := "a direct exchange"
+	if kind != amqp.ExchangeDirect {
+		what = "an exchange of unknown kind"
+	}
+	return fmt.Errorf("%w: %s is %s, so only its owner knows the routing keys; "+
+		"give the consumer a Binding with them, or create the queue %s and bind it", backend.ErrRefused, topic, what, group)
 }
 
 func (s *server) exchangeExists(ctx context.Context, name string) (bool, error) {
@@ -197,12 +183,23 @@ func (s *server) inspect(ctx context.Context, name string) (queue amqp.Queue, er
 	return queue, err
 }
 
-func (s *server) Backlog(ctx context.Context, _, group string) (int64, error) {
-	queue, err := s.inspect(ctx, s.queueOf(group))
+// Backlog believes only a node that reaches its cluster. One that does not would say that the queue is empty.
+func (s *server) Backlog(ctx context.Context, topic, group string) (int64, error) {
+	var queue amqp.Queue
+	err := s.onShared(ctx, func(conn *connection) error {
+		if err := conn.confirmNode(topic, s.queueOf(group)); err != nil {
+			return err
+		}
+		return conn.withChannel(func(ch *amqp.Channel) (err error) {
+			queue, err = ch.QueueDeclarePassive(s.queueOf(group), true, false, false, false, nil)
+			return err
+		})
+	})
 	if err != nil {
 		return 0, err
 	}
-	return int64(queue.Messages + s.formerBacklog(ctx, group)), nil
+	former, err := s.formerBacklog(ctx, group)
+	return int64(queue.Messages + former), err
 }
 
 func (s *server) Delete(ctx context.Context, topic string, groups []string) error {

@@ -22,11 +22,12 @@ type watermillServer struct{ *server }
 type watermillConn struct {
 	*wamqp.ConnectionWrapper
 	socket net.Conn
+	plain  *connection // the same one, for what Watermill does not do
 }
 
 func (s watermillServer) connect(ctx context.Context, log watermill.LoggerAdapter) (*watermillConn, error) {
 	var c *watermillConn
-	_, err := s.dialWith(ctx, func(uri string, cfg amqp.Config) (_ *amqp.Connection, err error) {
+	plain, err := s.dialWith(ctx, func(uri string, cfg amqp.Config) (_ *amqp.Connection, err error) {
 		tried := &watermillConn{}
 		dial := cfg.Dial
 		cfg.Dial = func(network, address string) (_ net.Conn, err error) {
@@ -37,10 +38,17 @@ func (s watermillServer) connect(ctx context.Context, log watermill.LoggerAdapte
 			return tried.socket, err
 		}
 		tried.ConnectionWrapper, err = wamqp.NewConnection(wamqp.ConnectionConfig{AmqpURI: uri, AmqpConfig: &cfg}, log)
+		if err != nil {
+			return nil, err
+		}
 		c = tried
-		return nil, err
+		return tried.Connection(), nil
 	})
-	return c, err
+	if err != nil {
+		return nil, err
+	}
+	c.plain = plain
+	return c, nil
 }
 
 // Close cuts the socket if the broker does not answer.
@@ -78,7 +86,7 @@ func (s watermillServer) Producer(ctx context.Context, topic string) (backend.Pr
 		return nil, err
 	}
 	defer context.AfterFunc(ctx, func() { conn.socket.Close() })()
-	p := &watermillProducer{watermillConn: conn, bindings: producer{server: s.server, exchange: topic, conn: conn.Connection()}}
+	p := &watermillProducer{watermillConn: conn, bindings: producer{server: s.server, exchange: topic, conn: conn.plain}}
 	cfg := wamqp.NewDurablePubSubConfig("", nil)
 	cfg.Marshaler, cfg.TopologyBuilder = p, p
 	cfg.Publish = wamqp.PublishConfig{
@@ -106,6 +114,7 @@ func (*watermillProducer) Marshal(msg *message.Message) (amqp.Publishing, error)
 
 func (p *watermillProducer) Send(ctx context.Context, msgs []*message.Message) []error {
 	defer context.AfterFunc(ctx, func() { p.socket.Close() })() // Publish has no deadline.
+	defer p.plain.passOverIfLate(ctx)
 	defer func() { p.bindings.binder.sent = time.Now() }()
 	broken := p.bindings.restoreBindings(ctx)
 	return backend.SendEach(ctx, msgs, func(msg *message.Message) error {

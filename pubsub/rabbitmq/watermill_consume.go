@@ -11,7 +11,6 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"example.com/millrace/internal/pause"
 	"example.com/millrace/pubsub/backend"
 )
 
@@ -36,7 +35,8 @@ func (s watermillServer) Consume(ctx context.Context, topic, group string, out c
 	}
 	defer conn.Close()
 
-	reader := &watermillReader{server: s.server, ctx: ctx, topic: topic, group: group, ours: map[string]bool{topic: true}}
+	watcher := s.newWatcher(conn.plain, topic, group)
+	reader := &watermillReader{watcher: watcher, ctx: ctx, ours: map[string]bool{topic: true}}
 	s.held.Store(group, &reader.held)
 	defer s.held.Delete(group)
 	cfg := wamqp.NewDurablePubSubConfig("", wamqp.GenerateQueueNameConstant(s.queueOf(group)))
@@ -53,16 +53,15 @@ func (s watermillServer) Consume(ctx context.Context, topic, group string, out c
 		return explain(err)
 	}
 
-	go func() { // This keeps the queue bound, and notices when the former queue's consumers have gone.
-		for pause.For(ctx, watchInterval) {
-			bounded, cancel := context.WithTimeout(ctx, 2*dialTimeout)
-			if err := s.Declare(bounded, topic, group); ctx.Err() == nil {
-				s.Report.Problem(group, err)
-			}
-			if awaitsFormer && s.formerIsFree(bounded, group) {
+	go func() {
+		err := watcher.run(ctx, func(ctx context.Context, problem error) {
+			s.Report.Problem(group, problem)
+			if awaitsFormer && s.formerIsFree(ctx, group) {
 				fail(errPassEnded)
 			}
-			cancel()
+		})
+		if err != nil {
+			fail(err)
 		}
 	}()
 	err = backend.Feed(ctx, deliveries, out)
@@ -72,11 +71,10 @@ func (s watermillServer) Consume(ctx context.Context, topic, group string, out c
 // watermillReader is the subscriber's marshaler. Watermill's own fails on a header that is not a string.
 type watermillReader struct {
 	wamqp.DefaultMarshaler
-	server       *server
-	ctx          context.Context
-	topic, group string
-	ours         map[string]bool // These are the exchanges that have been found to be this environment's.
-	held         atomic.Int64
+	watcher *watcher
+	ctx     context.Context
+	ours    map[string]bool // These are the exchanges that have been found to be this environment's.
+	held    atomic.Int64
 }
 
 func (r *watermillReader) Unmarshal(delivery amqp.Delivery) (*message.Message, error) {
@@ -84,7 +82,7 @@ func (r *watermillReader) Unmarshal(delivery amqp.Delivery) (*message.Message, e
 		return nil, errors.New("the broker ended the subscription; its queue may have been deleted")
 	}
 	if !r.ours[delivery.Exchange] {
-		foreign, err := r.server.isAnotherEnvironments(r.ctx, delivery.Exchange, r.topic, r.group)
+		foreign, err := r.watcher.isAnotherEnvironments(r.ctx, delivery.Exchange, r.watcher.topic, r.watcher.group)
 		if err != nil {
 			return nil, err
 		}
@@ -94,6 +92,7 @@ func (r *watermillReader) Unmarshal(delivery amqp.Delivery) (*message.Message, e
 		}
 		r.ours[delivery.Exchange] = true
 	}
+	r.watcher.delivered.Store(true)
 	msg := unmarshal(delivery)
 	r.held.Add(1)
 	go func() {
