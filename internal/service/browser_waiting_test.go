@@ -89,7 +89,7 @@ func TestAWaitingKeyShowsItsMessagesAndKeepsTheirOrderThroughACancel(t *testing.
 	f.awaitOnceInOrder()
 	page.Enter("[name=id]", "0")
 	page.AwaitText("#lookup", "applied in first")
-	page.Await(`!/failed|waiting|parked/.test(document.querySelector("#lookup").textContent)`)
+	page.Await(`!/failed|waiting|parked/.test(document.querySelector("#lookup ol").textContent)`)
 }
 
 func TestAPauseStopsAReplayAndAKeyThatDrains(t *testing.T) {
