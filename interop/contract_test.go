@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -32,6 +33,9 @@ type Varied struct {
 	Bytes    []byte
 	Any      any
 	Small    uint8
+	Ratio    float32
+	Count    int8 `json:"count,string"`
+	ByYear   map[int]netip.Addr
 	ByName   map[string][]float64
 	Children []Varied `json:"children,omitempty"`
 }

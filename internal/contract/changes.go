@@ -63,6 +63,9 @@ func changesOf(old, now term) (v Verdict, fields int) {
 			v.fail(old, "", "it now needs "+need)
 		}
 	}
+	if old.subpaths && !now.subpaths {
+		v.fail(old, "", "it no longer serves the paths below its own")
+	}
 	if old.status != now.status && now.status == anySuccess {
 		v.add(old, misfit{reason: noted, cause: "that its status is still " + old.status}, nil)
 	} else if old.status != now.status && old.status != anySuccess {

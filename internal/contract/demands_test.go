@@ -125,6 +125,8 @@ func TestARouteThatAsksMoreIsABreak(t *testing.T) {
 	} {
 		assert.Contains(t, breaks(t, c.after, document(t, c.before.OpenAPI)), "route POST /orders, "+want)
 	}
+	files := document(t, post[Placed, Placed]("/files/{path...}").OpenAPI)
+	assert.Contains(t, breaks(t, post[Placed, Placed]("/files/{name}"), files), "it no longer serves the paths below its own")
 	assert.Empty(t, breaks(t, public, document(t, private.OpenAPI)))
 }
 

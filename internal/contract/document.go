@@ -45,8 +45,9 @@ type term struct {
 	orderingKey string
 
 	// These are for a route.
-	needs  []string // what a request must have, as in "a token"
-	status string
+	needs    []string // what a request must have, as in "a token"
+	subpaths bool
+	status   string
 }
 
 // Read takes a document in JSON or YAML. Its references to other files start from the working folder.

@@ -24,7 +24,8 @@ type openAPI struct {
 type endpoint struct {
 	Tags       []string              `json:"tags"`
 	Security   []map[string][]string `json:"security"`
-	Needs      []string              `json:"x-needs,omitempty"` // what else a request must have
+	Needs      []string              `json:"x-needs,omitempty"`    // what else a request must have
+	Subpaths   bool                  `json:"x-subpaths,omitempty"` // It also serves the paths below its own.
 	Parameters []parameter           `json:"parameters,omitempty"`
 	Request    *request              `json:"requestBody,omitempty"`
 	Responses  map[string]response   `json:"responses"`
@@ -101,6 +102,7 @@ func (s Service) describeRoute(route handlers.Route) (path string, e endpoint, e
 	if host != "" && !s.coarse {
 		e.Needs = append(e.Needs, "the host "+host)
 	}
+	e.Subpaths = (strings.HasSuffix(route.Path, "/") || strings.HasSuffix(route.Path, "...}")) && !s.coarse
 	if route.Endpoint.Verify != nil && !s.coarse {
 		e.Needs = append(e.Needs, "a signature")
 	}
@@ -198,10 +200,16 @@ func readRoutes(root node, shapes *shapeReader) (terms []term, err error) {
 			if err != nil {
 				return nil, err
 			}
-			terms = append(terms, term{direction: receive, place: route, name: "request", byMillrace: true, payload: body(e.get("requestBody")), needs: needs})
+			terms = append(terms, term{
+				direction: receive, place: route, name: "request", byMillrace: true,
+				payload: body(e.get("requestBody")), needs: needs, subpaths: e.get("x-subpaths").value == true,
+			})
 			for _, status := range e.get("responses").keys() {
 				if strings.HasPrefix(status, "2") {
-					terms = append(terms, term{direction: send, place: route, name: "answer", byMillrace: true, payload: body(e.get("responses", status)), status: status})
+					terms = append(terms, term{
+						direction: send, place: route, name: "answer", byMillrace: true,
+						payload: body(e.get("responses", status)), status: status,
+					})
 				}
 			}
 		}

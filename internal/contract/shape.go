@@ -94,7 +94,7 @@ var numberFormats = map[string][2]float64{
 
 var (
 	annotations = strings.Fields(`$id id $schema $comment $anchor $defs definitions title description default examples example
-		deprecated readOnly writeOnly externalDocs discriminator xml contentMediaType nullable`)
+		deprecated readOnly writeOnly externalDocs xml contentMediaType nullable`)
 	unsupportedKeywords = strings.Fields(`if then else contains minContains maxContains
 		dependencies dependentRequired dependentSchemas unevaluatedItems unevaluatedProperties`)
 )

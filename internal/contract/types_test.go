@@ -1,6 +1,7 @@
 package contract
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"math/big"
@@ -51,11 +52,11 @@ func typesOf(values ...any) (types []reflect.Type) {
 
 func pick[T any](r *rand.Rand, among ...T) T { return among[r.IntN(len(among))] }
 
-func randomType(r *rand.Rand, depth int) reflect.Type {
+func randomType(r *rand.Rand, leaves []reflect.Type, depth int) reflect.Type {
 	if depth == 0 {
 		return pick(r, leaves...)
 	}
-	inner := randomType(r, r.IntN(depth))
+	inner := randomType(r, leaves, r.IntN(depth))
 	switch r.IntN(6) {
 	case 0:
 		return reflect.PointerTo(inner)
@@ -64,13 +65,13 @@ func randomType(r *rand.Rand, depth int) reflect.Type {
 	case 2:
 		return reflect.ArrayOf(r.IntN(3), inner)
 	case 3:
-		return reflect.MapOf(pick(r, typesOf("", code(""), int8(0), weekday(0))...), inner)
+		return reflect.MapOf(pick(r, typesOf("", code(""), int8(0), 0, weekday(0))...), inner)
 	}
 	var fields []reflect.StructField
 	for i := range 1 + r.IntN(3) {
 		tag := pick(r, "", "", "a", "a", "-", "it's", "é") + pick(r, "", ",", ",omitempty", ",omitzero", ",string", ",string,omitempty")
 		fields = append(fields, reflect.StructField{
-			Name: fmt.Sprint("F", i), Type: randomType(r, r.IntN(depth)), Tag: reflect.StructTag(fmt.Sprintf("json:%q", tag)),
+			Name: fmt.Sprint("F", i), Type: randomType(r, leaves, r.IntN(depth)), Tag: reflect.StructTag(fmt.Sprintf("json:%q", tag)),
 		})
 	}
 	return reflect.StructOf(fields)
@@ -119,7 +120,7 @@ func fill(r *rand.Rand, v reflect.Value, depth int) {
 func TestTheSchemaOfAnyTypeTakesWhatJSONWrites(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
 	for range 3000 {
-		goType := randomType(r, 4)
+		goType := randomType(r, leaves, 4)
 		s, err := Service{}.schemaOf(goType, send, byValue)
 		require.NoError(t, err, goType)
 		resolved, err := s.Resolve(nil)
@@ -142,4 +143,42 @@ func TestASliceOfAByteEnumIsDescribedAsItIsSent(t *testing.T) {
 	text, err := json.Marshal(s)
 	require.NoError(t, err)
 	require.JSONEq(t, `{"type":["null","array"],"items":{"type":"string"}}`, string(text))
+}
+
+// readBack returns a type's schema as the check sees it.
+func readBack(t *testing.T, goType reflect.Type, d direction) *shape {
+	s, err := Service{}.schemaOf(goType, d, byValue)
+	require.NoError(t, err)
+	text, err := json.Marshal(s)
+	require.NoError(t, err)
+	f, err := (&source{files: map[string]*file{}}).add("", "", bytes.NewReader(text))
+	require.NoError(t, err)
+	return (&shapeReader{byMillrace: true, read: map[string]*shape{}}).shapeOf(node{value: f.root, file: f})
+}
+
+// What a type's own method refuses cannot be told, so the readers have none.
+func TestAStructThatIsSaidToTakeAnotherDecodesItsValues(t *testing.T) {
+	r := rand.New(rand.NewPCG(3, 4))
+	plain := typesOf(false, "", 0, int8(0), uint8(0), int32(0), uint64(0), float32(0), 0.0, time.Time{}, namedBytes{}, json.RawMessage{})
+	readers := map[reflect.Type]*shape{}
+	for range 300 {
+		goType := randomType(r, plain, r.IntN(3))
+		readers[goType] = readBack(t, goType, receive)
+	}
+	fitting := 0
+	for range 300 {
+		writer := randomType(r, leaves, r.IntN(3))
+		value := reflect.New(writer).Elem()
+		fill(r, value, 6)
+		text, err := json.Marshal(value.Interface())
+		require.NoError(t, err)
+		sent := readBack(t, writer, send)
+		for reader, read := range readers {
+			if failures((&comparison{exactWriter: true, goReader: true}).compare(sent, read)) == 0 {
+				fitting++
+				require.NoError(t, json.Unmarshal(text, reflect.New(reader).Interface()), "%s sends %s to %s", writer, text, reader)
+			}
+		}
+	}
+	require.Greater(t, fitting, 1000)
 }
