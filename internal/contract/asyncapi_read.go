@@ -32,9 +32,6 @@ func (r *eventReader) readAll() error {
 		return fmt.Errorf("it has no %s", all)
 	}
 	for _, id := range all.keys() {
-		if strings.HasPrefix(id, "x-") && !r.shapes.byMillrace {
-			continue
-		}
 		if err := readOne(id, all.get(id)); errors.Is(err, errRemote) {
 			r.unread = append(r.unread, err.Error())
 		} else if err != nil {

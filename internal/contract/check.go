@@ -60,7 +60,11 @@ func (s Service) Check(documents ...Document) ([]Verdict, error) {
 		accounts := slices.Max(types) > 0 && slices.ContainsFunc(where(d.terms, isSent), func(w term) bool {
 			return slices.ContainsFunc(events.terms, func(t term) bool { return t.place == w.place })
 		})
-		if d.Service != s.Name && types[i] == 0 && len(verdicts[i].Breaks) == 0 && !accounts {
+		switch {
+		case d.Service == s.Name || types[i] > 0 || len(verdicts[i].Breaks) > 0:
+		case accounts:
+			verdicts[i].Compared += "; it only accounts for other types on a topic"
+		default:
 			verdicts[i].Breaks = []string{nothingCompared(events, d)}
 		}
 		verdicts[i].sort()

@@ -264,7 +264,7 @@ func (c *comparison) acceptObject(v variant, r *shape, path string) (found []mis
 			continue
 		}
 		sent, _ := v.field(name)
-		if read, _ := r.field(name); read != nil {
+		if read := r.field(name); read != nil {
 			found = append(found, c.fit(sent, &shape{allOf: read}, path+"."+name)...)
 		}
 		if r.fieldNames != nil {
@@ -294,8 +294,9 @@ const undeclared = "it is read if it is there, and the writer's schema does not 
 // acceptField compares a field that the reader names.
 func (c *comparison) acceptField(v variant, sentName string, r *shape, name, path string) (found []misfit) {
 	sent, declared := v.field(sentName)
-	read, _ := r.field(name)
+	read := r.field(name)
 	required := slices.Contains(r.required, name)
+	isForbidden := slices.ContainsFunc(read, func(s *shape) bool { return s.excluded == allKinds })
 
 	// Nearly every schema allows fields that it does not name, and means by that only that it may get some later.
 	// To count those would fail each reader of an optional field. But an object that names no fields is a map of anything.
@@ -304,7 +305,9 @@ func (c *comparison) acceptField(v variant, sentName string, r *shape, name, pat
 	switch {
 	case !isSent && required:
 		return []misfit{{path: path, reason: neverSent}}
-	case !isSent && !declared && c.foreign && len(variants(&shape{allOf: read})) > 0:
+	case !isSent && !declared && !c.isExact(v) && isForbidden: // As with additionalProperties: false.
+		return []misfit{{path: path, reason: notTaken}}
+	case !isSent && !declared && c.foreign && !isForbidden:
 		return []misfit{{path: path, reason: noted, cause: undeclared}}
 	case !isSent:
 		return nil
@@ -387,7 +390,7 @@ func (c *comparison) excludes(v variant, r *shape) bool {
 		if !declared && c.isExact(v) {
 			return true // It is one that r requires.
 		}
-		read, _ := r.field(name)
+		read := r.field(name)
 		mayFit := func(inner variant) bool { return !c.excludes(inner, &shape{allOf: read}) }
 		if read != nil && (v.requires(name) || slices.Contains(r.required, name)) && !slices.ContainsFunc(variants(sent), mayFit) {
 			return true

@@ -29,7 +29,7 @@ type (
 	required[T any] struct {
 		N T `json:"n"`
 	}
-	quoted[T any] struct {
+	quoted[T int | int8 | int64] struct {
 		N T `json:"n,string"`
 	}
 )

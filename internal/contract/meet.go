@@ -25,7 +25,8 @@ func meet(ours, theirs Document, sent []term) (_ Verdict, types int) {
 }
 
 // oneWay returns how many types pass from one service to the other.
-func (m *meeting) oneWay(from, to Document) (types int) {
+func (m *meeting) oneWay(from, to Document) int {
+	types := map[[2]string]bool{} // Several operations may send one.
 	readers := where(to.terms, isRead)
 	for _, w := range where(from.terms, isSent) {
 		onTopic := where(readers, func(r term) bool { return r.place == w.place })
@@ -43,7 +44,7 @@ func (m *meeting) oneWay(from, to Document) (types int) {
 			m.fields += fields
 		}
 		if len(takers) > 0 {
-			types++
+			types[[2]string{w.place, w.name}] = true
 			continue
 		}
 		m.findRenamed(w, readers, from.Service, to.Service)
@@ -53,7 +54,7 @@ func (m *meeting) oneWay(from, to Document) (types int) {
 			m.add(w, misfit{reason: noted, cause: to.Service + " reads the topic, and neither takes nor ignores this type"}, nil)
 		}
 	}
-	return types
+	return len(types)
 }
 
 // findRenamed is for a type that nobody takes. That is an added one, unless a reader waits for one that nobody sends.

@@ -301,8 +301,8 @@ func (s *shape) addFormat(format string) {
 	}
 }
 
-// field returns the shapes that a member of an object must fit. named is false if only otherFields speaks of it.
-func (s *shape) field(name string) (shapes []*shape, named bool) {
+// field returns the shapes that a member of an object must fit.
+func (s *shape) field(name string) (shapes []*shape) {
 	if field := s.fields[name]; field != nil {
 		shapes = append(shapes, field)
 	}
@@ -312,9 +312,9 @@ func (s *shape) field(name string) (shapes []*shape, named bool) {
 		}
 	}
 	if shapes == nil && s.otherFields != nil {
-		return []*shape{s.otherFields}, false
+		return []*shape{s.otherFields}
 	}
-	return shapes, shapes != nil
+	return shapes
 }
 
 // item returns the shape of an array's item, or nil if it may be anything.

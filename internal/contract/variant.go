@@ -238,8 +238,7 @@ func (v variant) requires(name string) bool {
 func (v variant) field(name string) (s *shape, declared bool) {
 	s = &shape{}
 	for _, p := range v.parts {
-		shapes, _ := p.field(name)
-		s.allOf = append(s.allOf, shapes...)
+		s.allOf = append(s.allOf, p.field(name)...)
 	}
 	return s, s.allOf != nil || v.requires(name)
 }
