@@ -66,6 +66,7 @@ func (r *reader) read(ctx context.Context, out chan<- backend.Delivery) (err err
 		return err
 	}
 	defer hangUp(conn) //nolint:errcheck // what was not acked comes again
+	defer func() { err = conn.explainEnd(err) }()
 	var channel *amqp.Channel
 	var deliveries <-chan amqp.Delivery
 	closed := make(chan *amqp.Error, 1)
@@ -91,17 +92,13 @@ func (r *reader) read(ctx context.Context, out chan<- backend.Delivery) (err err
 	var feeding, acking sync.WaitGroup
 	feeding.Go(func() { stop(overflow.feed(ctx)) })
 	watcher := r.newWatcher(conn, r.topic, r.group)
-	var unanswered error
 	feeding.Go(func() {
-		unanswered = watcher.run(ctx, func(ctx context.Context, err error) { r.report(ctx, errors.Join(err, overflow.problem())) })
+		watcher.run(ctx, func(ctx context.Context, err error) { r.report(ctx, errors.Join(err, overflow.problem())) })
 	})
 	acking.Go(func() { sendAcks(channel, finished) })
 	defer func() {
 		stop(backend.ErrTakenBack)
 		feeding.Wait()
-		if unanswered != nil { // That is why the connection was cut.
-			err = unanswered
-		}
 		overflow.discard()
 		window.Wait()
 		close(finished)

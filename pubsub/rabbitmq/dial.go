@@ -51,7 +51,7 @@ func (s *server) dialWith(ctx context.Context, dial dialFunc) (_ *connection, er
 			},
 		})
 		if err == nil {
-			return &connection{conn, at}, nil
+			return &connection{Connection: conn, place: at}, nil
 		}
 		at.passOver()
 		if ctx.Err() != nil {

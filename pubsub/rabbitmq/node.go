@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -30,9 +31,14 @@ var errUnanswered = errors.New("does not answer; it may be overloaded, or cut of
 
 // nodes are the URL's hosts.
 type nodes struct {
-	addresses   []string
-	preferred   atomic.Int64   // the index of the one that is tried first
-	confirmedAt []atomic.Value // of time.Time
+	addresses []string
+	preferred atomic.Int64 // the index of the one that is tried first
+	states    []nodeState
+}
+
+type nodeState struct {
+	confirmedAt atomic.Value // of time.Time
+	watching    sync.Mutex   // Consumers take turns to confirm the node, so that one request serves them all.
 }
 
 // place is the node at which a connection ends.
@@ -57,6 +63,19 @@ func (p place) passOverIfLate(ctx context.Context) {
 type connection struct {
 	*amqp.Connection
 	place
+	timedOut atomic.Bool // It was cut, because a request had no answer.
+}
+
+// explainEnd returns the error with which the connection's user has ended, unless that only follows from a cut.
+func (c *connection) explainEnd(err error) error {
+	if c.timedOut.Load() {
+		return c.unanswered(context.DeadlineExceeded)
+	}
+	return err
+}
+
+func (c *connection) unanswered(cause error) error {
+	return fmt.Errorf("the node %s %w: %w", c.nodes.addresses[c.index], errUnanswered, cause)
 }
 
 // await runs a request. If ctx ends first it cuts the connection, since nothing else interrupts one.
@@ -64,6 +83,7 @@ func (c *connection) await(ctx context.Context, request func() error) error {
 	cut := make(chan struct{})
 	spare := context.AfterFunc(ctx, func() {
 		defer close(cut)
+		c.timedOut.Store(errors.Is(ctx.Err(), context.DeadlineExceeded))
 		_ = c.CloseDeadline(time.Now()) // It fails, since it does not wait for the node.
 	})
 	err := request()
@@ -74,7 +94,7 @@ func (c *connection) await(ctx context.Context, request func() error) error {
 	// RabbitMQ's own wait for the other nodes ends in an internal error.
 	if errors.Is(err, context.DeadlineExceeded) || hasCode(err, amqp.InternalError) {
 		c.passOver()
-		return fmt.Errorf("the node %s %w: %w", c.nodes.addresses[c.index], errUnanswered, err)
+		return c.unanswered(err)
 	}
 	return explain(err)
 }
@@ -103,7 +123,7 @@ func (c *connection) isRabbitMQ() bool { return c.Properties["product"] == "Rabb
 // that does not exist, which changes nothing, but which RabbitMQ puts to a majority of the nodes. A user who
 // may not bind the queue cannot ask. Other servers are not asked, since they may ignore the key on a fanout.
 func (c *connection) confirmNode(exchange, queue string) error {
-	confirmedAt := &c.nodes.confirmedAt[c.index]
+	confirmedAt := &c.nodes.states[c.index].confirmedAt
 	if last, _ := confirmedAt.Load().(time.Time); time.Since(last) < confirmInterval || !c.isRabbitMQ() {
 		return nil
 	}

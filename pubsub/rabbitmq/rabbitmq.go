@@ -13,7 +13,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -75,7 +74,7 @@ func New(u backend.URL, env backend.Env) (backend.Backend, error) {
 	if s.nodes.addresses, err = u.Addresses(map[string]string{"amqp": "5672", "amqps": "5671"}[u.Scheme]); err != nil {
 		return nil, err
 	}
-	s.nodes.confirmedAt = make([]atomic.Value, len(s.nodes.addresses))
+	s.nodes.states = make([]nodeState, len(s.nodes.addresses))
 	if theirs, err := u.UsesWatermill(); theirs || err != nil {
 		return watermillServer{s}, err
 	}

@@ -40,11 +40,11 @@ func (s *server) newWatcher(conn *connection, topic, group string) *watcher {
 	return &watcher{server: s, conn: conn, topic: topic, group: group, boundAt: time.Now(), deletions: s.known.deletions.Load()}
 }
 
-// run calls report after each look, with what is wrong or nil. It returns when ctx ends, or the node does not answer.
-func (w *watcher) run(ctx context.Context, report func(context.Context, error)) error {
+// run calls report after each look, with what is wrong or nil. It returns when ctx ends, or has cut the connection because its node does not answer.
+func (w *watcher) run(ctx context.Context, report func(context.Context, error)) {
 	for pause.For(ctx, watchInterval) {
 		if err := w.confirm(ctx); errors.Is(err, errUnanswered) {
-			return err
+			return
 		}
 		bounded, cancel := context.WithTimeout(ctx, giveUpAfter)
 		if err := w.keepBound(bounded); ctx.Err() == nil {
@@ -52,13 +52,17 @@ func (w *watcher) run(ctx context.Context, report func(context.Context, error)) 
 		}
 		cancel()
 	}
-	return nil
 }
 
 // confirm leaves its request running if ctx ends, because cutting the connection would lose the acks of a consumer that is stopping.
 func (w *watcher) confirm(ctx context.Context) error {
 	return contain.Do(ctx, func() error {
-		return w.conn.awaitBriefly(context.WithoutCancel(ctx), func() error { return w.conn.confirmNode(w.topic, w.queueOf(w.group)) })
+		return w.conn.awaitBriefly(context.WithoutCancel(ctx), func() error {
+			node := &w.nodes.states[w.conn.index]
+			node.watching.Lock()
+			defer node.watching.Unlock()
+			return w.conn.confirmNode(w.topic, w.queueOf(w.group))
+		})
 	})
 }
 

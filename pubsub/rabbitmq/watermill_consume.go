@@ -54,18 +54,18 @@ func (s watermillServer) Consume(ctx context.Context, topic, group string, out c
 	}
 
 	go func() {
-		err := watcher.run(ctx, func(ctx context.Context, problem error) {
+		watcher.run(ctx, func(ctx context.Context, problem error) {
 			s.Report.Problem(group, problem)
 			if awaitsFormer && s.formerIsFree(ctx, group) {
 				fail(errPassEnded)
 			}
 		})
-		if err != nil {
-			fail(err)
+		if ctx.Err() == nil { // The subscriber may be waiting for the node, and not notice.
+			fail(errUnanswered)
 		}
 	}()
 	err = backend.Feed(ctx, deliveries, out)
-	return explain(cmp.Or(context.Cause(failed), err))
+	return conn.plain.explainEnd(explain(cmp.Or(context.Cause(failed), err)))
 }
 
 // watermillReader is the subscriber's marshaler. Watermill's own fails on a header that is not a string.
