@@ -16,17 +16,19 @@ func (s *server) Retire(ctx context.Context, topic, group string) error {
 		}
 	}
 
-	// A quorum queue cannot be deleted "if unused", so this looks first.
-	queue, err := s.inspect(ctx, group)
-	switch {
-	case queue.Consumers > 0:
-		return backend.ErrInUse
-	case err == nil:
-		err = s.onChannel(ctx, func(ch *amqp.Channel) error {
-			_, err := ch.QueueDelete(group, false, false, false)
+	// A quorum queue cannot be deleted "if unused", so this looks first. Both
+	// go to one node, since one that is cut off would say that nobody consumes.
+	err := s.onChannel(ctx, func(ch *amqp.Channel) error {
+		queue, err := ch.QueueDeclarePassive(group, true, false, false, false, nil)
+		if err != nil {
 			return err
-		})
-	}
+		}
+		if queue.Consumers > 0 {
+			return backend.ErrInUse
+		}
+		_, err = ch.QueueDelete(group, false, false, false)
+		return err
+	})
 	if err != nil && !hasCode(err, amqp.NotFound) {
 		return err
 	}
