@@ -7,18 +7,19 @@ CREATE UNLOGGED TABLE event_locks (id bigint PRIMARY KEY)
 -- This returns the ids of a consumer's markers that were made for any of these event ids, under whatever business key.
 -- It first waits for copies that are being applied under another key, and then reads in a snapshot of its own.
 -- The limit is for a producer that sends one id with everything.
+--
+-- Its plans are kept, because the subqueries hide the arrays' lengths from the planner. They may be made while the
+-- table is empty, so each search leaves the planner just one index: concat keeps the consumer from suggesting another.
 -- +goose StatementBegin
 CREATE FUNCTION markers_of_events(text, ids text[], locks bigint[]) RETURNS text[] LANGUAGE plpgsql VOLATILE
 SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     taken tid[];
+    most integer := 100 + 4 * cardinality(ids);
 BEGIN
-    WITH locked AS (INSERT INTO event_locks SELECT unnest(locks) RETURNING ctid) SELECT array_agg(ctid) INTO taken FROM locked;
-    DELETE FROM event_locks WHERE ctid = ANY(taken);
-    RETURN (
-        SELECT array_agg(message_id) FROM (
-            SELECT message_id FROM processed_messages
-            WHERE (alias = ANY(ids) OR message_id = ANY(ids)) AND consumer = $1 COLLATE "C"
-            LIMIT 100 + 4 * cardinality(ids)) markers);
+    WITH locked AS (INSERT INTO event_locks SELECT unnest((SELECT locks)) RETURNING ctid) SELECT array_agg(ctid) INTO taken FROM locked;
+    DELETE FROM event_locks WHERE ctid = ANY((SELECT taken)::tid[]);
+    RETURN ARRAY(SELECT message_id FROM processed_messages WHERE alias = ANY((SELECT ids)::text[]) AND concat(consumer) = $1 COLLATE "C" LIMIT most)
+        || ARRAY(SELECT message_id FROM processed_messages WHERE message_id = ANY((SELECT ids)::text[]) AND concat(consumer) = $1 COLLATE "C");
 END $$;
 -- +goose StatementEnd
