@@ -15,11 +15,18 @@ CREATE FUNCTION markers_of_events(text, ids text[], locks bigint[]) RETURNS text
 SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     taken tid[];
+    found_ids text[];
+    one text := ids[1];
     most integer := 100 + 4 * cardinality(ids);
 BEGIN
     WITH locked AS (INSERT INTO event_locks SELECT unnest((SELECT locks)) RETURNING ctid) SELECT array_agg(ctid) INTO taken FROM locked;
     DELETE FROM event_locks WHERE ctid = ANY((SELECT taken)::tid[]);
-    RETURN ARRAY(SELECT message_id FROM processed_messages WHERE alias = ANY((SELECT ids)::text[]) AND concat(consumer) = $1 COLLATE "C" LIMIT most)
-        || ARRAY(SELECT message_id FROM processed_messages WHERE message_id = ANY((SELECT ids)::text[]) AND concat(consumer) = $1 COLLATE "C");
+    SELECT array_agg(message_id) INTO found_ids FROM (
+        SELECT message_id FROM processed_messages WHERE alias = ANY((SELECT ids)::text[]) AND concat(consumer) = $1 COLLATE "C" LIMIT most) markers;
+    -- A marker has no alias if its key is the event's id. Citus asks only one shard about a single id.
+    IF cardinality(ids) = 1 THEN
+        RETURN found_ids || ARRAY(SELECT message_id FROM processed_messages WHERE message_id = one AND concat(consumer) = $1 COLLATE "C");
+    END IF;
+    RETURN found_ids || ARRAY(SELECT message_id FROM processed_messages WHERE message_id = ANY(ids) AND concat(consumer) = $1 COLLATE "C");
 END $$;
 -- +goose StatementEnd
