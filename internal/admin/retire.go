@@ -11,6 +11,7 @@ import (
 	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/waiting"
+	"example.com/millrace/pubsub/backend"
 )
 
 // findGone gives a row to each consumer that the ledger has and this build lacks. In a rollout other replicas still run it.
@@ -60,6 +61,10 @@ func (o *Operator) Retire(ctx context.Context, r Retirement) (Action, error) {
 	if err != nil {
 		return Action{}, o.explain(err)
 	}
+	if slices.Contains(topics, "") && !r.Force {
+		return Action{}, fmt.Errorf("%s is older than the ledger, so its topic is not known, and what is on its way to it cannot be counted. "+
+			"Nothing was removed. If it has no backlog and no timers, add --force", r.Consumer)
+	}
 	var left []string
 	for _, topic := range topics {
 		pending, err := o.onTheirWay(ctx, topic, r.Consumer)
@@ -74,9 +79,9 @@ func (o *Operator) Retire(ctx context.Context, r Retirement) (Action, error) {
 		}
 		left = append(left, pending...)
 	}
-	leftBehind := "nothing was on its way to it"
+	leftBehind := "nothing is on its way to it"
 	if len(left) > 0 {
-		leftBehind = "it will not get what was on its way (" + strings.Join(left, "; ") + ")"
+		leftBehind = "it will not get what is on its way (" + strings.Join(left, "; ") + ")"
 	}
 	if r.Confirm != nil && !r.Confirm(fmt.Sprintf("This removes the place of %s on the broker, and parks what waits for it; %s.", r.Consumer, leftBehind)) {
 		return Action{}, ErrDeclined
@@ -122,7 +127,7 @@ func (o *Operator) retirable(ctx context.Context, consumer string) (topics []str
 // It looks in the order in which a message moves, so that none slips between two places.
 func (o *Operator) onTheirWay(ctx context.Context, topic, consumer string) (places []string, err error) {
 	if topic == "" {
-		return []string{"not counted, since the ledger does not know its topic"}, nil
+		return []string{"not counted, since its topic is not known"}, nil
 	}
 	var timers, unsent int64
 	if err := o.DB.QueryRowContext(ctx, `
@@ -141,7 +146,7 @@ func (o *Operator) onTheirWay(ctx context.Context, topic, consumer string) (plac
 		unread, err := promptly(ctx, func(ctx context.Context) (int64, error) {
 			return broker.Backlog(ctx, topic, o.Group(handlers.Consumer{Name: consumer}))
 		})
-		if err != nil {
+		if err != nil && !errors.Is(err, backend.ErrMissing) {
 			places = append(places, fmt.Sprintf("not counted on %s: %s", broker, oneLine(err.Error())))
 		}
 		add("unread on "+broker.String(), unread)

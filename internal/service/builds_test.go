@@ -219,6 +219,26 @@ func TestRetiringIsRefusedWhileAnythingIsOnItsWayToATopicThatNobodyWouldRead(t *
 	require.NoError(t, err)
 }
 
+func TestRetiringNeedsForceOnlyIfItCannotCount(t *testing.T) {
+	testenv.Slow(t)
+	testenv.EachBroker(t, func(t *testing.T, url string) {
+		p := newPayouts(t, url)
+		kept := handlers.Plain("kept", "others", pay[Transfer])
+		p.with(kept, payer).start().stop()
+		r := p.with(kept).start()
+		require.NoError(t, p.broker.Delete(t.Context(), "payouts", p.settings.ServiceName+".pay"))
+		_, err := r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "pay"})
+		require.NoError(t, err, "a topic that is gone holds nothing")
+
+		testenv.Exec(t, p.db, `INSERT INTO consumer_versions (consumer) VALUES ('ancient')`)
+		_, err = r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "ancient"})
+		require.ErrorContains(t, err, "--force")
+		a, err := r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "ancient", Force: true})
+		require.NoError(t, err)
+		assert.Contains(t, a.Result, "not counted")
+	})
+}
+
 func TestRetiringAConsumerDoesNotLetALaterOneRepeatItsWork(t *testing.T) {
 	testenv.Slow(t)
 	t.Parallel()

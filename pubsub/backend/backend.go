@@ -21,7 +21,7 @@ type Backend interface {
 	// Consume feeds out, in the broker's order and through a [Window], until ctx ends or the connection fails.
 	Consume(ctx context.Context, topic, group string, out chan<- Delivery) error
 
-	// Backlog counts the messages that wait for the group.
+	// Backlog counts the messages that wait for the group. It may return [ErrMissing].
 	Backlog(ctx context.Context, topic, group string) (int64, error)
 
 	// Retire removes the group's place on the topic, if it has one. It returns [ErrInUse] while a replica consumes from it.
@@ -109,6 +109,9 @@ var (
 	// ErrTakenBack is the cause with which a message's context ends when the broker
 	// will deliver it again, here or elsewhere, and the service itself goes on.
 	ErrTakenBack = errors.New("the broker took the message back")
+
+	// ErrMissing says that the broker has no such topic or queue.
+	ErrMissing = errors.New("it does not exist")
 
 	// ErrInUse says that a group cannot be retired yet.
 	ErrInUse = errors.New("a replica still consumes from it; stop that one first")

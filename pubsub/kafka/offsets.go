@@ -13,6 +13,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/pubsub/backend"
 )
 
 // topicStamp begins the metadata of a committed offset, and the topic's id follows it.
@@ -141,6 +142,9 @@ func (c *cluster) Backlog(ctx context.Context, topic, group string) (int64, erro
 	var backlog int64
 	err := c.admin(ctx, func(client *kgo.Client) error {
 		s, err := c.takeSurvey(ctx, client, topic, group)
+		if errors.Is(err, kerr.UnknownTopicOrPartition) && s.partitions == nil {
+			return fmt.Errorf("%w: %w", backend.ErrMissing, err)
+		}
 		for id, p := range s.partitions {
 			if p.unknown != nil {
 				return fmt.Errorf("partition %d of %s: %w", id, topic, p.unknown)

@@ -195,7 +195,9 @@ func (s *server) Backlog(ctx context.Context, topic, group string) (int64, error
 			return err
 		})
 	})
-	if err != nil {
+	if hasCode(err, amqp.NotFound) {
+		return 0, fmt.Errorf("%w: %w", backend.ErrMissing, err)
+	} else if err != nil {
 		return 0, err
 	}
 	former, err := s.formerBacklog(ctx, group)
