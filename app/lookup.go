@@ -3,6 +3,7 @@ package app
 import (
 	"context"
 	"io"
+	"os"
 
 	"example.com/millrace/internal/admin"
 )
@@ -18,8 +19,11 @@ func (cmd lookupCmd) Run(ctx context.Context, c *cli) error {
 		if err != nil {
 			return err
 		}
+		story := found.Story()
+		if len(story) > 0 { // A script may count the lines that are found.
+			defer row(os.Stderr, found.Unsearched())
+		}
 		return show(cmd.Format, found, func(w io.Writer) {
-			story := found.Story()
 			for _, e := range story {
 				row(w, e.State, e.Where, e.At, e.Detail)
 				if decoded := found.Decoded[e.Letter]; decoded != nil {
@@ -31,8 +35,8 @@ func (cmd lookupCmd) Run(ctx context.Context, c *cli) error {
 			}
 			if len(story) == 0 {
 				row(w, admin.NothingFound)
+				row(w, found.Unsearched())
 			}
-			row(w, found.Unsearched())
 		})
 	})
 }
