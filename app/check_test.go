@@ -130,13 +130,13 @@ func TestCheckFindsARoleThatLacksARight(t *testing.T) {
 	s.run("", "check")
 
 	for revoke, fault := range map[string]string{
-		`REVOKE INSERT ON notes FROM $role`:                          "lacks INSERT on the table notes",
-		`REVOKE UPDATE ON provider_calls FROM $role`:                 "lacks UPDATE on the table provider_calls",
-		`REVOKE SELECT ON outbox_migrations FROM $role`:              "outbox_migrations",
-		`REVOKE USAGE ON SEQUENCE notes_id_seq FROM $role`:           "lacks USAGE on the sequence notes_id_seq",
-		`REVOKE ALL ON FUNCTION shout FROM $role, PUBLIC`:            "lacks EXECUTE on the function shout",
-		`REVOKE ALL ON FUNCTION prune_horizon FROM $role, PUBLIC`:    "lacks EXECUTE on the function prune_horizon",
-		`ALTER TABLE notes ENABLE ROW LEVEL SECURITY -- for nothing`: "policy on the table notes",
+		`REVOKE INSERT ON notes FROM $role`:                                "lacks INSERT on the table notes",
+		`REVOKE UPDATE ON millrace_provider_calls FROM $role`:              "lacks UPDATE on the table millrace_provider_calls",
+		`REVOKE SELECT ON outbox_migrations FROM $role`:                    "outbox_migrations",
+		`REVOKE USAGE ON SEQUENCE notes_id_seq FROM $role`:                 "lacks USAGE on the sequence notes_id_seq",
+		`REVOKE ALL ON FUNCTION shout FROM $role, PUBLIC`:                  "lacks EXECUTE on the function shout",
+		`REVOKE ALL ON FUNCTION millrace_prune_horizon FROM $role, PUBLIC`: "lacks EXECUTE on the function millrace_prune_horizon",
+		`ALTER TABLE notes ENABLE ROW LEVEL SECURITY -- for nothing`:       "policy on the table notes",
 	} {
 		t.Run(fault, func(t *testing.T) {
 			testenv.Exec(t, db, names.Replace(revoke))

@@ -90,7 +90,7 @@ func TestServeWaitsForADevThatWouldRelayItsEvents(t *testing.T) {
 	t.Parallel()
 	served, db := newShell(t, "sql://")
 	dev := served.with("BROKER_URL=").start("/readyz", "dev")
-	testenv.AwaitValue(t, db, true, `SELECT EXISTS (TABLE consumer_replicas)`)
+	testenv.AwaitValue(t, db, true, `SELECT EXISTS (TABLE millrace_consumer_replicas)`)
 
 	cmd := served.with("HTTP_ADDR=127.0.0.1:0", "ADMIN_ADDR=127.0.0.1:0").command("serve")
 	stderr, err := cmd.StderrPipe()

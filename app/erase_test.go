@@ -91,8 +91,8 @@ func TestAnErasedTextIsNotInADump(t *testing.T) {
 	broker, err := pubsub.Open(pubsub.Config{URL: "sql://", DB: db})
 	require.NoError(t, err)
 	require.NoError(t, errors.Join(broker.Publish("sign-ups", compressed), broker.Close()))
-	testenv.AwaitValue(t, db, "1 1 1 t", `SELECT concat_ws(' ', (SELECT count(*) FROM dead_letters), (SELECT count(*) FROM waiting_messages),
-		(SELECT count(*) FROM timers), (SELECT count(*) >= 2 FROM recent_notes))`)
+	testenv.AwaitValue(t, db, "1 1 1 t", `SELECT concat_ws(' ', (SELECT count(*) FROM millrace_dead_letters), (SELECT count(*) FROM millrace_waiting_messages),
+		(SELECT count(*) FROM millrace_timers), (SELECT count(*) >= 2 FROM millrace_recent_notes))`)
 	s.awaitDrained("take")
 
 	before := dump()

@@ -39,7 +39,7 @@ func (s *shop) sum() {
 }
 
 func (s *shop) blanked() int {
-	return testenv.Value[int](s.t, s.db, `SELECT count(*) FROM broker_messages WHERE body = ''`)
+	return testenv.Value[int](s.t, s.db, `SELECT count(*) FROM millrace_broker_messages WHERE body = ''`)
 }
 
 func TestOnlyTheTextAsAWholeIsErased(t *testing.T) {
@@ -59,7 +59,7 @@ func TestOnlyTheTextAsAWholeIsErased(t *testing.T) {
 
 	s.run("", "erase", "--also-unsure", "ann@example.com")
 	assert.Equal(t, "cus_12 joann@example.com", testenv.Value[string](t, s.db, `
-		SELECT string_agg(convert_from(body, 'UTF8')::json->>'customer', ' ' ORDER BY position DESC) FROM broker_messages WHERE body <> ''`))
+		SELECT string_agg(convert_from(body, 'UTF8')::json->>'customer', ' ' ORDER BY position DESC) FROM millrace_broker_messages WHERE body <> ''`))
 }
 
 func TestWhatAConsumerHasYetToReadIsNotErased(t *testing.T) {
@@ -87,11 +87,11 @@ func TestAnEncodedTextIsErasedFromAnAnswer(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, "sql://")
 	for _, email := range []string{"ann@example.com", "joann@example.com"} {
-		testenv.Exec(t, s.db, `INSERT INTO idempotency_keys (key, fingerprint, status, headers, body) VALUES (md5($1), '', 201, $1::text::json, '')`,
+		testenv.Exec(t, s.db, `INSERT INTO millrace_idempotency_keys (key, fingerprint, status, headers, body) VALUES (md5($1), '', 201, $1::text::json, '')`,
 			`{"Location":["/users/`+url.QueryEscape(email)+`"]}`)
 	}
 	assert.Contains(t, s.run("", "erase", "ann@example.com"), "Erased from stored HTTP answers: 1.")
-	assert.Contains(t, testenv.Value[string](t, s.db, `SELECT headers FROM idempotency_keys WHERE status = 201`), "joann")
+	assert.Contains(t, testenv.Value[string](t, s.db, `SELECT headers FROM millrace_idempotency_keys WHERE status = 201`), "joann")
 }
 
 func TestABinaryBodyIsErasedOnlyIfItsFormatOpensIt(t *testing.T) {
@@ -116,7 +116,7 @@ func TestABinaryBodyIsErasedOnlyIfItsFormatOpensIt(t *testing.T) {
 
 	assert.Contains(t, s.run("", "erase", "nobody@example.com"), notFound)
 	s.run("", "erase", "cus_1")
-	assert.Equal(t, "{1}", testenv.Value[string](t, s.db, `SELECT array_agg(position) FROM broker_messages WHERE body = ''`))
+	assert.Equal(t, "{1}", testenv.Value[string](t, s.db, `SELECT array_agg(position) FROM millrace_broker_messages WHERE body = ''`))
 }
 
 func TestErasingRefusesUnlessItCanSearch(t *testing.T) {

@@ -207,7 +207,7 @@ func TestARebuildUnderLoadThroughKillsEqualsAnIndependentSum(t *testing.T) {
 					s.sell(testenv.Long[int64](3, 30))
 				}
 			})
-			const underWay = `SELECT EXISTS (SELECT 1 FROM processed_messages, consumer_rebuilds WHERE processed_at > reset_at AND reset_at > $1)`
+			const underWay = `SELECT EXISTS (SELECT 1 FROM processed_messages, millrace_consumer_rebuilds WHERE processed_at > reset_at AND reset_at > $1)`
 			killed := s.with("TEST_STALL=1").command("rebuild", "spending.sum")
 			require.NoError(t, killed.Start())
 			testenv.AwaitValue(t, s.db, true, underWay, time.Time{})
@@ -229,7 +229,7 @@ func TestARebuildUnderLoadThroughKillsEqualsAnIndependentSum(t *testing.T) {
 			load.Wait()
 			s.awaitDrained("spending")
 			s.awaitTotal()
-			assert.Zero(t, testenv.Value[int](t, s.db, `SELECT count(*) FROM dead_letters`))
+			assert.Zero(t, testenv.Value[int](t, s.db, `SELECT count(*) FROM millrace_dead_letters`))
 		})
 	}
 }

@@ -140,7 +140,7 @@ func (l *ledger) awaitOnceInOrder() {
 		total += n
 	}
 	testenv.AwaitValue(l.t, l.db, total, `SELECT count(DISTINCT (key, n)) FROM ledger`)
-	testenv.AwaitValue(l.t, l.db, 0, `SELECT (SELECT count(*) FROM waiting_keys) + (SELECT count(*) FROM waiting_messages)`)
+	testenv.AwaitValue(l.t, l.db, 0, `SELECT (SELECT count(*) FROM millrace_waiting_keys) + (SELECT count(*) FROM millrace_waiting_messages)`)
 	assert.Empty(l.t, testenv.Value[string](l.t, l.db, `
 		SELECT coalesce(min(key || '/' || n), '')
 		FROM (SELECT key, n, row_number() OVER (PARTITION BY key ORDER BY id) - 1 AS place FROM ledger) entries

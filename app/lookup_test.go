@@ -24,13 +24,13 @@ func TestALookupFindsWhatIsStoredAndNamesWhatItDidNotSearch(t *testing.T) {
 
 	assert.Regexp(t, `(?s)^answered .*201.*\napplied +take`, s.run("", "lookup", "first-try"))
 
-	testenv.Exec(t, db, `INSERT INTO idempotency_keys (key, fingerprint, status, headers, body)
+	testenv.Exec(t, db, `INSERT INTO millrace_idempotency_keys (key, fingerprint, status, headers, body)
 		VALUES (E'a caller\nsecond-try', '', 202, '{"X-Correlation-Id":["flow-2"]}', '{"orderId":"ord_2"}')`)
 	for _, id := range []string{"second-try", "flow-2", "ord_2"} {
 		assert.Regexp(t, `^answered .*202.*flow-2`, s.run("", "lookup", id))
 	}
 
-	testenv.Exec(t, db, `INSERT INTO outbox (topic, headers, payload) VALUES ('welcomes', 'correlation_id=flow-3', '{}')`)
+	testenv.Exec(t, db, `INSERT INTO millrace_outbox (topic, headers, payload) VALUES ('welcomes', 'correlation_id=flow-3', '{}')`)
 	assert.Regexp(t, `^unsent +welcomes`, s.run("", "lookup", "flow-3"))
 
 	s.run(`{"eventId":"4","type":"SignedUp","email":"eve@example.com"}`, "publish", "sign-ups")

@@ -22,7 +22,7 @@ func TestPublishTakesFilesAsPeopleSaveThem(t *testing.T) {
 	for _, input := range []string{twoEvents, "\ufeff" + strings.ReplaceAll(twoEvents, "\n", " \r\n\r\n"), strings.TrimSpace(twoEvents), utf16} {
 		assert.Contains(t, s.run(input, "publish", "t", "--key-field", "key"), "Sent 2")
 		assert.Equal(t, twoEvents+"%C3%A9 7", testenv.Value[string](t, db, `
-			WITH sent AS (DELETE FROM broker_messages RETURNING *)
+			WITH sent AS (DELETE FROM millrace_broker_messages RETURNING *)
 			SELECT string_agg(convert_from(body, 'UTF8') || E'\n', '' ORDER BY position) ||
 			       string_agg(substring(headers FROM '_key=([^&]*)'), ' ' ORDER BY position) FROM sent`))
 	}
@@ -40,7 +40,7 @@ func TestPublishNamesABadLineAndSendsNothing(t *testing.T) {
 	} {
 		assert.Regexp(t, `line 3: .*`+cause+`.*nothing was sent`, s.fail(twoEvents+line, "publish", "t", "--key-field", "key"))
 	}
-	assert.Zero(t, testenv.Value[int](t, db, `SELECT count(*) FROM broker_messages`))
+	assert.Zero(t, testenv.Value[int](t, db, `SELECT count(*) FROM millrace_broker_messages`))
 }
 
 func TestPublishTakesArraysHeadersAndFormats(t *testing.T) {
@@ -49,7 +49,7 @@ func TestPublishTakesArraysHeadersAndFormats(t *testing.T) {
 	s = s.with(asImporter)
 	const pretty = "{\r\n  \"eventId\": \"1\",\r\n  \"type\": \"T\",\r\n  \"n\": 9007199254740993\r\n}"
 	sent := func() string {
-		return testenv.Value[string](t, db, `WITH sent AS (DELETE FROM broker_messages RETURNING *)
+		return testenv.Value[string](t, db, `WITH sent AS (DELETE FROM millrace_broker_messages RETURNING *)
 			SELECT string_agg(headers || ' ' || convert_from(body, 'UTF8'), '' ORDER BY position) FROM sent`)
 	}
 	assert.Contains(t, s.run("[\n"+pretty+",\n"+pretty+"\n]\n", "publish", "t"), "Sent 2")

@@ -63,9 +63,9 @@ func TestTheSampleTakesTheRightMoneyUnderEveryFormat(t *testing.T) {
 				}
 				s.run(strings.Repeat(checkouts.String(), 2), "publish", "checkouts", "--key-field", "walletId")
 
-				testenv.AwaitValue(t, db, true, `SELECT (SELECT count(*) >= 20 FROM orders WHERE status <> 'pending') OR EXISTS (TABLE dead_letters)`)
+				testenv.AwaitValue(t, db, true, `SELECT (SELECT count(*) >= 20 FROM orders WHERE status <> 'pending') OR EXISTS (TABLE millrace_dead_letters)`)
 				s.awaitDrained("orders|payments")
-				assert.Empty(t, testenv.Value[string](t, db, `SELECT coalesce(string_agg(DISTINCT reason, '; '), '') FROM dead_letters`))
+				assert.Empty(t, testenv.Value[string](t, db, `SELECT coalesce(string_agg(DISTINCT reason, '; '), '') FROM millrace_dead_letters`))
 				assert.Equal(t, "poor has 5: 2 paid, 8 declined; rich has 900: 10 paid, 0 declined", testenv.Value[string](t, db, `
 					WITH counted AS MATERIALIZED (
 						SELECT wallet_id AS id, count(*) FILTER (WHERE status = 'paid') AS paid, count(*) FILTER (WHERE status = 'declined') AS declined

@@ -80,5 +80,5 @@ func TestTheRunbooksRestoreChargesOnce(t *testing.T) {
 
 	assert.Equal(t, "2 paid, 2 charges, 80 left, 0 parked", testenv.Value[string](t, testenv.Open(t, restored.URL), `
 		SELECT format('%s paid, %s charges, %s left, %s parked', count(*), (SELECT count(*) FROM payments),
-			(SELECT balance FROM wallets), (SELECT count(*) FROM dead_letters)) FROM orders WHERE status = 'paid'`))
+			(SELECT balance FROM wallets), (SELECT count(*) FROM millrace_dead_letters)) FROM orders WHERE status = 'paid'`))
 }

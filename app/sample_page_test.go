@@ -288,7 +288,7 @@ func TestTheConsoleDrawsTheSamplesFlow(t *testing.T) {
 		fmt.Fprintf(&checkouts, `{"eventId":"c%d","type":"CheckoutCompleted","walletId":"w","amount":%[1]d}`, n)
 	}
 	s.run(checkouts.String(), "publish", "checkouts", "--key-field", "walletId")
-	testenv.AwaitValue(t, db, 29, `SELECT count(*) FROM timers`)
+	testenv.AwaitValue(t, db, 29, `SELECT count(*) FROM millrace_timers`)
 
 	page := browsertest.Open(t, "http://"+admin)
 	page.AwaitText("#alerts", "orders.place has parked 1")

@@ -42,7 +42,7 @@ func TestRetryAfterIsHonouredAcrossAKill(t *testing.T) {
 
 		first := s.serve()
 		s.run(paid, "publish", "payments", "--key-field", "walletId")
-		testenv.AwaitValue(t, db, 1, `SELECT count(*) FROM waiting_messages`)
+		testenv.AwaitValue(t, db, 1, `SELECT count(*) FROM millrace_waiting_messages`)
 		_, _ = first.stop(os.Kill)
 		s.serve()
 		s.run(paid, "publish", "payments", "--key-field", "walletId")

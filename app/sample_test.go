@@ -123,7 +123,7 @@ func TestOrdersSentTwiceAreChargedOnceThroughThreeKills(t *testing.T) {
 
 		// orders.settle has a marker for each PaymentCharged id that reached the broker.
 		const settled = `SELECT count(*) FROM processed_messages WHERE consumer = 'orders.settle'`
-		testenv.AwaitValue(t, db, true, `SELECT (`+settled+`) >= $1 AND NOT EXISTS (TABLE outbox)`, orders)
+		testenv.AwaitValue(t, db, true, `SELECT (`+settled+`) >= $1 AND NOT EXISTS (TABLE millrace_outbox)`, orders)
 		testenv.Await(t, func() error {
 			if status := s.run("", "status", "--json"); regexp.MustCompile(`"messages":[^0]`).MatchString(status) {
 				return fmt.Errorf("not drained: %s", status)
@@ -133,7 +133,7 @@ func TestOrdersSentTwiceAreChargedOnceThroughThreeKills(t *testing.T) {
 		want := fmt.Sprintf("%d payments, %[1]d orders, %[1]d events, balances {%d}, 0 parked", orders, 1000-7*orders/100)
 		assert.Equal(t, want, testenv.Value[string](t, db, `
 			SELECT format('%s payments, %s orders, %s events, balances %s, %s parked', payments, orders, (`+settled+`),
-				(SELECT array_agg(DISTINCT balance) FROM wallets), (SELECT count(*) FROM dead_letters))
+				(SELECT array_agg(DISTINCT balance) FROM wallets), (SELECT count(*) FROM millrace_dead_letters))
 			FROM (SELECT count(*) AS payments, count(DISTINCT order_id) AS orders FROM payments) counted`))
 	})
 }
@@ -148,7 +148,7 @@ func TestAnOperatorInATerminal(t *testing.T) {
 		{"eventId":"\u001b[2J","type":"WalletCredited","walletId":"w","amount":-1}`, "publish", "wallets", "--key-field", "walletId")
 	assert.Regexp(t, `payments.credit +3 +0 `, s.run("", "status"))
 	s.serve()
-	testenv.AwaitValue(t, db, 2, `SELECT count(*) FROM dead_letters`)
+	testenv.AwaitValue(t, db, 2, `SELECT count(*) FROM millrace_dead_letters`)
 
 	assert.Regexp(t, `^applied +payments.credit`, s.run("", "lookup", "full"))
 	assert.Regexp(t, `^parked +payments.credit.*cannot hold`, s.run("", "lookup", "more"))
@@ -167,7 +167,7 @@ func TestAnOperatorInATerminal(t *testing.T) {
 	assert.JSONEq(t, `[{"id":2,"outcome":"discarded"}]`, s.run("", "dead-letters", "discard", "--cause", "amount", "--json"))
 	assert.Contains(t, s.fail("", "dead-letters", "discard", "2"), "2 was discarded at")
 	assert.Regexp(t, `discard +all dead letters with the cause “amount” +finished, 1 discarded`, s.run("", "actions"))
-	assert.Equal(t, 1, testenv.Value[int](t, db, `SELECT balance + (SELECT count(*) FROM dead_letters) FROM wallets`))
+	assert.Equal(t, 1, testenv.Value[int](t, db, `SELECT balance + (SELECT count(*) FROM millrace_dead_letters) FROM wallets`))
 }
 
 // Orders and payments run as two services here. One publishes to Kafka, the other to RabbitMQ.

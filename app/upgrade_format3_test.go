@@ -77,7 +77,7 @@ func takeOverARebuild(t *testing.T, program string) {
 	running := s.serve()
 	status, _ := call(t, "GET", running.url+"/total", "", "")
 	assert.Equal(t, http.StatusServiceUnavailable, status)
-	testenv.AwaitValue(t, s.db, true, `SELECT running_until < now() FROM consumer_rebuilds`)
+	testenv.AwaitValue(t, s.db, true, `SELECT running_until < now() FROM millrace_consumer_rebuilds`)
 	assert.Contains(t, s.fail("", "rebuild", "spending.sum"), "--without-erased")
 	s.run("", "rebuild", "spending.sum", "--without-erased")
 	s.awaitTotal()
@@ -104,6 +104,6 @@ func takeOverACallInDoubt(t *testing.T, program string) {
 	testenv.Exec(t, db, `UPDATE provider_calls SET first_at = first_at - interval '2 days'`)
 
 	s.serve()
-	testenv.AwaitValue(t, db, 1, `SELECT count(*) FROM dead_letters WHERE reason LIKE 'outcome unknown%'`)
+	testenv.AwaitValue(t, db, 1, `SELECT count(*) FROM millrace_dead_letters WHERE reason LIKE 'outcome unknown%'`)
 	assert.EqualValues(t, 1, calls.Load())
 }

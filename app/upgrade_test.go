@@ -143,7 +143,7 @@ func (u *upgrade) takeOver() {
 	assert.Contains(t, u.current.run("", "dead-letters", "replay", "--consumer", "payments.credit"), "applied")
 	if u.ships {
 		testenv.AwaitValue(t, u.db, true, `SELECT count(*) >= $1 FROM shipments`, upgradeOrders)
-		testenv.Exec(t, u.db, `UPDATE timers SET due_at = now()`)
+		testenv.Exec(t, u.db, `UPDATE millrace_timers SET due_at = now()`)
 		testenv.AwaitValue(t, u.db, upgradeOrders-1, `SELECT count(*) FROM shipments WHERE status = 'overdue'`)
 	}
 }
@@ -166,12 +166,12 @@ func (u *upgrade) sendEverythingAgain() {
 
 func (u *upgrade) audit() {
 	t := u.t
-	testenv.AwaitValue(t, u.db, false, `SELECT EXISTS (TABLE waiting_messages)`)
+	testenv.AwaitValue(t, u.db, false, `SELECT EXISTS (TABLE millrace_waiting_messages)`)
 	const credits = 4 * 7 // pruned, applied, the CloudEvent and parked
 	assert.Equal(t, fmt.Sprintf("%d orders, %[1]d paid, %[1]d charges, %d left, 0 parked", upgradeOrders, 10000+credits-upgradeOrders),
 		testenv.Value[string](t, u.db, `
 			SELECT format('%s orders, %s paid, %s charges, %s left, %s parked', count(*), count(*) FILTER (WHERE status = 'paid'),
-				(SELECT count(*) FROM payments), (SELECT sum(balance) FROM wallets), (SELECT count(*) FROM dead_letters)) FROM orders`))
+				(SELECT count(*) FROM payments), (SELECT sum(balance) FROM wallets), (SELECT count(*) FROM millrace_dead_letters)) FROM orders`))
 	calls := upgradeOrders
 	if u.ships {
 		calls *= 2

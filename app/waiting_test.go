@@ -34,7 +34,7 @@ func TestAWaitingKeyKeepsItsOrderThroughAKillAndASecondReplica(t *testing.T) {
 		l.send(lines...)
 		first := l.replica("a").serve()
 		testenv.AwaitValue(t, l.db, fmt.Sprintf("100 applied, %d waiting", waiting), `
-			SELECT format('%s applied, %s waiting', count(*), (SELECT count(*) FROM waiting_messages)) FROM ledger`)
+			SELECT format('%s applied, %s waiting', count(*), (SELECT count(*) FROM millrace_waiting_messages)) FROM ledger`)
 
 		// One kill comes while the key waits, and one while it runs. Later events keep arriving.
 		_, _ = first.stop(os.Kill)
@@ -78,7 +78,7 @@ func TestAnyMixOfWaitsAndFaultsAppliesEachKeyOnceInOrder(t *testing.T) {
 				replicas[i] = l.replica(fmt.Sprint(i)).serve()
 			}
 		}
-		testenv.AwaitValue(t, l.db, true, `SELECT EXISTS (SELECT FROM waiting_messages)`)
+		testenv.AwaitValue(t, l.db, true, `SELECT EXISTS (SELECT FROM millrace_waiting_messages)`)
 		testenv.Exec(t, l.db, `DELETE FROM obstacles`)
 		testenv.Await(t, func() error {
 			replay()
@@ -98,7 +98,7 @@ func TestAnOperatorPausesAConsumerAndRunsAKeyNow(t *testing.T) {
 	l.obstruct("slow", "wait long")
 	l.send(l.next("slow"), l.next("slow"))
 	l.serve()
-	testenv.AwaitValue(t, l.db, 2, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, l.db, 2, `SELECT count(*) FROM millrace_waiting_messages`)
 	assert.Regexp(t, `enter +slow +2 .* due .* not for a while`, l.run("", "waiting", "list"))
 	assert.Regexp(t, `waiting +enter .*under the key slow`, l.run("", "lookup", "slow/1"))
 	assert.Contains(t, l.run("", "status", "--json"), `"waiting":2,`)
@@ -124,23 +124,25 @@ func TestAnOperatorCancelsWaitsAndTimersFromTheCommandLine(t *testing.T) {
 	l.obstruct("slow", "wait long")
 	l.send(l.next("slow"), l.next("slow"))
 	l.serve()
-	testenv.AwaitValue(t, l.db, 2, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, l.db, 2, `SELECT count(*) FROM millrace_waiting_messages`)
 	assert.Contains(t, l.run("", "waiting", "cancel", "enter", "slow"), "2 parked")
 	l.obstruct("slow", "")
 	assert.Regexp(t, `^1 +applied.*\n2 +applied`, l.run("", "dead-letters", "replay", "--cause", "cancelled"))
 	l.awaitOnceInOrder()
 
-	testenv.Exec(t, l.db, `INSERT INTO timers SELECT n, now() + interval '1 day', 'out', '', '' FROM generate_series(1, 2) n`)
+	testenv.Exec(t, l.db, `INSERT INTO millrace_timers SELECT n, now() + interval '1 day', 'out', '', '' FROM generate_series(1, 2) n`)
 	assert.Regexp(t, `\n2 .* out`, l.run("", "timers", "list"))
 	l.run("", "timers", "cancel", "1")
 	assert.Contains(t, l.fail("", "timers", "run", "1"), "no such timer")
 	l.run("", "timers", "run", "2")
-	testenv.AwaitValue(t, l.db, 1, `SELECT count(*) FROM broker_messages WHERE topic LIKE '%out'`)
+	testenv.AwaitValue(t, l.db, 1, `SELECT count(*) FROM millrace_broker_messages WHERE topic LIKE '%out'`)
 }
 
 // startsUntilParked starts the program again each time that it dies.
 func (l *ledger) startsUntilParked() (starts int) {
-	parked := func() bool { return testenv.Value[bool](l.t, l.db, `SELECT EXISTS (SELECT FROM dead_letters)`) }
+	parked := func() bool {
+		return testenv.Value[bool](l.t, l.db, `SELECT EXISTS (SELECT FROM millrace_dead_letters)`)
+	}
 	for ; starts < 20 && !parked(); starts++ {
 		cmd := l.replica("a").with("HTTP_ADDR=127.0.0.1:0", "ADMIN_ADDR=127.0.0.1:0").command("serve")
 		require.NoError(l.t, cmd.Start())
@@ -173,9 +175,9 @@ func TestAMessageThatKillsTheProcessIsParked(t *testing.T) {
 		l.send(slices.Insert(lines, 150, `{"eventId":"killer","type":"Entered","key":"k7","does":"`+does+`"}`)...)
 		assert.LessOrEqual(t, l.startsUntilParked(), 10)
 		testenv.AwaitValue(t, l.db, "294 applied, 5 behind the killer",
-			`SELECT (SELECT count(*) FROM ledger) || ' applied, ' || (SELECT count(*) FROM waiting_messages) || ' behind the killer'`)
+			`SELECT (SELECT count(*) FROM ledger) || ' applied, ' || (SELECT count(*) FROM millrace_waiting_messages) || ' behind the killer'`)
 		assert.Equal(t, "killer: the message kills the process: "+cause,
-			testenv.Value[string](t, l.db, `SELECT string_agg(message_id || ': ' || reason, '; ') FROM dead_letters`))
+			testenv.Value[string](t, l.db, `SELECT string_agg(message_id || ': ' || reason, '; ') FROM millrace_dead_letters`))
 		l.run("", "dead-letters", "discard", "--cause", "kills the process")
 		l.awaitOnceInOrder()
 	}
@@ -204,11 +206,11 @@ func TestKillsWhileAMessageRunsDoNotParkIt(t *testing.T) {
 		replica := l.serve()
 		testenv.AwaitValue(t, l.db, true, `SELECT EXISTS (SELECT FROM pg_stat_activity
 			WHERE query = 'SELECT pg_sleep(2)' AND query_start BETWEEN $1 AND now() - interval '0.5 s')`, started)
-		assert.Equal(t, kills >= 3, testenv.Value[bool](t, l.db, `SELECT EXISTS (SELECT FROM suspects)`))
+		assert.Equal(t, kills >= 3, testenv.Value[bool](t, l.db, `SELECT EXISTS (SELECT FROM millrace_suspects)`))
 		_, _ = replica.stop(os.Kill)
 	}
 	l.obstruct("slow", "")
 	l.serve()
 	l.awaitOnceInOrder()
-	assert.Zero(t, testenv.Value[int](t, l.db, `SELECT count(*) FROM dead_letters`))
+	assert.Zero(t, testenv.Value[int](t, l.db, `SELECT count(*) FROM millrace_dead_letters`))
 }

@@ -147,7 +147,7 @@ func TestKeysThatWereStoredWithoutCredentialsStillCount(t *testing.T) {
 	}
 	post("bare")
 	post("named", "Who: alice", "Authorization: alice's")
-	kit.Int(`UPDATE idempotency_keys SET credentials = NULL RETURNING 1`)
+	kit.Int(`UPDATE millrace_idempotency_keys SET credentials = NULL RETURNING 1`)
 
 	assert.Equal(t, 201, post("bare"))
 	assert.Equal(t, 201, post("named", "Who: alice", "Authorization: alice's"))

@@ -29,7 +29,7 @@ func EventOf(id string, body []byte) Event {
 	return Event{id: StoredID(id), body: crc32.ChecksumIEEE(body)}
 }
 
-// eventsOf returns the arguments of the function markers_of_events. Two events that
+// eventsOf returns the arguments of the function millrace_markers_of_events. Two events that
 // share a lock only wait for each other. The body is in it for a producer that sends one id with everything.
 func eventsOf(consumer string, markers []Marker) (ids pq.StringArray, locks pq.Int64Array) {
 	for _, m := range markers {

@@ -22,7 +22,7 @@ func claimFormer(ctx context.Context, tx *sql.Tx, consumer string, m Marker) (fr
 	}
 	taken, err := result.RowsAffected()
 	if err == nil {
-		err = tx.QueryRowContext(ctx, `SELECT prune_horizon($1)`, consumer).Scan(&horizon)
+		err = tx.QueryRowContext(ctx, `SELECT millrace_prune_horizon($1)`, consumer).Scan(&horizon)
 	}
 	return taken == 0, horizon, err
 }

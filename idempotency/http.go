@@ -163,7 +163,7 @@ func (q Requests) answerOnce(next http.Handler, reply *answer, r *http.Request, 
 
 // confirm returns when a stored answer may be given. Locking its row is a write, so the commit waits until the standby has it too.
 func (q Requests) confirm(ctx context.Context, tx *sql.Tx, key string) error {
-	if _, err := tx.ExecContext(ctx, `SELECT FROM idempotency_keys WHERE key = $1 FOR KEY SHARE`, key); err != nil {
+	if _, err := tx.ExecContext(ctx, `SELECT FROM millrace_idempotency_keys WHERE key = $1 FOR KEY SHARE`, key); err != nil {
 		return err
 	}
 	if q.OnDuplicate != nil {
@@ -174,7 +174,7 @@ func (q Requests) confirm(ctx context.Context, tx *sql.Tx, key string) error {
 	return Commit(tx)
 }
 
-// storedAnswer is a row of idempotency_keys.
+// storedAnswer is a row of millrace_idempotency_keys.
 type storedAnswer struct {
 	answer
 	key         string
@@ -186,7 +186,7 @@ type storedAnswer struct {
 func (req request) find(ctx context.Context, tx *sql.Tx) (stored storedAnswer, err error) {
 	var headers []byte
 	err = tx.QueryRowContext(ctx, `
-		SELECT key, fingerprint, credentials, status, headers, body FROM idempotency_keys
+		SELECT key, fingerprint, credentials, status, headers, body FROM millrace_idempotency_keys
 		WHERE key IN ($1, $2) AND (key = $1 OR fingerprint = $3)
 		ORDER BY key = $1 DESC LIMIT 1`,
 		req.key, req.bareKey, req.fingerprint).
@@ -219,7 +219,7 @@ func (req request) runAndStore(ctx context.Context, tx *sql.Tx, next http.Handle
 		return err
 	}
 	_, err = tx.ExecContext(ctx, `
-		INSERT INTO idempotency_keys (key, fingerprint, credentials, status, headers, body) VALUES ($1, $2, $3, $4, $5, $6)`,
+		INSERT INTO millrace_idempotency_keys (key, fingerprint, credentials, status, headers, body) VALUES ($1, $2, $3, $4, $5, $6)`,
 		req.key, req.fingerprint, req.proof(req.key), reply.status, string(headers), append([]byte{}, reply.body...))
 	if pq.As(err, "25P02") != nil {
 		return fmt.Errorf("the route ignored the error of one of its statements: %w", err)

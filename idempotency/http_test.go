@@ -86,11 +86,11 @@ func TestAClientErrorIsStoredAndAServerErrorIsNot(t *testing.T) {
 func TestOldKeysArePruned(t *testing.T) {
 	b := newBench(t)
 	b.post("old", "/", "", created)
-	testenv.Exec(t, b.DB, `UPDATE idempotency_keys SET created_at = now() - interval '2 hours'`)
+	testenv.Exec(t, b.DB, `UPDATE millrace_idempotency_keys SET created_at = now() - interval '2 hours'`)
 	b.post("new", "/", "", created)
 	_, err := idempotency.Prune(t.Context(), b.DB, time.Hour)
 	require.NoError(t, err)
-	assert.Equal(t, "new", testenv.Value[string](t, b.DB, `SELECT string_agg(key, ',') FROM idempotency_keys`))
+	assert.Equal(t, "new", testenv.Value[string](t, b.DB, `SELECT string_agg(key, ',') FROM millrace_idempotency_keys`))
 }
 
 func TestNoAnswerComesBeforeTheStandbyHasIt(t *testing.T) {

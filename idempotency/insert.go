@@ -23,10 +23,10 @@ const (
 	thenReadHorizon = `
 			ON CONFLICT (message_id, consumer) DO UPDATE SET forever = excluded.forever WHERE false
 			RETURNING message_id, forever)
-		SELECT array_agg(message_id), CASE WHEN NOT bool_and(forever) THEN prune_horizon($1) END, %s FROM added`
+		SELECT array_agg(message_id), CASE WHEN NOT bool_and(forever) THEN millrace_prune_horizon($1) END, %s FROM added`
 
 	// The count makes this call wait for every row too, so all transactions take their locks in one order.
-	findEvents = `CASE WHEN count(*) >= 0 THEN markers_of_events($1, $%d, $%d) END`
+	findEvents = `CASE WHEN count(*) >= 0 THEN millrace_markers_of_events($1, $%d, $%d) END`
 )
 
 // insert returns a row with the ids that it added, the consumer's horizon unless they are all kept

@@ -31,8 +31,8 @@ func PruneExcept(ctx context.Context, db *sql.DB, retention time.Duration, condi
 	}
 	for deleted := int64(pruneStep); err == nil && deleted == pruneStep; {
 		deleted, err = p.delete(ctx, `
-			DELETE FROM idempotency_keys
-			WHERE key IN (SELECT key FROM idempotency_keys WHERE created_at < $1 ORDER BY created_at LIMIT `+fmt.Sprint(pruneStep)+`)`,
+			DELETE FROM millrace_idempotency_keys
+			WHERE key IN (SELECT key FROM millrace_idempotency_keys WHERE created_at < $1 ORDER BY created_at LIMIT `+fmt.Sprint(pruneStep)+`)`,
 			p.cutoff)
 	}
 	if err != nil {
@@ -69,7 +69,7 @@ func (p *pruning) markers(ctx context.Context) error {
 		}
 		for consumer, old := range page {
 			if _, err := p.db.ExecContext(ctx, `
-				INSERT INTO prune_horizons AS h VALUES ($1, $2)
+				INSERT INTO millrace_prune_horizons AS h VALUES ($1, $2)
 				ON CONFLICT (consumer) DO UPDATE SET horizon = excluded.horizon WHERE excluded.horizon > h.horizon`,
 				consumer, old.latest); err != nil {
 				return err

@@ -104,7 +104,7 @@ func TestACopyWhoseInsertWaitsForPruningSeesTheNewHorizon(t *testing.T) {
 		isBlocking = `SELECT EXISTS (SELECT FROM citus_lock_waits WHERE citus_pid_for_gpid(blocking_gpid) = $1)`
 	}
 	testenv.AwaitValue(t, b.DB, true, isBlocking, pid)
-	testenv.Exec(t, b.DB, `INSERT INTO prune_horizons VALUES ($1, now())`, b.Consumer)
+	testenv.Exec(t, b.DB, `INSERT INTO millrace_prune_horizons VALUES ($1, now())`, b.Consumer)
 	require.NoError(t, pruning.Commit())
 	require.ErrorIs(t, testenv.Receive(t, ended), idempotency.ErrTooOld)
 }

@@ -85,9 +85,9 @@ func startWith(t *testing.T, consumer handlers.Consumer, settings service.Settin
 // awaitEachOnce waits until every copy has been dealt with.
 func (r relay) awaitEachOnce() {
 	r.t.Helper()
-	testenv.AwaitValue(r.t, r.db, true, `SELECT coalesce(sum(count), 0) >= $1 FROM consumer_activity
+	testenv.AwaitValue(r.t, r.db, true, `SELECT coalesce(sum(count), 0) >= $1 FROM millrace_consumer_activity
 		WHERE outcome IN ('applied', 'duplicate', 'ignored', 'parked')`, 2*events)
-	assert.Empty(r.t, testenv.Value[string](r.t, r.db, `SELECT coalesce(min(reason), '') FROM dead_letters`))
+	assert.Empty(r.t, testenv.Value[string](r.t, r.db, `SELECT coalesce(min(reason), '') FROM millrace_dead_letters`))
 	assert.Equal(r.t, fmt.Sprint(events, " rows, ", events, " values"),
 		testenv.Value[string](r.t, r.db, `SELECT count(*) || ' rows, ' || count(DISTINCT value) || ' values' FROM counted`))
 }

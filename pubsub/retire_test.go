@@ -30,9 +30,9 @@ func TestRetireRemovesOneGroupsPlaceAndNothingElse(t *testing.T) {
 		require.NoError(t, broker.Declare(ctx, "t", kept))
 		require.NoError(t, broker.Publish("t", keyed("1", "k")))
 		const remembered = `
-			SELECT EXISTS (SELECT FROM broker_offsets WHERE consumer_group LIKE '%' || $1)
-			    OR EXISTS (SELECT FROM broker_positions WHERE consumer_group LIKE '%' || $1)
-			    OR EXISTS (SELECT FROM broker_queues WHERE queue LIKE '%' || $1)`
+			SELECT EXISTS (SELECT FROM millrace_broker_offsets WHERE consumer_group LIKE '%' || $1)
+			    OR EXISTS (SELECT FROM millrace_broker_positions WHERE consumer_group LIKE '%' || $1)
+			    OR EXISTS (SELECT FROM millrace_broker_queues WHERE queue LIKE '%' || $1)`
 
 		subscriber := broker.Subscriber(old)
 		defer subscriber.Close()

@@ -128,6 +128,6 @@ func finishTheOldWork(f folder, name string) {
 	const all = "backlog done forgotten later parked unsent waits"
 	assert.Equal(t, all, testenv.Value[string](t, db, `SELECT string_agg(sale, ' ' ORDER BY sale) FROM invoices WHERE currency = 'NOK'`))
 	assert.Equal(t, all, testenv.Value[string](t, db, `SELECT string_agg(sale, ' ' ORDER BY sale) FROM sent`))
-	assert.Zero(t, testenv.Value[int](t, db, `SELECT count(*) FROM dead_letters`))
+	assert.Zero(t, testenv.Value[int](t, db, `SELECT count(*) FROM millrace_dead_letters`))
 	f.await("curl -s "+current.admin+"/metrics", `\nmillrace_messages_total\{consumer="invoices.issue",outcome="duplicate"\} [1-9]`)
 }

@@ -55,17 +55,17 @@ func (k *Kit) advance(left time.Duration) (emitted []Emitted, parked []string) {
 		emitted = append(emitted, k.flow(msgs, false)...)
 
 		untilDue := time.Duration(k.Int(`SELECT coalesce(extract(epoch FROM least(
-			(SELECT min(due_at) FROM timers), (SELECT min(due_at) FROM waiting_keys WHERE held_by IS NULL),
+			(SELECT min(due_at) FROM millrace_timers), (SELECT min(due_at) FROM millrace_waiting_keys WHERE held_by IS NULL),
 			now() + interval '100 years') - now()) * 1e9, 0)::bigint`))
 		if left == 0 && untilDue > 0 {
 			return emitted, parked
 		}
 		step = max(min(step, untilDue), 0)
 		testenv.Exec(k.t, k.DB, `
-			WITH t AS (UPDATE timers SET due_at = due_at - make_interval(secs => $1)),
-			c AS (UPDATE provider_calls SET first_at = first_at - make_interval(secs => $1)),
-			k AS (UPDATE waiting_keys SET due_at = due_at - make_interval(secs => $1))
-			UPDATE waiting_messages SET failing_since = failing_since - make_interval(secs => $1)`, step.Seconds())
+			WITH t AS (UPDATE millrace_timers SET due_at = due_at - make_interval(secs => $1)),
+			c AS (UPDATE millrace_provider_calls SET first_at = first_at - make_interval(secs => $1)),
+			k AS (UPDATE millrace_waiting_keys SET due_at = due_at - make_interval(secs => $1))
+			UPDATE millrace_waiting_messages SET failing_since = failing_since - make_interval(secs => $1)`, step.Seconds())
 		k.elapsed += step
 		left -= step
 	}

@@ -209,10 +209,10 @@ func (k *Kit) consumer(name string) handlers.Consumer {
 func (k *Kit) takeParked() []string {
 	k.t.Helper()
 	causes, err := postgres.Select(k.t.Context(), k.DB, func(cause *string) []any { return []any{cause} },
-		`DELETE FROM dead_letters RETURNING reason`)
+		`DELETE FROM millrace_dead_letters RETURNING reason`)
 	require.NoError(k.t, err)
 	if len(causes) > 0 { // The keys that they held go on.
-		testenv.Exec(k.t, k.DB, `DELETE FROM waiting_keys WHERE (consumer, key) NOT IN (SELECT consumer, key FROM waiting_messages)`)
+		testenv.Exec(k.t, k.DB, `DELETE FROM millrace_waiting_keys WHERE (consumer, key) NOT IN (SELECT consumer, key FROM millrace_waiting_messages)`)
 	}
 	return causes
 }

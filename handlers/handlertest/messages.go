@@ -101,7 +101,7 @@ func (k *Kit) takeOutbox() (msgs []*message.Message) {
 		payload []byte
 	}
 	rows, err := postgres.Select(k.t.Context(), k.DB, func(r *row) []any { return []any{&r.headers, &r.payload} },
-		`WITH taken AS (DELETE FROM outbox RETURNING *) SELECT headers, payload FROM taken ORDER BY id`)
+		`WITH taken AS (DELETE FROM millrace_outbox RETURNING *) SELECT headers, payload FROM taken ORDER BY id`)
 	require.NoError(k.t, err)
 	for _, r := range rows {
 		msgs = append(msgs, event.Unpack(r.headers, r.payload))

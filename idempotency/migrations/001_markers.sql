@@ -13,15 +13,15 @@ CREATE TABLE processed_messages (
     -- The id comes first, since it settles almost every comparison in the index.
     PRIMARY KEY (message_id, consumer)
 );
-CREATE INDEX processed_messages_age ON processed_messages (greatest(processed_at, occurred_at)) WHERE NOT forever;
+CREATE INDEX millrace_processed_messages_age ON processed_messages (greatest(processed_at, occurred_at)) WHERE NOT forever;
 
 -- The latest date among each consumer's pruned markers.
-CREATE TABLE prune_horizons (
+CREATE TABLE millrace_prune_horizons (
     consumer text COLLATE "C" PRIMARY KEY,
     horizon  timestamptz NOT NULL
 );
 
-CREATE TABLE idempotency_keys (
+CREATE TABLE millrace_idempotency_keys (
     key         text COLLATE "C" PRIMARY KEY,
     fingerprint bytea NOT NULL,
     status      integer NOT NULL,
@@ -29,4 +29,4 @@ CREATE TABLE idempotency_keys (
     body        bytea NOT NULL,
     created_at  timestamptz NOT NULL DEFAULT now()
 );
-CREATE INDEX idempotency_keys_age ON idempotency_keys (created_at);
+CREATE INDEX millrace_idempotency_keys_age ON millrace_idempotency_keys (created_at);

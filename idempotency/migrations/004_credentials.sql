@@ -3,4 +3,4 @@
 UPDATE processed_messages SET forever = true WHERE consumer LIKE 'POST %' AND NOT forever;
 
 -- A hash of what showed who made the request. It is NULL in keys that are older than this column.
-ALTER TABLE idempotency_keys ADD COLUMN credentials bytea;
+ALTER TABLE millrace_idempotency_keys ADD COLUMN credentials bytea;

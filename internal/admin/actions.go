@@ -87,7 +87,7 @@ func (a Action) Sentence() string {
 func (o *Operator) record(ctx context.Context, a *Action, do func() (result string, err error)) error {
 	a.Subject = oneLine(a.Subject)
 	if err := o.DB.QueryRowContext(ctx, `
-		INSERT INTO operator_actions (action, subject, letter, part_of)
+		INSERT INTO millrace_operator_actions (action, subject, letter, part_of)
 		VALUES ($1, $2, nullif($3::bigint, 0), nullif($4::bigint, 0)) RETURNING id`,
 		a.Action, a.Subject, a.letter, a.partOf).Scan(&a.ID); err != nil {
 		return o.explain(err)
@@ -97,7 +97,7 @@ func (o *Operator) record(ctx context.Context, a *Action, do func() (result stri
 	if err != nil {
 		a.Result = "failed: " + oneLine(err.Error())
 	}
-	o.tidy(ctx, `UPDATE operator_actions SET result = $2 WHERE id = $1`, a.ID, a.Result)
+	o.tidy(ctx, `UPDATE millrace_operator_actions SET result = $2 WHERE id = $1`, a.ID, a.Result)
 	return err
 }
 
@@ -136,11 +136,11 @@ func (o *Operator) selectActions(ctx context.Context, where string, args ...any)
 	}, `
 		SELECT id, at, action, subject, CASE WHEN `+abandoned+` THEN 'interrupted' ELSE result END,
 		       total, coalesce(outcomes.counts, '{}'), running
-		FROM operator_actions whole, coalesce(NOT `+abandoned+`, false) AS running, LATERAL (
+		FROM millrace_operator_actions whole, coalesce(NOT `+abandoned+`, false) AS running, LATERAL (
 			SELECT jsonb_object_agg(outcome, n) AS counts FROM (
 				SELECT CASE WHEN result = '' THEN 'with no result' WHEN starts_with(result, 'failed') THEN 'failed' ELSE result END AS outcome,
 				       count(*) AS n
-				FROM operator_actions WHERE part_of = whole.id AND (result <> '' OR NOT running) GROUP BY 1) parts) outcomes
+				FROM millrace_operator_actions WHERE part_of = whole.id AND (result <> '' OR NOT running) GROUP BY 1) parts) outcomes
 		WHERE `+where, args...)
 }
 

@@ -49,7 +49,7 @@ func (a *Announcer) Begin(ctx context.Context) (crashing func() bool) {
 func (a *Announcer) countCrashes(ctx context.Context) bool {
 	var crashing bool
 	err := a.db.QueryRowContext(ctx, `
-		SELECT count(DISTINCT replica) >= 3 FROM consumer_replicas
+		SELECT count(DISTINCT replica) >= 3 FROM millrace_consumer_replicas
 		WHERE consumer = ANY($1) AND replica <> $2 AND seen_at < $3 AND seen_at > now() - interval '15 minutes'`,
 		a.names, a.replica, a.begun).Scan(&crashing)
 	if err == nil {
@@ -66,7 +66,7 @@ func (a *Announcer) Run(ctx context.Context) {
 			a.countCrashes(ctx)
 		}
 	}
-	a.write(ctx, `DELETE FROM consumer_replicas WHERE replica = $1 OR seen_at < now() - interval '1 hour'`, a.replica)
+	a.write(ctx, `DELETE FROM millrace_consumer_replicas WHERE replica = $1 OR seen_at < now() - interval '1 hour'`, a.replica)
 }
 
 func (a *Announcer) announce(ctx context.Context) {
@@ -85,8 +85,8 @@ func (a *Announcer) announce(ctx context.Context) {
 		held[i] = a.operator.inHand(c)
 	}
 	a.write(ctx, `
-		WITH started AS (INSERT INTO activity_start SELECT WHERE NOT EXISTS (TABLE activity_start))
-		INSERT INTO consumer_replicas (consumer, replica, problem, problem_since, held, resets, version)
+		WITH started AS (INSERT INTO millrace_activity_start SELECT WHERE NOT EXISTS (TABLE millrace_activity_start))
+		INSERT INTO millrace_consumer_replicas (consumer, replica, problem, problem_since, held, resets, version)
 		SELECT consumer, $1, problem, CASE WHEN problem <> '' THEN now() - make_interval(secs => age) END, held, resets, version
 		FROM unnest($2::text[], $3::text[], $4::float8[], $5::bigint[], $6::boolean[], $7::bigint[])
 			AS c (consumer, problem, age, held, resets, version)

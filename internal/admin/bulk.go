@@ -56,10 +56,10 @@ func (o *Operator) beginBulk(ctx context.Context, b Bulk) (a Action, err error) 
 	if a.Total, _, err = deadletter.Count(ctx, o.DB, b.Filter); err != nil {
 		return a, err
 	}
-	o.tidy(ctx, `UPDATE operator_actions SET alive_at = NULL, result = 'interrupted' WHERE `+abandoned)
+	o.tidy(ctx, `UPDATE millrace_operator_actions SET alive_at = NULL, result = 'interrupted' WHERE `+abandoned)
 	var fresh bool
 	err = o.DB.QueryRowContext(ctx, `
-		INSERT INTO operator_actions AS a (action, subject, total, alive_at) VALUES ($1, $2, $3, now())
+		INSERT INTO millrace_operator_actions AS a (action, subject, total, alive_at) VALUES ($1, $2, $3, now())
 		ON CONFLICT (md5(subject)) WHERE alive_at IS NOT NULL DO UPDATE SET total = a.total
 		RETURNING id, at = now()`, a.Action, a.Subject, a.Total).Scan(&a.ID, &fresh)
 	if err == nil && !fresh {
@@ -108,7 +108,7 @@ func (o *Operator) finishBulk(ctx context.Context, b Bulk, a Action) (Action, er
 	default:
 		a.Result = "interrupted"
 	}
-	o.tidy(ctx, `UPDATE operator_actions SET alive_at = NULL, result = $2 WHERE id = $1`, a.ID, a.Result)
+	o.tidy(ctx, `UPDATE millrace_operator_actions SET alive_at = NULL, result = $2 WHERE id = $1`, a.ID, a.Result)
 	logged, _ := promptly(context.WithoutCancel(ctx), func(ctx context.Context) (Action, error) { return o.action(ctx, a.ID) })
 	a.Outcomes = logged.Outcomes // There are none if the database is away.
 	return a, o.explain(err)
@@ -120,7 +120,7 @@ func (o *Operator) keepAlive(ctx context.Context, id int64, stop context.CancelC
 	for pause.For(ctx, heartbeat) {
 		var stopping bool
 		if err := o.DB.QueryRowContext(context.WithoutCancel(ctx), `
-			UPDATE operator_actions SET alive_at = now() WHERE id = $1 AND alive_at IS NOT NULL
+			UPDATE millrace_operator_actions SET alive_at = now() WHERE id = $1 AND alive_at IS NOT NULL
 			RETURNING stopping`, id).Scan(&stopping); err != nil {
 			stop(err)
 		}

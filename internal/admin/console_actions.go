@@ -25,6 +25,6 @@ func (c console) actions(r *http.Request) (p actionsPage, err error) {
 
 func (c console) stop(r *http.Request) (string, error) {
 	id := number(r.PathValue("id"))
-	_, err := c.DB.ExecContext(r.Context(), `UPDATE operator_actions SET stopping = true WHERE id = $1`, id)
+	_, err := c.DB.ExecContext(r.Context(), `UPDATE millrace_operator_actions SET stopping = true WHERE id = $1`, id)
 	return fmt.Sprint("/actions/", id), c.explain(err)
 }

@@ -196,7 +196,7 @@ func (o *Operator) searchTopics(ctx context.Context, s *erase.Search, broker *pu
 // knownTopics lists those that this build or an earlier one reads, or declares that it sends to.
 func (o *Operator) knownTopics(ctx context.Context) ([]string, error) {
 	topics, err := postgres.Select(ctx, o.DB, func(topic *string) []any { return []any{topic} },
-		`SELECT topic FROM consumer_versions UNION SELECT topic FROM consumer_emits`)
+		`SELECT topic FROM millrace_consumer_versions UNION SELECT topic FROM millrace_consumer_emits`)
 	for _, c := range o.Consumers {
 		topics = append(topics, c.Topic)
 	}

@@ -88,7 +88,7 @@ func (o *Operator) replayAlone(
 		return "", keptError{err}
 	}
 	if o.Runtime.Observe == nil { // No replica runs in this process, so nothing else counts it.
-		o.tidy(ctx, `INSERT INTO consumer_activity (consumer, outcome, count) VALUES ($1, $2, 1)`, c.Name, outcome)
+		o.tidy(ctx, `INSERT INTO millrace_consumer_activity (consumer, outcome, count) VALUES ($1, $2, 1)`, c.Name, outcome)
 	}
 	return outcome, nil
 }
@@ -122,10 +122,10 @@ func (o *Operator) whyGone(ctx context.Context, a *Action, err error) error {
 	gone := goneError{letter: a.letter}
 	if o.DB.QueryRowContext(ctx, `
 		SELECT fate, at FROM (
-			SELECT 'discarded' AS fate, discarded_at AS at, 0 AS rank FROM discarded_letters WHERE letter = $1
+			SELECT 'discarded' AS fate, discarded_at AS at, 0 AS rank FROM millrace_discarded_letters WHERE letter = $1
 			UNION ALL
 			SELECT 'replayed' || coalesce(' (' || nullif(result, '') || ')', ''), at, 1 + (result = '')::int
-			FROM operator_actions WHERE letter = $1 AND id <> $2 AND action = 'replay' AND result NOT LIKE 'failed%') fates
+			FROM millrace_operator_actions WHERE letter = $1 AND id <> $2 AND action = 'replay' AND result NOT LIKE 'failed%') fates
 		ORDER BY rank, at LIMIT 1`, a.letter, a.ID).Scan(&gone.fate, &gone.at) != nil {
 		return err
 	}

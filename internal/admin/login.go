@@ -94,7 +94,7 @@ func (l *logins) isOpen(r *http.Request) bool {
 	ctx, cancel := context.WithTimeout(r.Context(), time.Second)
 	defer cancel()
 	open, err := promptly(ctx, func(ctx context.Context) (open bool, err error) {
-		err = l.db.QueryRowContext(ctx, `SELECT NOT EXISTS (SELECT FROM operator_logouts WHERE session = $1)`, session).Scan(&open)
+		err = l.db.QueryRowContext(ctx, `SELECT NOT EXISTS (SELECT FROM millrace_operator_logouts WHERE session = $1)`, session).Scan(&open)
 		return open, err
 	})
 	if err == nil {
@@ -133,8 +133,8 @@ func (l *logins) logOut(w http.ResponseWriter, r *http.Request) {
 
 func (l *logins) tellOthers(session string) error {
 	_, err := l.db.ExecContext(context.Background(), `
-		WITH expired AS (DELETE FROM operator_logouts WHERE expires < now())
-		INSERT INTO operator_logouts VALUES ($1, now() + make_interval(secs => $2)) ON CONFLICT DO NOTHING`, session, sessionLength.Seconds())
+		WITH expired AS (DELETE FROM millrace_operator_logouts WHERE expires < now())
+		INSERT INTO millrace_operator_logouts VALUES ($1, now() + make_interval(secs => $2)) ON CONFLICT DO NOTHING`, session, sessionLength.Seconds())
 	return err
 }
 

@@ -141,7 +141,7 @@ func (m *Metrics) save(ctx context.Context, db *sql.DB) {
 	}
 	// An outage leaves a gap here. Prometheus has the full counts.
 	_, _ = db.ExecContext(ctx, `
-		WITH old AS (DELETE FROM consumer_activity WHERE at < now() - interval '1 hour')
-		INSERT INTO consumer_activity (consumer, outcome, count) SELECT * FROM unnest($1::text[], $2::text[], $3::bigint[])`,
+		WITH old AS (DELETE FROM millrace_consumer_activity WHERE at < now() - interval '1 hour')
+		INSERT INTO millrace_consumer_activity (consumer, outcome, count) SELECT * FROM unnest($1::text[], $2::text[], $3::bigint[])`,
 		consumers, outcomes, counts)
 }

@@ -61,8 +61,8 @@ func (m *Metrics) saveNotes(ctx context.Context, db *sql.DB) {
 	text, _ := json.Marshal(notes) // They hold only strings.
 	// After a failure, a lookup says that it knows nothing of them.
 	_, _ = db.ExecContext(ctx, `
-		WITH old AS (DELETE FROM recent_notes WHERE id < (SELECT max(id) FROM recent_notes) - $2)
-		INSERT INTO recent_notes (consumer, outcome, detail, event_id, names)
+		WITH old AS (DELETE FROM millrace_recent_notes WHERE id < (SELECT max(id) FROM millrace_recent_notes) - $2)
+		INSERT INTO millrace_recent_notes (consumer, outcome, detail, event_id, names)
 		SELECT n->>'Consumer', n->>'Outcome', n->>'Detail', n->>'EventID', n->'Names' FROM jsonb_array_elements($1) n`,
 		string(text), keptNotes)
 }
@@ -76,10 +76,10 @@ func (m *Metrics) saveIgnored(ctx context.Context, db *sql.DB) {
 		// After a failure, the next message of a type brings it back.
 		_, _ = db.ExecContext(ctx, `
 			WITH old AS (
-				DELETE FROM consumer_ignored WHERE consumer = $1 AND type IN (
-					SELECT type FROM consumer_ignored WHERE consumer = $1 AND type <> ALL($2)
+				DELETE FROM millrace_consumer_ignored WHERE consumer = $1 AND type IN (
+					SELECT type FROM millrace_consumer_ignored WHERE consumer = $1 AND type <> ALL($2)
 					ORDER BY seen_at DESC OFFSET $3 - cardinality($2::text[])))
-			INSERT INTO consumer_ignored (consumer, type) SELECT $1, unnest($2::text[]) ORDER BY 2
+			INSERT INTO millrace_consumer_ignored (consumer, type) SELECT $1, unnest($2::text[]) ORDER BY 2
 			ON CONFLICT (consumer, type) DO UPDATE SET seen_at = now()`,
 			consumer, types, maxIgnoredTypes)
 	}

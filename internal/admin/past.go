@@ -60,10 +60,10 @@ func (o *Operator) readPast(ctx context.Context, c handlers.Consumer) (*past, er
 	}
 	const ofStored = `digest, CASE WHEN ` + readmodel.IsHole + ` THEN 'hole' ELSE 'pending' END`
 	rows, err := postgres.Select(ctx, o.DB, func(r *row) []any { return []any{&r.digest, &r.fate} }, `
-		SELECT `+ofStored+` FROM waiting_messages WHERE consumer = $1
-		UNION ALL SELECT `+ofStored+` FROM dead_letters WHERE consumer = $1
+		SELECT `+ofStored+` FROM millrace_waiting_messages WHERE consumer = $1
+		UNION ALL SELECT `+ofStored+` FROM millrace_dead_letters WHERE consumer = $1
 		UNION ALL SELECT digest, CASE WHEN strpos(reason, $2) > 0 THEN 'too old' ELSE 'discarded' END
-		FROM discarded_letters WHERE consumer = $1`, c.Name, idempotency.ErrTooOld.Error())
+		FROM millrace_discarded_letters WHERE consumer = $1`, c.Name, idempotency.ErrTooOld.Error())
 	if err != nil {
 		return nil, o.explain(err)
 	}
@@ -102,7 +102,7 @@ func (o *Operator) readPastWithMarkers(ctx context.Context, c handlers.Consumer)
 		}
 	}
 	slices.SortFunc(p.names, markerName.compare)
-	return p, o.explain(o.DB.QueryRowContext(ctx, `SELECT prune_horizon($1)`, c.Name).Scan(&p.horizon))
+	return p, o.explain(o.DB.QueryRowContext(ctx, `SELECT millrace_prune_horizon($1)`, c.Name).Scan(&p.horizon))
 }
 
 func (p *past) fateOf(s consume.Seen) fate {

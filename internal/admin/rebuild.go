@@ -91,7 +91,7 @@ func (o *Operator) propose(ctx context.Context, c handlers.Consumer, r Rebuild) 
 func (o *Operator) checkReplicasReset(ctx context.Context, c handlers.Consumer) error {
 	var unaware bool
 	err := o.DB.QueryRowContext(ctx, `
-		SELECT EXISTS (SELECT FROM consumer_replicas WHERE consumer = $1 AND NOT resets AND seen_at > now() - interval '10 seconds')`,
+		SELECT EXISTS (SELECT FROM millrace_consumer_replicas WHERE consumer = $1 AND NOT resets AND seen_at > now() - interval '10 seconds')`,
 		c.Name).Scan(&unaware)
 	if unaware {
 		return fmt.Errorf("a replica runs %s without the option Reset, and would go on writing; deploy this build first", c.PresentName)
@@ -183,8 +183,8 @@ func (o *Operator) awaitReplicas(ctx context.Context, c handlers.Consumer, tell 
 	for told := time.Now(); ; {
 		var working bool
 		err := o.DB.QueryRowContext(ctx, `
-			SELECT EXISTS (SELECT FROM consumer_replicas WHERE consumer = $1 AND seen_at > now() - interval '10 seconds')
-			   AND NOT EXISTS (SELECT FROM paused_consumers WHERE consumer = $1)`, c.Name).Scan(&working)
+			SELECT EXISTS (SELECT FROM millrace_consumer_replicas WHERE consumer = $1 AND seen_at > now() - interval '10 seconds')
+			   AND NOT EXISTS (SELECT FROM millrace_paused_consumers WHERE consumer = $1)`, c.Name).Scan(&working)
 		span, spanErr := o.span(ctx, c, time.Time{}, "")
 		var left int64
 		for _, p := range span.Parts {

@@ -38,7 +38,7 @@ func (o *Operator) findGone(ctx context.Context, s *Status) error {
 // runningVersions returns the ledger's ids of what the consumer's replicas run. It has 0 for a replica that is too old to say.
 func (o *Operator) runningVersions(ctx context.Context, consumer string) ([]int64, error) {
 	return postgres.Select(ctx, o.DB, func(id *int64) []any { return []any{id} }, `
-		SELECT DISTINCT coalesce(version, 0) FROM consumer_replicas WHERE consumer = $1 AND seen_at > now() - interval '10 seconds'`, consumer)
+		SELECT DISTINCT coalesce(version, 0) FROM millrace_consumer_replicas WHERE consumer = $1 AND seen_at > now() - interval '10 seconds'`, consumer)
 }
 
 func stillRunning(consumer string) error {
@@ -131,7 +131,7 @@ func (o *Operator) onTheirWay(ctx context.Context, topic, consumer string) (plac
 	}
 	var timers, unsent int64
 	if err := o.DB.QueryRowContext(ctx, `
-		SELECT (SELECT count(*) FROM timers WHERE topic = $1), (SELECT count(*) FROM outbox WHERE topic = $1)`,
+		SELECT (SELECT count(*) FROM millrace_timers WHERE topic = $1), (SELECT count(*) FROM millrace_outbox WHERE topic = $1)`,
 		topic).Scan(&timers, &unsent); err != nil {
 		return nil, err
 	}
@@ -171,7 +171,7 @@ func (o *Operator) retire(ctx context.Context, consumer string, topics []string)
 		return "", err
 	}
 	if _, err := o.DB.ExecContext(ctx, `
-		WITH resumed AS (DELETE FROM paused_consumers WHERE consumer = $1) DELETE FROM cron_ticks WHERE consumer = $1`, consumer); err != nil {
+		WITH resumed AS (DELETE FROM millrace_paused_consumers WHERE consumer = $1) DELETE FROM millrace_cron_ticks WHERE consumer = $1`, consumer); err != nil {
 		return "", err
 	}
 	return fmt.Sprintf("%s, and %d waiting messages are parked", place, parked), o.Runtime.Ledger.Retire(ctx, consumer)

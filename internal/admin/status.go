@@ -138,7 +138,7 @@ func (o *Operator) readStatus(ctx context.Context) (s Status, err error) {
 	}
 	err = o.DB.QueryRowContext(ctx, `
 		SELECT CASE WHEN since > now() - interval '59 minutes' THEN since END
-		FROM least(now(), (SELECT min(since) FROM activity_start), (SELECT min(at) FROM consumer_activity)) AS since`).
+		FROM least(now(), (SELECT min(since) FROM millrace_activity_start), (SELECT min(at) FROM millrace_consumer_activity)) AS since`).
 		Scan(&s.CountsSince)
 	return s, err
 }
@@ -159,12 +159,12 @@ func (o *Operator) countOutcomes(ctx context.Context) ([]ConsumerStatus, error) 
 		WITH minutes AS (
 			SELECT consumer, outcome, floor(extract(epoch FROM now() - at) / 60)::int AS ago, sum(count) AS count,
 			       outcome NOT IN ('retried', 'waited', 'stored', 'lost') AS finished
-			FROM consumer_activity WHERE at > now() - interval '1 hour' GROUP BY 1, 2, 3)
+			FROM millrace_consumer_activity WHERE at > now() - interval '1 hour' GROUP BY 1, 2, 3)
 		SELECT consumer, coalesce(topic, ''), coalesce(recent, 0) / 60.0, coalesce(applied, 0), coalesce(duplicates, 0),
 		       coalesce(retries, 0), coalesce(lost, 0), coalesce(parked, 0), coalesce(unhandled, 0), coalesce(ignored, 0),
-		       ARRAY(SELECT type FROM consumer_ignored
+		       ARRAY(SELECT type FROM millrace_consumer_ignored
 		             WHERE consumer = c.consumer AND seen_at > now() - interval '1 hour' ORDER BY type),
-		       ARRAY(SELECT replica FROM consumer_replicas
+		       ARRAY(SELECT replica FROM millrace_consumer_replicas
 		             WHERE consumer = c.consumer AND seen_at > now() - interval '10 seconds' ORDER BY replica),
 		       ARRAY(SELECT coalesce(sum(count), 0) FROM generate_series(0, 59) AS minute
 		             LEFT JOIN minutes m ON m.consumer = c.consumer AND ago = minute AND finished
@@ -172,7 +172,7 @@ func (o *Operator) countOutcomes(ctx context.Context) ([]ConsumerStatus, error) 
 		FROM unnest($1::text[], $2::text[]) WITH ORDINALITY AS c (consumer, topic, n)
 		FULL JOIN (
 			SELECT consumer, count(*) AS parked, count(*) FILTER (WHERE starts_with(reason, $3)) AS unhandled
-			FROM dead_letters GROUP BY consumer) d USING (consumer)
+			FROM millrace_dead_letters GROUP BY consumer) d USING (consumer)
 		LEFT JOIN (
 			SELECT consumer,
 				sum(count) FILTER (WHERE finished AND ago <= 0) AS recent,

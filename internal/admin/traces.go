@@ -30,7 +30,7 @@ const (
 	answers      = `
 		SELECT 'answered', 'the API', created_at, 'with ' || status::text || coalesce(', correlation id ' || ` + flowOfAnswer + `, ''),
 		       coalesce(` + flowOfAnswer + `, '')
-		FROM idempotency_keys WHERE `
+		FROM millrace_idempotency_keys WHERE `
 )
 
 // asHeader returns an id as it stands among packed headers, as the value of any.
@@ -43,10 +43,10 @@ func cheapTraces(id string) []traceQuery {
 	return []traceQuery{
 		{"HTTP keys", answers + `key = $1`, []any{idempotency.StoredID(id)}},
 		{"the outbox", `
-			SELECT 'unsent', topic, created_at, concat('it is in the outbox', ': ' || last_error), '' FROM outbox
+			SELECT 'unsent', topic, created_at, concat('it is in the outbox', ': ' || last_error), '' FROM millrace_outbox
 			WHERE strpos(headers || '&', $1) > 0 OR position($2 IN payload) > 0`, []any{asHeader(id), asString(id)}},
 		{"the log of actions", `
-			SELECT 'cancelled', 'the log of actions', at, subject, '' FROM operator_actions
+			SELECT 'cancelled', 'the log of actions', at, subject, '' FROM millrace_operator_actions
 			WHERE part_of IS NULL AND action = 'cancel' AND subject = 'the timer ' || $1 AND result NOT LIKE 'failed%'`,
 			[]any{idempotency.StoredID(id)}},
 	}
@@ -58,7 +58,7 @@ func costlyTraces(id string) []traceQuery {
 		{"HTTP answers", answers + `split_part(key, E'\n', 2) = $1 OR ` + flowOfAnswer + ` = $1 OR position($2 IN body) > 0`,
 			[]any{idempotency.StoredID(id), asString(id)}},
 		{"messages on sql://", `
-			SELECT 'sent', topic, published_at, 'it is on sql://, at position ' || position, '' FROM broker_messages
+			SELECT 'sent', topic, published_at, 'it is on sql://, at position ' || position, '' FROM millrace_broker_messages
 			WHERE strpos(headers || '&', $1) > 0 OR position($2 IN body) > 0`, []any{asHeader(id), asString(id)}},
 	}
 }

@@ -19,10 +19,10 @@ func (o *Operator) findWaiting(ctx context.Context, s *Status) error {
 	}, `
 		SELECT consumer, coalesce(stored, 0), coalesce(held, 0), coalesce(age, 0), since IS NOT NULL
 		FROM (SELECT consumer COLLATE "default", count(*) AS stored, extract(epoch FROM now() - min(stored_at)) AS age
-		      FROM waiting_messages GROUP BY 1) m
-		FULL JOIN (SELECT consumer, sum(held) AS held FROM consumer_replicas
+		      FROM millrace_waiting_messages GROUP BY 1) m
+		FULL JOIN (SELECT consumer, sum(held) AS held FROM millrace_consumer_replicas
 		           WHERE held > 0 AND seen_at > now() - interval '3 seconds' GROUP BY 1) r USING (consumer)
-		FULL JOIN paused_consumers USING (consumer)`)
+		FULL JOIN millrace_paused_consumers USING (consumer)`)
 	if err != nil {
 		return err
 	}

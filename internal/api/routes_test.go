@@ -65,7 +65,7 @@ func TestOnlyASuccessfulRequestWritesAndEmits(t *testing.T) {
 		assert.NotContains(t, w.Body.String(), "private")
 	}
 	assert.Equal(t, "good", testenv.Value[string](t, cfg.DB, `SELECT string_agg(text, ' ') FROM notes`))
-	assert.Equal(t, 1, testenv.Value[int](t, cfg.DB, `SELECT count(*) FROM outbox`))
+	assert.Equal(t, 1, testenv.Value[int](t, cfg.DB, `SELECT count(*) FROM millrace_outbox`))
 
 	_, err = api.New(cfg, module, module)
 	assert.ErrorContains(t, err, "POST /notes")
@@ -81,7 +81,7 @@ func TestARequestThatTheDatabaseForgotMintsTheSameID(t *testing.T) {
 	routes, err := api.New(cfg, module)
 	require.NoError(t, err)
 	post := func(key, text string) string {
-		testenv.Exec(t, cfg.DB, `TRUNCATE idempotency_keys`)
+		testenv.Exec(t, cfg.DB, `TRUNCATE millrace_idempotency_keys`)
 		w := httptest.NewRecorder()
 		r := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/notes", strings.NewReader(`{"text":"`+text+`"}`))
 		r.Header.Set("Idempotency-Key", key)

@@ -195,7 +195,7 @@ func TestAParkedMessageIsKeptExactlyAndOnce(t *testing.T) {
 
 func TestAMessageIsNotAckedUntilItIsParked(t *testing.T) {
 	b := newBench(t)
-	testenv.Exec(t, b.DB, `ALTER TABLE dead_letters ADD CHECK (false)`)
+	testenv.Exec(t, b.DB, `ALTER TABLE millrace_dead_letters ADD CHECK (false)`)
 	ctx, cancel := context.WithCancel(t.Context())
 	b.Observe = func(consume.Report) { cancel() }
 	require.ErrorIs(t, b.plain(note).Run(ctx, message.NewMessage("1", nil)), context.Canceled)
@@ -277,7 +277,7 @@ func TestABadEventCostsItsNeighboursInABatchNothing(t *testing.T) {
 	assert.Greater(t, largest.Load(), int64(1))
 	assert.EqualValues(t, b.MaxAttempts-1, retried.Load())
 	assert.Len(t, strings.Fields(b.notes()), 99)
-	assert.Equal(t, 99, testenv.Value[int](t, b.DB, `SELECT count(DISTINCT headers) FROM outbox`))
+	assert.Equal(t, 99, testenv.Value[int](t, b.DB, `SELECT count(DISTINCT headers) FROM millrace_outbox`))
 }
 
 func TestAPanicOutsideTheHandlerIsLoggedAndParked(t *testing.T) {

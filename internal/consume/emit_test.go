@@ -20,10 +20,10 @@ func TestRepeatedWorkEmitsTheSameIDs(t *testing.T) {
 		return errors.Join(tx.Emit("echoes", "", e), tx.Emit("echoes", "", e))
 	})
 	for range 2 {
-		testenv.Exec(t, b.DB, `TRUNCATE processed_messages, outbox`) // as a restore would
+		testenv.Exec(t, b.DB, `TRUNCATE processed_messages, millrace_outbox`) // as a restore would
 		b.deliver(p, noted("1", "a"))
 		assert.Equal(t, "evt_809cd0554d366078adf193b7efdb54dc evt_ddfc6c6f503571c3b21f5b14934ea651", testenv.Value[string](t, b.DB,
-			`SELECT string_agg(convert_from(payload, 'UTF8')::json->>'eventId', ' ' ORDER BY id) FROM outbox`))
+			`SELECT string_agg(convert_from(payload, 'UTF8')::json->>'eventId', ' ' ORDER BY id) FROM millrace_outbox`))
 	}
 }
 

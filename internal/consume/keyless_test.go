@@ -90,12 +90,12 @@ func TestAParkedMessageWithNoKeyHoldsNothing(t *testing.T) {
 			if stored {
 				assert.Empty(t, b.notes())
 				stored = false
-				testenv.Exec(t, b.DB, `UPDATE waiting_keys SET due_at = now()`)
+				testenv.Exec(t, b.DB, `UPDATE millrace_waiting_keys SET due_at = now()`)
 				require.NoError(t, c.WakeDue(t.Context()))
 			}
 			assert.Equal(t, "n000 n002", b.notes())
 			assert.Len(t, b.letters(), 1)
-			assert.Zero(t, testenv.Value[int](t, b.DB, `SELECT count(*) FROM waiting_keys`))
+			assert.Zero(t, testenv.Value[int](t, b.DB, `SELECT count(*) FROM millrace_waiting_keys`))
 		})
 	}
 }

@@ -38,7 +38,7 @@ const crashFilePrefix = "service-crash-"
 
 // Start watches for as long as wanted says. Call stop when the process ends in good order.
 func Start(ctx context.Context, db *sql.DB, wanted func() bool) (w *Watch, stop func()) {
-	_, _ = db.ExecContext(ctx, `DELETE FROM suspects WHERE started_at < now() - interval '1 hour'`) // It only tidies.
+	_, _ = db.ExecContext(ctx, `DELETE FROM millrace_suspects WHERE started_at < now() - interval '1 hour'`) // It only tidies.
 	old, _ := filepath.Glob(filepath.Join(os.TempDir(), crashFilePrefix+"*"))
 	for _, path := range old {
 		if info, err := os.Stat(path); err == nil && time.Since(info.ModTime()) > time.Hour {

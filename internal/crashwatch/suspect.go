@@ -89,7 +89,7 @@ func (n *note) judgeLastRun(ctx context.Context) error {
 	var crashFile string
 	var wasAlone, outlived, grew bool
 	err := n.db.QueryRowContext(ctx, `
-		SELECT crash_file, alone, outlived, grew, guilt, cause FROM suspects WHERE consumer = $1 AND digest = $2`,
+		SELECT crash_file, alone, outlived, grew, guilt, cause FROM millrace_suspects WHERE consumer = $1 AND digest = $2`,
 		n.step, n.digest).Scan(&crashFile, &wasAlone, &outlived, &grew, &n.deaths, &n.cause)
 	if errors.Is(err, sql.ErrNoRows) {
 		return nil
@@ -118,7 +118,7 @@ func (n *note) judgeLastRun(ctx context.Context) error {
 
 func (n *note) write(ctx context.Context, crashFile string) error {
 	_, err := n.db.ExecContext(ctx, `
-		INSERT INTO suspects (consumer, digest, crash_file, alone, guilt, cause) VALUES ($1, $2, $3, $4, $5, $6)
+		INSERT INTO millrace_suspects (consumer, digest, crash_file, alone, guilt, cause) VALUES ($1, $2, $3, $4, $5, $6)
 		ON CONFLICT (consumer, digest) DO UPDATE
 		SET crash_file = $3, alone = $4, guilt = $5, cause = $6, started_at = now(), outlived = false, grew = false`,
 		n.step, n.digest, crashFile, n.alone, n.deaths, n.cause)
@@ -144,11 +144,11 @@ func (n *note) follow(ctx context.Context) (end func()) {
 			case <-finished:
 				return
 			case <-outlived:
-				exec(`UPDATE suspects SET outlived = true`)
+				exec(`UPDATE millrace_suspects SET outlived = true`)
 			case <-ticker.C:
 				if memoryInUse() > before+max(before, 64<<20) {
 					ticker.Stop()
-					exec(`UPDATE suspects SET grew = true`)
+					exec(`UPDATE millrace_suspects SET grew = true`)
 				}
 			}
 		}
@@ -156,7 +156,7 @@ func (n *note) follow(ctx context.Context) (end func()) {
 	return func() {
 		close(finished)
 		following.Wait()
-		exec(`DELETE FROM suspects`)
+		exec(`DELETE FROM millrace_suspects`)
 	}
 }
 

@@ -85,7 +85,7 @@ func (s *stage) audit(ctx context.Context, wallet string) (b books, err error) {
 		       count(*) FILTER (WHERE due = 1 AND settled IS NOT TRUE),
 		       coalesce(sum(due * amount), 0), (SELECT taken FROM money),
 		       coalesce(sum(greatest(charges - due, 0) * amount), 0), (SELECT balance FROM money),
-		       (SELECT count(*) FROM dead_letters), (SELECT count(*) FROM outbox)
+		       (SELECT count(*) FROM millrace_dead_letters), (SELECT count(*) FROM millrace_outbox)
 		FROM checkouts`, wallet).Scan(
 		&b.Checkouts, &b.Orders, &b.Charges,
 		&b.Doubled,

@@ -37,7 +37,7 @@ func usageOf(ctx context.Context, nodes []*embedded.Server) (all []usage, err er
 		err = db.QueryRowContext(ctx, `
 			SELECT pg_current_wal_insert_lsn() - '0/0',
 			       pg_database_size(current_database()) - coalesce(sum(pg_total_relation_size(oid)), 0)
-			FROM pg_class WHERE relname = 'outbox'`).Scan(&u.Log, &u.Storage)
+			FROM pg_class WHERE relname = 'millrace_outbox'`).Scan(&u.Log, &u.Storage)
 		db.Close()
 		if err != nil {
 			return nil, err

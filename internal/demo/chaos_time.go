@@ -33,7 +33,7 @@ func setReminder(ctx context.Context, tx *handlers.Tx, o payments.OrderPlaced) e
 	}
 	_, err := tx.ExecContext(ctx, `
 		INSERT INTO reminders (order_id, step, waited)
-		VALUES ($1, 'set', EXISTS (SELECT FROM waiting_messages WHERE event_id = $2))`, o.OrderID, meta.ID)
+		VALUES ($1, 'set', EXISTS (SELECT FROM millrace_waiting_messages WHERE event_id = $2))`, o.OrderID, meta.ID)
 	return errors.Join(err,
 		tx.Schedule("soon "+o.OrderID, time.Now().Add(2*time.Second), "reminders", o.WalletID, o),
 		tx.Schedule("never "+o.OrderID, time.Now().Add(24*time.Hour), "reminders", o.WalletID, o))
@@ -65,7 +65,7 @@ func (s *stage) auditTime(ctx context.Context) (b timeBooks, err error) {
 		       (SELECT count(*) FROM (
 		            SELECT id < lag(id) OVER (PARTITION BY wallet_id ORDER BY place) AS early
 		            FROM reminders JOIN payments USING (order_id) WHERE step = 'set') r WHERE early),
-		       (SELECT count(*) FROM timers) + (SELECT count(*) FROM waiting_messages WHERE key <> 'ticks')`).
+		       (SELECT count(*) FROM millrace_timers) + (SELECT count(*) FROM millrace_waiting_messages WHERE key <> 'ticks')`).
 		Scan(&b.Waited, &b.Fired, &b.NotOnce, &b.OutOfOrder, &b.Left)
 	return b, err
 }

@@ -119,8 +119,8 @@ func (s *stage) admitRival(ctx context.Context) error {
 	}
 	s.rivalled = true
 	_, err := s.db.ExecContext(ctx, `
-		INSERT INTO consumer_versions (consumer, service, topic, cron, handlers)
-		SELECT consumer, $1, topic, cron, handlers FROM consumer_versions`, s.rivalName())
+		INSERT INTO millrace_consumer_versions (consumer, service, topic, cron, handlers)
+		SELECT consumer, $1, topic, cron, handlers FROM millrace_consumer_versions`, s.rivalName())
 	return err
 }
 

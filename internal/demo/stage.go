@@ -198,7 +198,7 @@ func (s *stage) send(ctx context.Context, topic string, bodies ...body) error {
 // waiting counts the outbox's rows, the stored messages and the backlogs, but for one consumer's.
 func (s *stage) waiting(ctx context.Context, except string) (total int64, err error) {
 	err = s.db.QueryRowContext(ctx, `
-		SELECT (SELECT count(*) FROM outbox) + (SELECT count(*) FROM waiting_messages WHERE key <> 'ticks')`).Scan(&total)
+		SELECT (SELECT count(*) FROM millrace_outbox) + (SELECT count(*) FROM millrace_waiting_messages WHERE key <> 'ticks')`).Scan(&total)
 	if err != nil {
 		return 0, err
 	}

@@ -148,7 +148,7 @@ func (s *Search) Totals() (rows, records int) { return len(s.rows), len(s.marks)
 
 // ChangesHistory reports whether a rebuild will lack messages after Erase.
 func (s *Search) ChangesHistory() bool {
-	return len(s.marks) > 0 || slices.ContainsFunc(s.rows, func(r row) bool { return r.place.table == "broker_messages" })
+	return len(s.marks) > 0 || slices.ContainsFunc(s.rows, func(r row) bool { return r.place.table == "millrace_broker_messages" })
 }
 
 func (p place) keyColumns() int { return 1 + strings.Count(p.key, ",") }

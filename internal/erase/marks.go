@@ -41,7 +41,7 @@ type Marked struct{ digests map[digest]bool }
 // Marks reads what has been erased from a topic, which is named without TOPIC_PREFIX.
 func Marks(ctx context.Context, db *sql.DB, topic string) (Marked, error) {
 	stored, err := postgres.Select(ctx, db, func(d *[]byte) []any { return []any{d} },
-		`SELECT digest FROM erased_records WHERE topic = $1`, topic)
+		`SELECT digest FROM millrace_erased_records WHERE topic = $1`, topic)
 	if err != nil {
 		return Marked{}, fmt.Errorf("read which records of %s are erased: %w", topic, err)
 	}
@@ -68,7 +68,7 @@ type mark struct {
 }
 
 func (m mark) store(ctx context.Context, db *sql.DB) error {
-	_, err := db.ExecContext(ctx, `INSERT INTO erased_records VALUES ($1, $2) ON CONFLICT DO NOTHING`, m.topic, m.digest[:])
+	_, err := db.ExecContext(ctx, `INSERT INTO millrace_erased_records VALUES ($1, $2) ON CONFLICT DO NOTHING`, m.topic, m.digest[:])
 	return err
 }
 

@@ -54,7 +54,7 @@ func (l *Ledger) Check(ctx context.Context) error {
 func (l *Ledger) check(ctx context.Context) (past history, err error) {
 	var hasMarkers, hasLedger bool
 	err = l.db.QueryRowContext(ctx, `
-		SELECT to_regclass('processed_messages') IS NOT NULL, to_regclass('consumer_versions') IS NOT NULL`).
+		SELECT to_regclass('processed_messages') IS NOT NULL, to_regclass('millrace_consumer_versions') IS NOT NULL`).
 		Scan(&hasMarkers, &hasLedger)
 	switch {
 	case err != nil:
@@ -63,7 +63,7 @@ func (l *Ledger) check(ctx context.Context) (past history, err error) {
 	case hasMarkers: // This is what the migration will record.
 		past, err = postgres.Select(ctx, l.db, func(v *Version) []any { return []any{&v.Consumer} }, `
 			SELECT consumer FROM processed_messages WHERE strpos(consumer, ' ') = 0
-			UNION SELECT consumer FROM prune_horizons WHERE strpos(consumer, ' ') = 0`)
+			UNION SELECT consumer FROM millrace_prune_horizons WHERE strpos(consumer, ' ') = 0`)
 	}
 	if err != nil {
 		return nil, err
@@ -149,15 +149,15 @@ func (l *Ledger) enter(ctx context.Context, chosen func(Version) bool, deployed 
 func record(ctx context.Context, tx *sql.Tx, v Version, deployed bool) (id int64, err error) {
 	described, _ := json.Marshal(v.Handlers) // They hold only text.
 	err = tx.QueryRowContext(ctx, `
-		WITH undescribed AS (DELETE FROM consumer_versions WHERE consumer = $1 AND service = '' AND $6),
+		WITH undescribed AS (DELETE FROM millrace_consumer_versions WHERE consumer = $1 AND service = '' AND $6),
 		known AS (
-			SELECT id FROM consumer_versions WHERE consumer = $1 AND service = $2 AND topic = $3 AND cron = $4 AND handlers = $5::jsonb),
+			SELECT id FROM millrace_consumer_versions WHERE consumer = $1 AND service = $2 AND topic = $3 AND cron = $4 AND handlers = $5::jsonb),
 		returned AS (
-			UPDATE consumer_versions SET started_at = clock_timestamp(), retired = retired AND NOT $6, forgotten = false
+			UPDATE millrace_consumer_versions SET started_at = clock_timestamp(), retired = retired AND NOT $6, forgotten = false
 			WHERE id IN (TABLE known)
-			  AND (forgotten OR $6 AND (retired OR started_at < (SELECT max(started_at) FROM consumer_versions WHERE consumer = $1)))),
+			  AND (forgotten OR $6 AND (retired OR started_at < (SELECT max(started_at) FROM millrace_consumer_versions WHERE consumer = $1)))),
 		added AS (
-			INSERT INTO consumer_versions (consumer, service, topic, cron, handlers, retired)
+			INSERT INTO millrace_consumer_versions (consumer, service, topic, cron, handlers, retired)
 			SELECT $1, $2, $3, $4, $5::jsonb, NOT $6 WHERE NOT EXISTS (TABLE known) RETURNING id)
 		TABLE known UNION ALL TABLE added`,
 		v.Consumer, v.Service, v.Topic, v.Cron, string(described), deployed).Scan(&id)
@@ -171,7 +171,7 @@ func (l *Ledger) recordEmits(ctx context.Context) error {
 		types = append(types, e.Type)
 	}
 	_, err := l.db.ExecContext(ctx, `
-		INSERT INTO consumer_emits SELECT $1, * FROM unnest($2::text[], $3::text[]) ORDER BY 2, 3 ON CONFLICT DO NOTHING`,
+		INSERT INTO millrace_consumer_emits SELECT $1, * FROM unnest($2::text[], $3::text[]) ORDER BY 2, 3 ON CONFLICT DO NOTHING`,
 		l.service, topics, types)
 	return err
 }
@@ -182,7 +182,7 @@ func read(ctx context.Context, db postgres.Querier) (history, error) {
 		return []any{&v.ID, &v.Consumer, &v.Service, &v.Topic, &v.Cron, &v.Handlers, &v.Retired, &v.Forgotten}
 	}, `
 		SELECT id, consumer, service, topic, cron, handlers, retired, retired AND to_jsonb(v)->>'forgotten' IS DISTINCT FROM 'false'
-		FROM consumer_versions v ORDER BY started_at, id`)
+		FROM millrace_consumer_versions v ORDER BY started_at, id`)
 }
 
 // VersionID returns the id of this build's version of a consumer, or 0 until that is recorded.
@@ -204,7 +204,7 @@ func (l *Ledger) Handlers(consumer string) []Handler {
 // KeyPrefixes returns all that any handler has put before its business keys.
 func (l *Ledger) KeyPrefixes(ctx context.Context) (prefixes []string, err error) {
 	err = l.db.QueryRowContext(ctx, `
-		SELECT ARRAY(SELECT DISTINCT h->>'keyPrefix' FROM consumer_versions, jsonb_array_elements(handlers) h WHERE h ? 'keyPrefix')`).
+		SELECT ARRAY(SELECT DISTINCT h->>'keyPrefix' FROM millrace_consumer_versions, jsonb_array_elements(handlers) h WHERE h ? 'keyPrefix')`).
 		Scan(pq.Array(&prefixes))
 	return prefixes, err
 }
@@ -219,11 +219,11 @@ type Types struct {
 func (l *Ledger) Types(ctx context.Context, consumer, topic string) (t Types, err error) {
 	err = l.db.QueryRowContext(ctx, `
 		WITH h AS (
-			SELECT DISTINCT consumer, handler - 'fields' AS handler FROM consumer_versions, jsonb_array_elements(handlers) handler
+			SELECT DISTINCT consumer, handler - 'fields' AS handler FROM millrace_consumer_versions, jsonb_array_elements(handlers) handler
 			WHERE service = $1 AND topic = $3 AND NOT retired)
 		SELECT (SELECT coalesce(jsonb_agg(handler), '[]') FROM h WHERE consumer = $2),
 		       ARRAY(SELECT jsonb_array_elements_text(handler->'types') FROM h),
-		       ARRAY(SELECT type FROM consumer_emits WHERE service = $1 AND topic = $3)`,
+		       ARRAY(SELECT type FROM millrace_consumer_emits WHERE service = $1 AND topic = $3)`,
 		l.service, consumer, topic).Scan(&t.Own, pq.Array(&t.Handled), pq.Array(&t.Declared))
 	return t, err
 }

@@ -16,7 +16,7 @@ import (
 func TestNoRunOfTheUsualEditsIsRefusedOrLosesItsMarkers(t *testing.T) {
 	_, db := testenv.Database(t, modules.Schemas()...)
 	for seed := range testenv.Long[uint64](40, 2000) {
-		testenv.Exec(t, db, `DELETE FROM consumer_versions`)
+		testenv.Exec(t, db, `DELETE FROM millrace_consumer_versions`)
 		random := rand.New(rand.NewPCG(seed, 0))
 		var builds []edits.Build
 		var prefixes []string // of the keyed handler of entries.post

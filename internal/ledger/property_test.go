@@ -29,7 +29,7 @@ func TestNoSequenceOfBuildsThatIsAcceptedAppliesAnEventTwice(t *testing.T) {
 	testenv.Exec(t, db, `CREATE TABLE done (work text, event text)`)
 	var accepted, refused, rollbacks int
 	for seed := range testenv.Long[uint64](20, 300) {
-		testenv.Exec(t, db, `TRUNCATE done, consumer_versions, processed_messages, waiting_keys, waiting_messages, dead_letters`)
+		testenv.Exec(t, db, `TRUNCATE done, millrace_consumer_versions, processed_messages, millrace_waiting_keys, millrace_waiting_messages, millrace_dead_letters`)
 		d := &deploys{t: t, db: db, editor: editor{Rand: rand.New(rand.NewPCG(seed, 0))}, owners: map[string]string{}}
 		d.story = []string{fmt.Sprint("seed ", seed)}
 		current := buildModel{"service", []consumerModel{{name: "first", topic: "topic", works: []work{d.newWork("Paid"), d.newWork("Refunded")}}}}
@@ -177,7 +177,7 @@ func (d *deploys) audit(b buildModel) {
 	require.Empty(t, twice, "work was done twice: %s", d)
 	// A handler that had two names from its start cannot know that they are one type, and parks a copy under the other.
 	require.Empty(t, testenv.Value[string](t, d.db, `
-		SELECT coalesce(min(message_id || ': ' || reason), '') FROM dead_letters WHERE message_id <> ALL($1)`,
+		SELECT coalesce(min(message_id || ': ' || reason), '') FROM millrace_dead_letters WHERE message_id <> ALL($1)`,
 		append(pq.StringArray{}, d.renamed...)), "%s", d)
 	done := testenv.Value[string](t, d.db, `SELECT string_agg('(' || work || ' ' || event || ')', '') FROM done`)
 	for _, c := range b.consumers {

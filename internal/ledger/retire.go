@@ -33,14 +33,14 @@ func (l *Ledger) Retire(ctx context.Context, consumer string) error {
 		return !own.includes(v) && past.of(consumer).remembered().checkTakeover(v, own, l.build) != nil
 	})
 	return l.change(ctx, `
-		UPDATE consumer_versions SET retired = true, forgotten = retired AND forgotten OR $2 OR service = ''
+		UPDATE millrace_consumer_versions SET retired = true, forgotten = retired AND forgotten OR $2 OR service = ''
 		WHERE consumer = $1`, consumer, isReplaced)
 }
 
 // Forget retires a consumer's versions, and no build is compared with them any more.
 func (l *Ledger) Forget(ctx context.Context, consumer string) error {
 	return l.change(ctx, `
-		UPDATE consumer_versions SET retired = true, forgotten = true WHERE consumer = $1 AND NOT (retired AND forgotten)`, consumer)
+		UPDATE millrace_consumer_versions SET retired = true, forgotten = true WHERE consumer = $1 AND NOT (retired AND forgotten)`, consumer)
 }
 
 func (l *Ledger) change(ctx context.Context, statement string, args ...any) error {
@@ -68,8 +68,8 @@ func (l *Ledger) Withdraw(ctx context.Context, consumer string, running []int64)
 			continue
 		}
 		if _, err := l.db.ExecContext(ctx, `
-			WITH undeclared AS (DELETE FROM consumer_emits WHERE service = $2 AND topic = $3 AND type = ANY($4))
-			UPDATE consumer_versions SET retired = true, forgotten = false WHERE id = $1`,
+			WITH undeclared AS (DELETE FROM millrace_consumer_emits WHERE service = $2 AND topic = $3 AND type = ANY($4))
+			UPDATE millrace_consumer_versions SET retired = true, forgotten = false WHERE id = $1`,
 			v.ID, v.Service, v.Topic, pq.StringArray(lacking)); err != nil {
 			return nil, err
 		}

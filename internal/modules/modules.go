@@ -3,6 +3,7 @@ package modules
 
 import (
 	"cmp"
+	"embed"
 	"errors"
 	"fmt"
 	"reflect"
@@ -28,9 +29,13 @@ import (
 	"example.com/millrace/pubsub/sqlbroker"
 )
 
+//go:embed migrations
+var prefix embed.FS
+
 // Schemas lists the tables that the core and the modules need, in order.
 func Schemas(modules ...handlers.Module) []postgres.Schema {
 	schemas := []postgres.Schema{
+		{Name: "millrace_prefix", Files: prefix},
 		{Name: "idempotency", Files: idempotency.Migrations},
 		outbox.Schema,
 		deadletter.Schema,

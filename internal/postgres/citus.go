@@ -30,7 +30,7 @@ var citusSettings = settings{
 
 // inTwoPhases runs before each commit. If a transaction has written to only one worker, Citus commits there and then on the
 // coordinator, so a crash could keep a marker and lose its outbox row. Writing to this empty table, which Citus manages, prevents that.
-const inTwoPhases = `DO $$ BEGIN IF to_regclass('two_phases') IS NOT NULL THEN DELETE FROM two_phases; END IF; END $$`
+const inTwoPhases = `DO $$ BEGIN IF to_regclass('millrace_two_phases') IS NOT NULL THEN DELETE FROM millrace_two_phases; END IF; END $$`
 
 // ownDriver lets a function that has only a *sql.DB ask what its connections have found.
 type ownDriver struct {

@@ -12,7 +12,7 @@ import (
 type Table struct{ Name, By string }
 
 // CoreTables are those of the core that grow with every message or request.
-var CoreTables = []Table{{"processed_messages", "message_id"}, {"idempotency_keys", "key"}}
+var CoreTables = []Table{{"processed_messages", "message_id"}, {"millrace_idempotency_keys", "key"}}
 
 // Distribute spreads the tables that are not spread yet, in their order, while they are in use. It calls starting before each.
 func Distribute(ctx context.Context, url string, tables []Table, starting func(Table)) error {
@@ -26,9 +26,9 @@ func Distribute(ctx context.Context, url string, tables []Table, starting func(T
 		return err
 	}
 	if _, err := db.ExecContext(ctx, `
-		CREATE TABLE IF NOT EXISTS two_phases (unused boolean);
-		SELECT citus_add_local_table_to_metadata('two_phases')
-		WHERE NOT EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = 'two_phases'::regclass)`); err != nil {
+		CREATE TABLE IF NOT EXISTS millrace_two_phases (unused boolean);
+		SELECT citus_add_local_table_to_metadata('millrace_two_phases')
+		WHERE NOT EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = 'millrace_two_phases'::regclass)`); err != nil {
 		return err
 	}
 	for _, t := range tables {

@@ -13,7 +13,7 @@ import (
 
 // Lack is a right that the user does not have.
 type Lack struct {
-	What string // such as "INSERT on the table outbox"
+	What string // such as "INSERT on the table millrace_outbox"
 
 	// Needed is false of an object that no migration names, which may be another program's.
 	// It is false too where a migration itself revokes rights on a table.
@@ -96,4 +96,4 @@ func Lacks(ctx context.Context, db *sql.DB, schemas ...Schema) ([]Lack, error) {
 }
 
 // twoPhases is the one table that no migration makes: see [inTwoPhases].
-const twoPhases = "two_phases"
+const twoPhases = "millrace_two_phases"

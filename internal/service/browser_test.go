@@ -19,10 +19,10 @@ import (
 
 // parkSome has the first consumer park n more events, with causes that differ only in an id.
 func (f *fleet) parkSome(n int, cause string) {
-	parked := testenv.Value[int](f.t, f.db, `SELECT count(*) FROM dead_letters`)
+	parked := testenv.Value[int](f.t, f.db, `SELECT count(*) FROM millrace_dead_letters`)
 	f.fail.Store(new(handlers.Permanent(fmt.Errorf("%s, for order ord_%d", cause, 1000+parked))))
 	f.send(n)
-	testenv.AwaitValue(f.t, f.db, parked+n, `SELECT count(*) FROM dead_letters`)
+	testenv.AwaitValue(f.t, f.db, parked+n, `SELECT count(*) FROM millrace_dead_letters`)
 	f.fail.Store(nil)
 }
 
@@ -37,7 +37,7 @@ func TestAnOperatorReplaysADeadLetterInABrowser(t *testing.T) {
 	f.fail.Store(new(handlers.Permanent(errors.New("a bug"))))
 	body := fmt.Appendf(nil, "{\r\n\t\"type\": \"Counted\",\r\n\t\"key\": %q\r\n}", markup)
 	require.NoError(t, f.broker.Publish("in", message.NewMessage(id, body)))
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM dead_letters`)
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_dead_letters`)
 
 	page := browsertest.Open(t, r.admin+"/dead-letters?consumer=first")
 	page.Look("login")
@@ -65,7 +65,7 @@ func TestAnOperatorReplaysADeadLetterInABrowser(t *testing.T) {
 	f.fail.Store(nil)
 	page.Reload()
 	page.AwaitText("main dl", "times parked: 2")
-	assert.Equal(t, 1, testenv.Value[int](t, f.db, `SELECT count(*) FROM operator_actions`), "the reload has replayed it again")
+	assert.Equal(t, 1, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_operator_actions`), "the reload has replayed it again")
 	page.Enter("#replay-one", "")
 	page.Enter("#replay", "")
 	page.AwaitText("#notice", "Replayed dead letter 1 of first")
@@ -115,7 +115,7 @@ func TestAnOperatorClearsOneCauseInABrowser(t *testing.T) {
 	page.Enter("#confirm-replay", "")
 	page.AwaitText("#progress", "297 of 297: finished, 297 applied")
 	page.Look("progress")
-	assert.Equal(t, 203, testenv.Value[int](t, f.db, `SELECT count(*) FROM dead_letters`))
+	assert.Equal(t, 203, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_dead_letters`))
 
 	page.Visit(r.admin + "/dead-letters")
 	page.Focus("[name=consumer]")
@@ -139,7 +139,7 @@ func TestAnOperatorSteersWaitingKeysAndTimersInABrowser(t *testing.T) {
 	f.fail.Store(new(handlers.RetryAfter(time.Hour, errors.New("not yet"))))
 	f.send(2)
 	f.addTimers(2, `now() + n * interval '1 day'`)
-	testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM waiting_keys`)
+	testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM millrace_waiting_keys`)
 	f.fail.Store(nil)
 
 	page := browsertest.Open(t, r.admin)
@@ -193,7 +193,7 @@ func TestTheConsoleNamesAServerThatIsAway(t *testing.T) {
 	proxy.Delay(0)
 	proxy.Cut()
 
-	testenv.Exec(t, testenv.Open(t, database.URL), `UPDATE activity_start SET since = now() - interval '1 day'`)
+	testenv.Exec(t, testenv.Open(t, database.URL), `UPDATE millrace_activity_start SET since = now() - interval '1 day'`)
 	page.Await(`document.querySelector("#rest").textContent.match(/outbox is empty.\s*$/) !== null`)
 	database.Crash()
 	page.AwaitText("#alerts", "check the address, and that PostgreSQL is running")

@@ -39,13 +39,13 @@ func TestASecondClickOrARefreshFiresNoOtherTimer(t *testing.T) {
 	// The row that was opened stays as it was seen, though its timer is set again meanwhile.
 	page.Click("#timers summary")
 	page.Look("timers")
-	testenv.Exec(t, f.db, `UPDATE timers SET due_at = now() + interval '9 years' WHERE name = 'timer 5'`)
+	testenv.Exec(t, f.db, `UPDATE millrace_timers SET due_at = now() + interval '9 years' WHERE name = 'timer 5'`)
 	page.Click("#timers [open] .cancel")
 	page.AwaitText("#posted", "or set again")
 	page.Reload()
 	page.AwaitText("h1", "Actions")
-	assert.Equal(t, 496, testenv.Value[int](t, f.db, `SELECT count(*) FROM timers`))
-	assert.Equal(t, 5, testenv.Value[int](t, f.db, `SELECT count(*) FROM operator_actions`))
+	assert.Equal(t, 496, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_timers`))
+	assert.Equal(t, 5, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_operator_actions`))
 
 	page.Visit(r.admin + "/waiting")
 	page.Click("#timers [rel=next]")
@@ -60,7 +60,7 @@ func TestAWaitingKeyShowsItsMessagesAndKeepsTheirOrderThroughACancel(t *testing.
 	mend := f.failFirstOf("0", errors.New("a bug"))
 	r := f.start()
 	f.send(150)
-	testenv.AwaitValue(t, f.db, 3, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 3, `SELECT count(*) FROM millrace_waiting_messages`)
 	page := browsertest.Open(t, r.admin)
 	page.AwaitText("#alerts", "first: the key 0 waits: a bug")
 	page.Click("#alerts a")
@@ -109,7 +109,7 @@ func TestAPauseStopsAReplayAndAKeyThatDrains(t *testing.T) {
 	for n := range 300 {
 		require.NoError(t, f.broker.Publish("in", counted("hot", n)))
 	}
-	testenv.AwaitValue(t, f.db, 300, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 300, `SELECT count(*) FROM millrace_waiting_messages`)
 	f.fail.Store(nil)
 	slow.Store(true)
 
@@ -134,7 +134,7 @@ func TestAPauseStopsAReplayAndAKeyThatDrains(t *testing.T) {
 	page.Click("#keys summary")
 	page.Click("#keys .cancel")
 	page.AwaitText("#notice", "Cancelled the waiting key hot")
-	assert.Equal(t, 600, testenv.Value[int](t, f.db, `SELECT (SELECT count(*) FROM dead_letters) + (SELECT count(*) FROM log WHERE consumer = 'first')`))
+	assert.Equal(t, 600, testenv.Value[int](t, f.db, `SELECT (SELECT count(*) FROM millrace_dead_letters) + (SELECT count(*) FROM log WHERE consumer = 'first')`))
 }
 
 func TestTheHeadlineNamesTheKeysThatWait(t *testing.T) {

@@ -72,11 +72,11 @@ func TestWhatACommandHasAppliedCountsForLaterBuilds(t *testing.T) {
 	p := newPayouts(t, "sql://")
 	r := p.with(payer).start()
 	p.publish("1", "Transfer", `"id":"a"`)
-	testenv.AwaitValue(t, p.db, 1, `SELECT count(*) FROM dead_letters`)
+	testenv.AwaitValue(t, p.db, 1, `SELECT count(*) FROM millrace_dead_letters`)
 
 	command := p.with(payGroup(handlers.On(pay[Payout]), handlers.On(pay[Transfer]))).build(p.settings)
 	defer command.Close()
-	_, err := command.Operator.Replay(t.Context(), testenv.Value[int64](t, p.db, `SELECT id FROM dead_letters`), false)
+	_, err := command.Operator.Replay(t.Context(), testenv.Value[int64](t, p.db, `SELECT id FROM millrace_dead_letters`), false)
 	require.NoError(t, err)
 	p.publish("2", "Transfer", `"id":"b"`) // No replica has that build, so this does not wait for it.
 	p.publish("3", "Payout", `"id":"c"`)
@@ -106,8 +106,8 @@ func TestACanaryThatNeverReachesItsBrokerHoldsNoKey(t *testing.T) {
 
 	p.publish("1", "Transfer", `"id":"a"`)
 	p.publish("2", "Payout", `"id":"b"`)
-	testenv.AwaitValue(t, p.db, 1, `SELECT (SELECT count(*) FROM paid) + (SELECT count(*) FROM waiting_keys)`)
-	assert.Zero(t, p.count("waiting_keys"))
+	testenv.AwaitValue(t, p.db, 1, `SELECT (SELECT count(*) FROM paid) + (SELECT count(*) FROM millrace_waiting_keys)`)
+	assert.Zero(t, p.count("millrace_waiting_keys"))
 }
 
 func TestAVersionCanBeWithdrawnWhileOthersRun(t *testing.T) {
@@ -164,7 +164,7 @@ func TestAnOlderVersionHoldsOnlyTheKeyInADeclaredField(t *testing.T) {
 	p.publish("2", "Payout", `"payee":"ann"`)
 	p.publish("3", "Payout", `"payee":"bob"`)
 	p.awaitPaid("3")
-	testenv.AwaitValue(t, p.db, 2, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, p.db, 2, `SELECT count(*) FROM millrace_waiting_messages`)
 	p.with(payGroup(payouts, transfers)).start()
 	p.awaitPaid("3 1 2")
 
@@ -181,8 +181,8 @@ func TestATypeThatOnlyLooksLikeAHandlersOwnWaitsForNoVersion(t *testing.T) {
 	p.with(payer).start()
 	p.publish("1", "com.acme.Payout", `"id":"a"`)
 	p.publish("2", "Payout", `"id":"b"`)
-	testenv.AwaitValue(t, p.db, 1, `SELECT (SELECT count(*) FROM paid) + (SELECT count(*) FROM waiting_keys WHERE needs IS NOT NULL)`)
-	require.Zero(t, p.count("waiting_keys"))
+	testenv.AwaitValue(t, p.db, 1, `SELECT (SELECT count(*) FROM paid) + (SELECT count(*) FROM millrace_waiting_keys WHERE needs IS NOT NULL)`)
+	require.Zero(t, p.count("millrace_waiting_keys"))
 	assert.Contains(t, p.parked(), "1 unhandled")
 }
 
@@ -196,7 +196,7 @@ func newTopicRename(t *testing.T) (payouts, replica) {
 	})
 	first := p.with(handlers.Plain("fire", "old", pay[Payout]), set).start()
 	p.publish("1", "Payout", `"id":"a"`)
-	testenv.AwaitValue(t, p.db, 1, `SELECT count(*) FROM timers`)
+	testenv.AwaitValue(t, p.db, 1, `SELECT count(*) FROM millrace_timers`)
 	first.stop()
 	return p, p.with(handlers.Plain("fire.new", "new", pay[Payout]), set).start()
 }
@@ -206,8 +206,8 @@ func TestRetiringIsRefusedWhileAnythingIsOnItsWayToATopicThatNobodyWouldRead(t *
 	_, err := r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "fire"})
 	require.ErrorContains(t, err, "timers: 1")
 
-	testenv.Exec(t, p.db, `UPDATE timers SET due_at = now()`)
-	testenv.AwaitValue(t, p.db, 0, `SELECT (SELECT count(*) FROM timers) + (SELECT count(*) FROM outbox)`)
+	testenv.Exec(t, p.db, `UPDATE millrace_timers SET due_at = now()`)
+	testenv.AwaitValue(t, p.db, 0, `SELECT (SELECT count(*) FROM millrace_timers) + (SELECT count(*) FROM millrace_outbox)`)
 	_, err = r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "fire"})
 	require.ErrorContains(t, err, "unread on sql://: 1")
 
@@ -230,7 +230,7 @@ func TestRetiringNeedsForceOnlyIfItCannotCount(t *testing.T) {
 		_, err := r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "pay"})
 		require.NoError(t, err, "a topic that is gone holds nothing")
 
-		testenv.Exec(t, p.db, `INSERT INTO consumer_versions (consumer) VALUES ('ancient')`)
+		testenv.Exec(t, p.db, `INSERT INTO millrace_consumer_versions (consumer) VALUES ('ancient')`)
 		_, err = r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "ancient"})
 		require.ErrorContains(t, err, "--force")
 		a, err := r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "ancient", Force: true})

@@ -46,7 +46,7 @@ func TestOnCitusNoEventIsSentBeforeItsRowCanBeRead(t *testing.T) {
 	}
 	f.send(1)
 	testenv.Await(t, func() error {
-		const passedOverOften = `SELECT EXISTS (SELECT FROM outbox WHERE created_at < now() - interval '3 seconds')`
+		const passedOverOften = `SELECT EXISTS (SELECT FROM millrace_outbox WHERE created_at < now() - interval '3 seconds')`
 		if len(sawRow) == 0 && !testenv.Value[bool](t, f.db, passedOverOften) {
 			return errors.New("the relay has neither sent the event nor kept it")
 		}
@@ -95,7 +95,7 @@ func TestOnCitusSharedTransactionsOpenNoConnectionsOfTheirOwn(t *testing.T) {
 func TestDistributingARunningServiceDoublesAndLosesNothing(t *testing.T) {
 	f, _ := newFleetOnCitus(t)
 	const markers = 1_000_000
-	testenv.Exec(t, f.db, `SELECT undistribute_table(name) FROM unnest('{processed_messages,idempotency_keys,log}'::regclass[]) name`)
+	testenv.Exec(t, f.db, `SELECT undistribute_table(name) FROM unnest('{processed_messages,millrace_idempotency_keys,log}'::regclass[]) name`)
 	testenv.Exec(t, f.db, `
 		INSERT INTO processed_messages (consumer, message_id, forever) SELECT 'first', 'old_' || n, true FROM generate_series(1, $1) n`, markers)
 	f.extra.Distributed = []handlers.Table{{Name: "log", By: "key"}}
@@ -140,7 +140,7 @@ func TestOnCitusAWorkerThatIsAwayIsAnOutageThatCheckFinds(t *testing.T) {
 		})
 	}
 	awaitFault(cluster.Proxies[0].Addr() + " does not answer")
-	testenv.AwaitValue(t, f.db, true, `SELECT coalesce(sum(count), 0) > 100 FROM consumer_activity WHERE outcome = 'waited'`)
+	testenv.AwaitValue(t, f.db, true, `SELECT coalesce(sum(count), 0) > 100 FROM millrace_consumer_activity WHERE outcome = 'waited'`)
 
 	require.NoError(t, worker.Restart(t.Context()))
 	f.awaitOnceInOrder()

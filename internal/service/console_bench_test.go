@@ -21,7 +21,7 @@ func BenchmarkConsole(b *testing.B) {
 		SELECT 'first', 'ord_' || n, CASE WHEN n % 2 = 0 THEN 'placed_' || n END,
 		       CASE WHEN n % 5 = 0 THEN 'busy' ELSE 'wal_' || n % 100000 END, 'cor_' || md5((n / 3)::text)
 		FROM generate_series(1, 5000000) n;
-		INSERT INTO dead_letters (consumer, message_id, headers, body, reason, cause, names)
+		INSERT INTO millrace_dead_letters (consumer, message_id, headers, body, reason, cause, names)
 		SELECT 'first', 'evt_' || n, '_key=key_' || n,
 		       convert_to(format('{"eventId":"evt_%1$s","type":"Counted","key":"key_%1$s","note":"%2$s"}', n, repeat('x', 200)), 'UTF8'),
 		       format('cause %s, for order ord_%s', n % 4, n), format('cause %s, for order …', n % 4), ARRAY['evt_' || n, 'key_' || n]

@@ -48,7 +48,7 @@ func TestTheConsoleRefusesOtherSites(t *testing.T) {
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	r := f.start()
-	testenv.Exec(t, f.db, `INSERT INTO dead_letters (consumer, reason) VALUES ('first', 'a reason')`)
+	testenv.Exec(t, f.db, `INSERT INTO millrace_dead_letters (consumer, reason) VALUES ('first', 'a reason')`)
 	discard := r.admin + "/dead-letters/1/discard"
 	assert.Regexp(t, "^403", fetch(t, "GET", r.admin, "Host: other.example"))
 	assert.Regexp(t, "^403", fetch(t, "POST", discard, "Origin: https://other.example"))
@@ -113,7 +113,7 @@ func TestACookieEndsWithItsLogOutOnEveryReplica(t *testing.T) {
 	mine, theirs := logIn(), logIn()
 	assert.Regexp(t, "^200", fetch(t, "GET", other.admin+"/actions", host, mine))
 	fetch(t, "POST", r.admin+"/logout", host, mine)
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM operator_logouts`)
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_operator_logouts`)
 	for _, down := range []bool{false, true} {
 		for _, replica := range []replica{r, other} {
 			awaitStatus := func(status, cookie string) {

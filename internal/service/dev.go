@@ -13,8 +13,8 @@ type Dev struct {
 
 // signsOfUse are the tables in which a service leaves rows by running.
 var signsOfUse = []string{
-	"outbox", "timers", "waiting_messages", "cron_ticks", "dead_letters",
-	"processed_messages", "idempotency_keys", "consumer_replicas", "broker_prefix",
+	"millrace_outbox", "millrace_timers", "millrace_waiting_messages", "millrace_cron_ticks", "millrace_dead_letters",
+	"processed_messages", "millrace_idempotency_keys", "millrace_consumer_replicas", "millrace_broker_prefix",
 }
 
 var errDevRuns = errors.New("dev is running on this database, and would send this replica's events " +
@@ -60,9 +60,9 @@ func (s *Service) mark(ctx context.Context) error {
 
 // forgetBrokers keeps the topics and queues that went with dev's last broker from being reported as a loss.
 func (s *Service) forgetBrokers(ctx context.Context) error {
-	served, err := s.hasRows(ctx, "broker_prefix")
+	served, err := s.hasRows(ctx, "millrace_broker_prefix")
 	if served {
-		_, err = s.pools.chores.ExecContext(ctx, `WITH kafka AS (DELETE FROM broker_positions) DELETE FROM broker_queues`)
+		_, err = s.pools.chores.ExecContext(ctx, `WITH kafka AS (DELETE FROM millrace_broker_positions) DELETE FROM millrace_broker_queues`)
 	}
 	return err
 }
@@ -85,10 +85,10 @@ func (s *Service) unmark(ctx context.Context) error {
 	if err != nil || !marked {
 		return err
 	}
-	running, err := s.hasRows(ctx, "consumer_replicas")
+	running, err := s.hasRows(ctx, "millrace_consumer_replicas")
 	if running {
 		err = s.pools.chores.QueryRowContext(ctx,
-			`SELECT max(seen_at) > now() - interval '10 seconds' IS TRUE FROM consumer_replicas`).Scan(&running)
+			`SELECT max(seen_at) > now() - interval '10 seconds' IS TRUE FROM millrace_consumer_replicas`).Scan(&running)
 	}
 	if err != nil {
 		return err

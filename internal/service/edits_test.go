@@ -46,9 +46,9 @@ func rollOutAndBack(t *testing.T, url string, edited edits.Build) {
 	}
 	testenv.Await(t, func() error {
 		left := testenv.Value[string](t, f.db, `SELECT concat_ws(', ',
-			(SELECT nullif(count(*), 0) || ' timers' FROM timers),
-			(SELECT nullif(count(*), 0) || ' in the outbox' FROM outbox),
-			(SELECT nullif(count(*), 0) || ' waiting' FROM waiting_messages WHERE key <> 'ticks'))`)
+			(SELECT nullif(count(*), 0) || ' timers' FROM millrace_timers),
+			(SELECT nullif(count(*), 0) || ' in the outbox' FROM millrace_outbox),
+			(SELECT nullif(count(*), 0) || ' waiting' FROM millrace_waiting_messages WHERE key <> 'ticks'))`)
 		books, err := edits.Audit(t.Context(), f.db)
 		require.NoError(t, err)
 		if left != "" || books != (edits.Books{Orders: int64(f.sent)}) {
@@ -70,7 +70,7 @@ func rollOutAndBack(t *testing.T, url string, edited edits.Build) {
 	books, err := edits.Audit(t.Context(), f.db)
 	require.NoError(t, err)
 	assert.Equal(t, edits.Books{Orders: int64(f.sent)}, books)
-	assert.Empty(t, testenv.Value[string](t, f.db, `SELECT coalesce(string_agg(reason, '; '), '') FROM dead_letters`))
+	assert.Empty(t, testenv.Value[string](t, f.db, `SELECT coalesce(string_agg(reason, '; '), '') FROM millrace_dead_letters`))
 }
 
 // Without TEST_LONG, the brokers other than sql:// get the edits all at once.

@@ -90,7 +90,7 @@ func TestCheckFindsWhatWouldBreakAGuarantee(t *testing.T) {
 		server.URL + "&synchronous_commit=off":                  "synchronous_commit is off",
 		server.URL + "&search_path=missing":                     "no schema",
 		strings.Replace(server.URL, "/postgres?", "/latin?", 1): "LATIN1",
-		"postgres://reader:reader@" + host:                      "lacks SELECT.* on the table outbox",
+		"postgres://reader:reader@" + host:                      "lacks SELECT.* on the table millrace_outbox",
 
 		server.URL + "&default_transaction_read_only=on": "read-only",
 	} {

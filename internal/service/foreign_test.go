@@ -37,7 +37,7 @@ func TestAReplayAppliesAMessageOnceItsFormatIsSwitchedOn(t *testing.T) {
 			f.sendRaw(`"{\"key\":\"k\"}"`, message.Metadata{"id": id, "eventType": "Counted"})
 		}
 		testenv.AwaitValue(t, f.db, "2 letters, parked 3 times",
-			`SELECT format('%s letters, parked %s times', count(*), sum(times)) FROM dead_letters WHERE reason LIKE '%TOPIC_FORMATS%'`)
+			`SELECT format('%s letters, parked %s times', count(*), sum(times)) FROM millrace_dead_letters WHERE reason LIKE '%TOPIC_FORMATS%'`)
 		r.awaitStatus(t, isDrained) // Otherwise the broker delivers them again, and that applies them.
 		r.stop()
 
@@ -51,7 +51,7 @@ func TestAReplayAppliesAMessageOnceItsFormatIsSwitchedOn(t *testing.T) {
 			require.NoError(t, err)
 			assert.Equal(t, consume.Applied, outcome)
 		}
-		assert.Zero(t, testenv.Value[int](t, f.db, `SELECT count(*) FROM dead_letters`))
+		assert.Zero(t, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_dead_letters`))
 	})
 }
 

@@ -68,9 +68,9 @@ func (f *twins) send(types ...string) {
 // await waits until the group has passed all that was sent, and the tables are as wanted.
 func (f *twins) await(want string) {
 	f.t.Helper()
-	testenv.AwaitValue(f.t, f.db, true, `SELECT bool_and(position = head) FROM broker_offsets JOIN broker_topics USING (topic)`)
+	testenv.AwaitValue(f.t, f.db, true, `SELECT bool_and(position = head) FROM millrace_broker_offsets JOIN millrace_broker_topics USING (topic)`)
 	testenv.AwaitValue(f.t, f.db, want, `SELECT format('applied: %s; waiting: %s; parked: %s', (SELECT string_agg(key, ' ' ORDER BY id) FROM log),
-		(SELECT count(*) FROM waiting_messages), (SELECT count(*) FROM dead_letters))`)
+		(SELECT count(*) FROM millrace_waiting_messages), (SELECT count(*) FROM millrace_dead_letters))`)
 }
 
 var errBug = handlers.Permanent(errors.New("a bug"))
@@ -83,7 +83,7 @@ func TestTwoTypesUnderOneIDBothWait(t *testing.T) {
 	f.await("applied: ; waiting: 2; parked: 0")
 
 	f.paidFails.Store(nil)
-	testenv.Exec(t, f.db, `UPDATE waiting_keys SET due_at = now()`)
+	testenv.Exec(t, f.db, `UPDATE millrace_waiting_keys SET due_at = now()`)
 	f.await("applied: Paid Shipped; waiting: 0; parked: 0")
 }
 
@@ -99,7 +99,7 @@ func TestTwoTypesUnderOneIDAreParkedAndDiscardedApart(t *testing.T) {
 	f.send("Shipped")
 	f.await("applied: Shipped; waiting: 0; parked: 1")
 
-	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM dead_letters`)))
+	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`)))
 	testenv.Exec(t, f.db, `TRUNCATE processed_messages, log`)
 	f.paidFails.Store(nil)
 	f.send("Paid", "Shipped")
@@ -118,7 +118,7 @@ func TestALetterAndADiscardOfAnUntypedDigestStillCount(t *testing.T) {
 	digest := sha256.Sum256([]byte("2:m1" + twinBody))
 	parkAsReleased := func() {
 		testenv.Exec(t, f.db, `
-			INSERT INTO dead_letters (consumer, message_id, digest, headers, body, reason) VALUES ('twins', 'm1', $1, $2, $3, 'a bug')`,
+			INSERT INTO millrace_dead_letters (consumer, message_id, digest, headers, body, reason) VALUES ('twins', 'm1', $1, $2, $3, 'a bug')`,
 			digest[:], event.PackHeaders(twin("name", "Paid")), []byte(twinBody))
 	}
 	parkAsReleased()
@@ -126,14 +126,14 @@ func TestALetterAndADiscardOfAnUntypedDigestStillCount(t *testing.T) {
 	f.start()
 	f.send("Shipped", "Paid")
 	f.await("applied: Shipped; waiting: 0; parked: 1")
-	assert.Equal(t, 2, testenv.Value[int](t, f.db, `SELECT times FROM dead_letters`))
+	assert.Equal(t, 2, testenv.Value[int](t, f.db, `SELECT times FROM millrace_dead_letters`))
 
 	f.paidFails.Store(nil)
 	f.send("Paid")
 	f.await("applied: Shipped Paid; waiting: 0; parked: 0")
 
 	parkAsReleased()
-	require.NoError(t, deadletter.Discard(t.Context(), f.db, testenv.Value[int64](t, f.db, `SELECT id FROM dead_letters`)))
+	require.NoError(t, deadletter.Discard(t.Context(), f.db, testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`)))
 	testenv.Exec(t, f.db, `TRUNCATE processed_messages, log`)
 	f.send("Paid")
 	f.await("applied: ; waiting: 0; parked: 0")
@@ -154,7 +154,7 @@ func TestACloudEventAndAFlatEventThatItNamesAreTwo(t *testing.T) {
 		flat(2)
 		cloudEvent(2)
 	}
-	testenv.AwaitValue(t, f.db, 8, `SELECT coalesce(sum(count), 0) FROM consumer_activity WHERE consumer = 'first'`)
+	testenv.AwaitValue(t, f.db, 8, `SELECT coalesce(sum(count), 0) FROM millrace_consumer_activity WHERE consumer = 'first'`)
 	assert.Equal(t, 4, testenv.Value[int](t, f.db, `SELECT count(*) FROM log WHERE consumer = 'first'`))
 }
 

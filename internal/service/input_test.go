@@ -66,6 +66,6 @@ func TestNoInputStallsAConsumerOrIsAppliedTwice(t *testing.T) {
 		}
 		testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT 1 FROM log WHERE n = $1)`, len(inputs)-1)
 		assert.Equal(t, strings.Join(applied, " "), testenv.Value[string](t, f.db, `SELECT string_agg(n::text, ' ' ORDER BY id) FROM log WHERE consumer = 'first'`))
-		assert.Equal(t, parked, testenv.Value[int](t, f.db, `SELECT count(*) FROM dead_letters`))
+		assert.Equal(t, parked, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_dead_letters`))
 	})
 }

@@ -67,7 +67,7 @@ func (p payouts) awaitPaid(want string) {
 }
 
 func (p payouts) parked() string {
-	return testenv.Value[string](p.t, p.db, `SELECT coalesce(string_agg(message_id || ' ' || reason, '; ' ORDER BY id), '') FROM dead_letters`)
+	return testenv.Value[string](p.t, p.db, `SELECT coalesce(string_agg(message_id || ' ' || reason, '; ' ORDER BY id), '') FROM millrace_dead_letters`)
 }
 
 var (
@@ -120,7 +120,7 @@ func TestABuildThatWouldApplySomethingAgainIsRefused(t *testing.T) {
 			p.awaitPaid("1")
 			first.stop()
 			if c.beforeLedger {
-				testenv.Exec(t, p.db, `DROP TABLE consumer_versions, consumer_emits, ledger_migrations`)
+				testenv.Exec(t, p.db, `DROP TABLE millrace_consumer_versions, millrace_consumer_emits, ledger_migrations`)
 			}
 
 			settings := p.settings
@@ -178,7 +178,7 @@ func TestARenamedConsumerKeepsItsPlaceAndItsProviderKeys(t *testing.T) {
 		old := p.with(named("pay", handlers.RetryAfter(1100*time.Millisecond, nil))).start()
 		p.publish("1", "Payout", `"id":"a"`)
 		p.publish("2", "Payout", `"id":"b"`)
-		testenv.AwaitValue(t, p.db, 1, `SELECT count(*) FROM waiting_messages`)
+		testenv.AwaitValue(t, p.db, 1, `SELECT count(*) FROM millrace_waiting_messages`)
 
 		renamed := p.with(named("send", nil).With(handlers.Options{RenamedFrom: "pay"})).start()
 		old.stop()
@@ -213,7 +213,7 @@ func TestAConsumerThatIsGoneShowsUntilItIsRetired(t *testing.T) {
 		status, err := r.Operator.Status(t.Context())
 		require.NoError(t, err)
 		assert.Len(t, status.Consumers, 1)
-		assert.Zero(t, testenv.Value[int](t, p.db, `SELECT count(*) FROM paused_consumers`))
+		assert.Zero(t, testenv.Value[int](t, p.db, `SELECT count(*) FROM millrace_paused_consumers`))
 	})
 }
 
@@ -252,7 +252,7 @@ func TestADeployTurnsNoDuplicateIntoANewEventOrAConflict(t *testing.T) {
 			p.publish("2", c.copyType, `"id":"b"`)
 			p.awaitPaid("1 2")
 			assert.Regexp(t, `^1 conflict[^;]*$`, p.parked())
-			assert.True(t, testenv.Value[bool](t, p.db, `SELECT position('eve' IN body) > 0 FROM dead_letters`))
+			assert.True(t, testenv.Value[bool](t, p.db, `SELECT position('eve' IN body) > 0 FROM millrace_dead_letters`))
 		})
 	}
 }
@@ -276,7 +276,7 @@ func TestATypeOfAnotherVersionWaitsWithItsKey(t *testing.T) {
 
 	p.publish("4", "Transfer", `"id":"d"`)
 	p.publish("5", "Payout", `"id":"e"`)
-	testenv.AwaitValue(t, p.db, 2, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, p.db, 2, `SELECT count(*) FROM millrace_waiting_messages`)
 	p.with(payer.With(handlers.Options{Ignore: []string{"Transfer"}})).start()
 	p.awaitPaid("1 2 3 5")
 	assert.Empty(t, p.parked())
@@ -323,10 +323,10 @@ func TestATimerWhoseEventWasRenamedIsKeptAndTold(t *testing.T) {
 	})
 	old := p.with(handlers.Plain("fire", "due", pay[Payout]), set).start()
 	p.publish("1", "Payout", `"id":"a"`)
-	testenv.AwaitValue(t, p.db, 1, `SELECT count(*) FROM timers`)
+	testenv.AwaitValue(t, p.db, 1, `SELECT count(*) FROM millrace_timers`)
 	old.stop()
 
-	testenv.Exec(t, p.db, `UPDATE timers SET due_at = now()`)
+	testenv.Exec(t, p.db, `UPDATE millrace_timers SET due_at = now()`)
 	renamed := handlers.Plain("fire", "due", pay[Transfer]).With(handlers.Options{IgnoreOthers: true})
 	p.with(renamed, set).start().awaitStatus(t, hasProblem("handles the type Payout"))
 	p.with(handlers.Plain("fire", "due", pay[Transfer], handlers.Types[Transfer]("Transfer", "Payout")), set).start()
@@ -343,7 +343,7 @@ func TestAnEmitThatIsNotDeclaredFails(t *testing.T) {
 	})).start()
 	p.publish("1", "Payout", `"id":"a","payee":"refunds"`)
 	p.publish("2", "Payout", `"id":"b","payee":"refund"`)
-	testenv.AwaitValue(t, p.db, 1, `SELECT count(*) FROM dead_letters`)
+	testenv.AwaitValue(t, p.db, 1, `SELECT count(*) FROM millrace_dead_letters`)
 	assert.Contains(t, p.parked(), `2 emit Payout to "refund": the module's Emits does not declare it`)
 	p.awaitPaid("1")
 }

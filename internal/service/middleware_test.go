@@ -17,7 +17,7 @@ import (
 
 // outcomes returns how the first consumer's messages have ended, once one has.
 func (f *fleet) outcomes() string {
-	const ends = `FROM consumer_activity WHERE consumer = 'first' AND outcome IN ('applied', 'duplicate', 'ignored', 'parked')`
+	const ends = `FROM millrace_consumer_activity WHERE consumer = 'first' AND outcome IN ('applied', 'duplicate', 'ignored', 'parked')`
 	testenv.AwaitValue(f.t, f.db, true, `SELECT EXISTS (SELECT `+ends+`)`)
 	return testenv.Value[string](f.t, f.db, `SELECT string_agg(count || ' ' || outcome, ', ') `+ends)
 }
@@ -60,8 +60,8 @@ func TestAMiddlewareCannotAckAMessage(t *testing.T) {
 	f.options.Middleware = []message.HandlerMiddleware{middleware.InstantAck}
 	f.start()
 	f.send(1)
-	testenv.AwaitValue(t, f.db, 1, `SELECT max(position) FROM broker_offsets`)
-	assert.Equal(t, 1, testenv.Value[int](t, f.db, `SELECT count(*) FROM dead_letters`))
+	testenv.AwaitValue(t, f.db, 1, `SELECT max(position) FROM millrace_broker_offsets`)
+	assert.Equal(t, 1, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_dead_letters`))
 }
 
 func TestAMessageThatAMiddlewareRunsTwiceIsCountedAsApplied(t *testing.T) {
@@ -120,9 +120,9 @@ func TestAKeyThatHasWaitedDrainsInSharedTransactions(t *testing.T) {
 	f.fail.Store(new(handlers.RetryAfter(time.Hour, nil)))
 	f.sendOneKey(600)
 	f.start()
-	testenv.AwaitValue(t, f.db, 600, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 600, `SELECT count(*) FROM millrace_waiting_messages`)
 	f.fail.Store(nil)
-	testenv.Exec(t, f.db, `UPDATE waiting_keys SET due_at = now()`)
+	testenv.Exec(t, f.db, `UPDATE millrace_waiting_keys SET due_at = now()`)
 	f.awaitOnceInOrder()
 	assert.Less(t, f.transactions(), 200)
 }

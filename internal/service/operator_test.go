@@ -37,7 +37,7 @@ func TestADiscardedEventStaysDiscarded(t *testing.T) {
 		f.send(51) // The first is a copy, and the last has its key.
 		f.awaitProgress(50)
 		testenv.AwaitValue(t, f.db, "1", `SELECT coalesce(string_agg(n::text, ' '), '') FROM log WHERE consumer = 'first' AND key = '0'`)
-		assert.Zero(t, testenv.Value[int](t, f.db, `SELECT count(*) FROM dead_letters`))
+		assert.Zero(t, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_dead_letters`))
 		assert.Equal(t, "discarded in first", story(t, r, "evt_0"))
 	})
 }
@@ -186,13 +186,13 @@ func TestABulkReplayIsCountedAndCanBeStopped(t *testing.T) {
 		// One heartbeat reads the request to stop. More follow, since this letter is still at work.
 		for range 2 {
 			now := testenv.Value[time.Time](t, f.db, `SELECT now()`)
-			testenv.AwaitValue(t, f.db, true, `SELECT alive_at > $1 FROM operator_actions WHERE id = 1`, now)
+			testenv.AwaitValue(t, f.db, true, `SELECT alive_at > $1 FROM millrace_operator_actions WHERE id = 1`, now)
 		}
 		awaitPage(t, r.admin+"/actions/1", "10 of 250")
 	}
 	stopped, err := commandLine.Operator.RunBulk(t.Context(), b)
 	require.EqualError(t, err, "stopped")
-	assert.Equal(t, 250-int(stopped.Done()), testenv.Value[int](t, f.db, `SELECT count(*) FROM dead_letters`))
+	assert.Equal(t, 250-int(stopped.Done()), testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_dead_letters`))
 
 	b.Each = nil
 	rest, err := commandLine.Operator.RunBulk(t.Context(), b)
@@ -219,8 +219,8 @@ func TestABulkReplayThatWasKilledAgreesWithItsList(t *testing.T) {
 	f := newFleet(t, "sql://")
 	r := f.start()
 	testenv.Exec(t, f.db, `
-		INSERT INTO operator_actions (action, subject, total, alive_at, outcomes) VALUES ('replay', 'all', 9, now() - interval '1 minute', '{"applied": 1}');
-		INSERT INTO operator_actions (action, subject, part_of, result) SELECT 'replay', 'one', 1, unnest('{applied,applied,applied,"failed: a bug",""}'::text[])`)
+		INSERT INTO millrace_operator_actions (action, subject, total, alive_at, outcomes) VALUES ('replay', 'all', 9, now() - interval '1 minute', '{"applied": 1}');
+		INSERT INTO millrace_operator_actions (action, subject, part_of, result) SELECT 'replay', 'one', 1, unnest('{applied,applied,applied,"failed: a bug",""}'::text[])`)
 	assert.Contains(t, fetch(t, "GET", r.admin+"/actions/1"), "5 of 9: <b>interrupted, 3 applied, 1 failed, 1 with no result")
 }
 
@@ -237,7 +237,7 @@ func TestALookupOfAnOrderFollowsItsFlowToWhatWaitsOrWasDiscarded(t *testing.T) {
 	r := f.start()
 	require.NoError(t, f.broker.Publish("in", counted("a", 1), counted("b", 2)))
 	testenv.Await(t, func() error { return r.Operator.Discard(t.Context(), 1) })
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_waiting_messages`)
 	assert.Regexp(t, "^applied in first.*discarded in receipt", story(t, r, "order_1"))
 	assert.Regexp(t, "^applied in first.*waiting in receipt", story(t, r, "order_2"))
 	assert.NotContains(t, story(t, r, "order_2"), "discarded")

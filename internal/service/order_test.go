@@ -66,7 +66,7 @@ func TestMessagesWithNoKeyKeepTheirOrderThroughAWait(t *testing.T) {
 		}
 		f.sendKeyless("stream", 1, 0, 40)
 		f.start()
-		testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM waiting_messages)`)
+		testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM millrace_waiting_messages)`)
 
 		// Messages that have a key go on, and so do other partitions.
 		f.send(5)
@@ -74,11 +74,11 @@ func TestMessagesWithNoKeyKeepTheirOrderThroughAWait(t *testing.T) {
 			f.sendKeyless("other", 2, 0, 5)
 		}
 		testenv.AwaitValue(t, f.db, f.sent, `
-			SELECT (SELECT count(*) FROM log WHERE consumer = 'first') + (SELECT count(*) FROM waiting_messages)`)
-		require.Equal(t, 20, testenv.Value[int](t, f.db, `SELECT count(*) FROM waiting_messages`))
+			SELECT (SELECT count(*) FROM log WHERE consumer = 'first') + (SELECT count(*) FROM millrace_waiting_messages)`)
+		require.Equal(t, 20, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_waiting_messages`))
 
 		mended.Store(true)
-		require.NoError(t, waiting.RunNow(t.Context(), f.db, "first", testenv.Value[string](t, f.db, `SELECT key FROM waiting_keys`)))
+		require.NoError(t, waiting.RunNow(t.Context(), f.db, "first", testenv.Value[string](t, f.db, `SELECT key FROM millrace_waiting_keys`)))
 		f.sendKeyless("stream", 1, 40, 60)
 		f.awaitOnceInOrder()
 	})

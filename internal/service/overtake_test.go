@@ -127,7 +127,7 @@ func TestReprocessingDoesNotRunWhatIsParked(t *testing.T) {
 	f.addCaller(func(Counted) error { return handlers.Permanent(fmt.Errorf("call %d is refused", calls.Add(1))) })
 	r := f.start()
 	f.send(1)
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM dead_letters`)
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_dead_letters`)
 	r.awaitStatusOf(t, 2, isDrained)
 	result, err := reprocess(t.Context(), f.operator(), "caller", time.Now().Add(-time.Hour))
 	require.NoError(t, err)
@@ -172,7 +172,7 @@ func TestACancelledKeyIsHeldUntilAllItsLettersAreGone(t *testing.T) {
 		f.sendNth(n, "k")
 	}
 	r := f.start()
-	testenv.AwaitValue(t, f.db, 4, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 4, `SELECT count(*) FROM millrace_waiting_messages`)
 	_, err := r.Operator.CancelKey(t.Context(), "first", "k")
 	require.NoError(t, err)
 	mend()
@@ -181,11 +181,11 @@ func TestACancelledKeyIsHeldUntilAllItsLettersAreGone(t *testing.T) {
 	r.awaitStatus(t, isDrained)
 	const applied = `SELECT coalesce(string_agg(n::text, ' ' ORDER BY id), '') FROM log WHERE consumer = 'first'`
 	require.Empty(t, testenv.Value[string](t, f.db, applied))
-	assert.Equal(t, 1, f.count("waiting_messages"))
+	assert.Equal(t, 1, f.count("millrace_waiting_messages"))
 
 	for _, end := range []string{"max", "min"} {
-		require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT `+end+`(id) FROM dead_letters`)))
-		assert.Equal(t, 1, f.count("waiting_keys WHERE held_by = (SELECT min(id) FROM dead_letters)"))
+		require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT `+end+`(id) FROM millrace_dead_letters`)))
+		assert.Equal(t, 1, f.count("millrace_waiting_keys WHERE held_by = (SELECT min(id) FROM millrace_dead_letters)"))
 	}
 	assert.Equal(t, map[string]int64{"applied": 2}, r.replayAll(t))
 	testenv.AwaitValue(t, f.db, "1 2 4", applied)
@@ -198,7 +198,7 @@ func TestACancelHoldsNoKeyOfAConsumerThatSkipsWhatIsParked(t *testing.T) {
 	f.failFirstOf("k", handlers.RetryAfter(time.Hour, nil))
 	f.sendNth(0, "k")
 	r := f.start()
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_waiting_messages`)
 	_, err := r.Operator.CancelKey(t.Context(), "first", "k")
 	require.NoError(t, err)
 	f.sendNth(1, "k")
@@ -213,7 +213,7 @@ func TestACancelledMessageIsFoundByItsFlow(t *testing.T) {
 	middleware.SetCorrelationID("ticket/7", msg)
 	require.NoError(t, f.broker.Publish("in", msg))
 	r := f.start()
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_waiting_messages`)
 	_, err := r.Operator.CancelKey(t.Context(), "first", "k")
 	require.NoError(t, err)
 	parked, err := deadletter.Find(t.Context(), f.db, []string{"ticket/7"}, 10)
@@ -241,7 +241,7 @@ func TestRestoredWorkThatTheBrokerHasDroppedFailsAReprocessing(t *testing.T) {
 	assert.Contains(t, result, "the broker had dropped what came before")
 
 	f.forgetWork()
-	testenv.Exec(t, f.db, `UPDATE broker_positions SET position = 0`)
+	testenv.Exec(t, f.db, `UPDATE millrace_broker_positions SET position = 0`)
 	_, err = reprocess(t.Context(), f.operator(), "first", time.Time{})
 	require.ErrorContains(t, err, "beyond where this database last saw the consumer")
 }
@@ -290,8 +290,8 @@ func TestAnyMixOfAnOperatorsActionsKeepsEachKeysOrder(t *testing.T) {
 		obstacles.Clear()
 		testenv.Await(t, func() error {
 			r.replayAll(t)
-			testenv.Exec(t, f.db, `UPDATE waiting_keys SET due_at = now() WHERE lease IS NULL`)
-			if left := f.sent - f.count("log WHERE consumer = 'first'") + f.count("dead_letters") + f.count("waiting_keys"); left > 0 {
+			testenv.Exec(t, f.db, `UPDATE millrace_waiting_keys SET due_at = now() WHERE lease IS NULL`)
+			if left := f.sent - f.count("log WHERE consumer = 'first'") + f.count("millrace_dead_letters") + f.count("millrace_waiting_keys"); left > 0 {
 				return fmt.Errorf("%d are left", left)
 			}
 			return nil

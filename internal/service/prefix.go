@@ -14,7 +14,7 @@ func (s *Service) claimSchema(ctx context.Context) error {
 		return err
 	}
 	_, err := s.pools.chores.ExecContext(ctx,
-		`INSERT INTO broker_prefix SELECT $1 WHERE NOT EXISTS (TABLE broker_prefix) ON CONFLICT DO NOTHING`,
+		`INSERT INTO millrace_broker_prefix SELECT $1 WHERE NOT EXISTS (TABLE millrace_broker_prefix) ON CONFLICT DO NOTHING`,
 		s.settings.TopicPrefix)
 	if err != nil {
 		return explainDatabase(err)
@@ -26,12 +26,12 @@ func (s *Service) claimSchema(ctx context.Context) error {
 // each other's events as duplicates, and each would publish what the other had emitted.
 func (s *Service) checkPrefix(ctx context.Context) error {
 	var migrated bool
-	err := s.pools.chores.QueryRowContext(ctx, `SELECT to_regclass('broker_prefix') IS NOT NULL`).Scan(&migrated)
+	err := s.pools.chores.QueryRowContext(ctx, `SELECT to_regclass('millrace_broker_prefix') IS NOT NULL`).Scan(&migrated)
 	if err != nil || !migrated {
 		return explainDatabase(err)
 	}
 	var owner string
-	err = s.pools.chores.QueryRowContext(ctx, `SELECT prefix FROM broker_prefix`).Scan(&owner)
+	err = s.pools.chores.QueryRowContext(ctx, `SELECT prefix FROM millrace_broker_prefix`).Scan(&owner)
 	if err != nil && !errors.Is(err, sql.ErrNoRows) {
 		return explainDatabase(err)
 	}
@@ -40,5 +40,5 @@ func (s *Service) checkPrefix(ctx context.Context) error {
 	}
 	return fmt.Errorf("TOPIC_PREFIX is %q, but this database schema belongs to the environment with the prefix %q; "+
 		"give each environment a database or schema of its own. To change the prefix on purpose, let the backlog "+
-		"and the outbox drain, stop every replica, and run: DELETE FROM broker_prefix", s.settings.TopicPrefix, owner)
+		"and the outbox drain, stop every replica, and run: DELETE FROM millrace_broker_prefix", s.settings.TopicPrefix, owner)
 }

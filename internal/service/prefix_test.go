@@ -103,7 +103,7 @@ func TestAGroupGoesOnWhereItStoodWithoutThePrefix(t *testing.T) {
 		f.awaitOnceInOrder()
 		r.awaitStatus(t, func(c consumerStatus) bool { return isDrained(c) && c.Lost == 0 })
 		if url == "sql://" {
-			assert.Zero(t, testenv.Value[int](t, f.db, `SELECT count(*) FROM broker_offsets WHERE consumer_group = $1`, f.bareGroup()))
+			assert.Zero(t, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_broker_offsets WHERE consumer_group = $1`, f.bareGroup()))
 		}
 	})
 }
@@ -225,9 +225,9 @@ func TestASchemaBelongsToOnePrefix(t *testing.T) {
 	f.settings.HTTPAddr, f.settings.AdminAddr = "127.0.0.1:0", "127.0.0.1:0"
 	s := f.build(f.settings)
 	defer s.Close()
-	require.ErrorContains(t, s.Run(t.Context(), nil), "DELETE FROM broker_prefix")
+	require.ErrorContains(t, s.Run(t.Context(), nil), "DELETE FROM millrace_broker_prefix")
 
-	testenv.Exec(t, f.db, `DELETE FROM broker_prefix`)
+	testenv.Exec(t, f.db, `DELETE FROM millrace_broker_prefix`)
 	f.start()
-	assert.Equal(t, "other-", testenv.Value[string](t, f.db, `SELECT prefix FROM broker_prefix`))
+	assert.Equal(t, "other-", testenv.Value[string](t, f.db, `SELECT prefix FROM millrace_broker_prefix`))
 }

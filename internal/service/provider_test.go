@@ -138,9 +138,9 @@ func TestACallHasHadNoEffectOnlyIfThatIsKnownOrDeclared(t *testing.T) {
 	f.start()
 	f.send(1)
 	testenv.AwaitValue(t, f.db, len(f.extra.Consumers),
-		`SELECT (SELECT count(*) FROM processed_messages) + (SELECT count(*) FROM dead_letters)`)
+		`SELECT (SELECT count(*) FROM processed_messages) + (SELECT count(*) FROM millrace_dead_letters)`)
 
-	const causeOf = `SELECT coalesce(min(reason), 'it was called again') FROM dead_letters WHERE consumer = $1`
+	const causeOf = `SELECT coalesce(min(reason), 'it was called again') FROM millrace_dead_letters WHERE consumer = $1`
 	for name := range inDoubt {
 		assert.Contains(t, testenv.Value[string](t, f.db, causeOf, nameOf(name)), "outcome unknown", name)
 	}
@@ -169,8 +169,8 @@ func TestARefusalDoesNotHideTheCallOfARacingCopy(t *testing.T) {
 		msg.Metadata[event.Key] = key
 		require.NoError(t, f.broker.Publish("in", msg))
 	}
-	testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM waiting_messages`)
-	assert.Equal(t, 1, f.count("provider_calls"))
+	testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM millrace_waiting_messages`)
+	assert.Equal(t, 1, f.count("millrace_provider_calls"))
 }
 
 func TestACorrectedRateHoldsAtOnce(t *testing.T) {
@@ -179,7 +179,7 @@ func TestACorrectedRateHoldsAtOnce(t *testing.T) {
 	mistaken := b.start()
 	b.publish("charges", 5)
 	b.awaitDone("charges", 1)
-	testenv.AwaitValue(t, b.db, true, `SELECT max(free_at) > now() + interval '15 minutes' FROM rates`)
+	testenv.AwaitValue(t, b.db, true, `SELECT max(free_at) > now() + interval '15 minutes' FROM millrace_rates`)
 	mistaken.stop()
 
 	for i, c := range b.extra.Consumers {

@@ -61,7 +61,7 @@ func (p pruner) findBehind(ctx context.Context) (behind []string, err error) {
 		stalled, holds bool
 	}
 	reports, err := postgres.Select(ctx, p.pools.chores, func(r *report) []any { return []any{&r.consumer, &r.stalled, &r.holds} }, `
-		SELECT consumer, bool_or(problem <> ''), bool_or(held > 0) FROM consumer_replicas
+		SELECT consumer, bool_or(problem <> ''), bool_or(held > 0) FROM millrace_consumer_replicas
 		WHERE seen_at > now() - interval '10 seconds' GROUP BY consumer`)
 	if err != nil {
 		return nil, err

@@ -47,7 +47,7 @@ func TestNoReplicaPrunesForAConsumerThatIsStalledOrStopped(t *testing.T) {
 				send()
 			}
 			if trouble == "stalled" {
-				testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM consumer_replicas WHERE problem <> '')`)
+				testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM millrace_consumer_replicas WHERE problem <> '')`)
 			}
 
 			// The other replica's own marker is the later one, so it goes only once both are old enough.
@@ -65,7 +65,7 @@ func TestNoReplicaPrunesForAConsumerThatIsStalledOrStopped(t *testing.T) {
 			}
 			f.awaitOnce()
 			testenv.AwaitValue(t, f.db, 0, markersOf, "first")
-			assert.Zero(t, f.count("dead_letters"))
+			assert.Zero(t, f.count("millrace_dead_letters"))
 		})
 	}
 }

@@ -77,7 +77,7 @@ func TestReplicasAndConsumersShareARateInTurns(t *testing.T) {
 	testenv.Exec(t, b.db, `
 		CREATE SEQUENCE turns;
 		CREATE FUNCTION count_turn() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM nextval(''turns''); RETURN NULL; END';
-		CREATE TRIGGER count_turn AFTER UPDATE ON rates FOR EACH ROW EXECUTE FUNCTION count_turn()`)
+		CREATE TRIGGER count_turn AFTER UPDATE ON millrace_rates FOR EACH ROW EXECUTE FUNCTION count_turn()`)
 	for _, consumer := range []string{"refunds", "charges"} {
 		b.settings.Consumers = []string{consumer}
 		b.start()
@@ -106,7 +106,7 @@ func TestCallsThatWaitForTheirRateDoNotHoldUpAShutdown(t *testing.T) {
 	b.awaitDone("charges", 1)
 	r.stop()
 	assert.Equal(t, 1, testenv.Value[int](t, b.db, `SELECT count(*) FROM processed_messages`))
-	assert.Zero(t, testenv.Value[int](t, b.db, `SELECT (SELECT count(*) FROM dead_letters) + (SELECT count(*) FROM provider_calls)`))
+	assert.Zero(t, testenv.Value[int](t, b.db, `SELECT (SELECT count(*) FROM millrace_dead_letters) + (SELECT count(*) FROM millrace_provider_calls)`))
 }
 
 // BenchmarkProvider has two replicas work through 1,500 refunds, and 100 live charges that come meanwhile.

@@ -188,11 +188,11 @@ func TestACopyThatWasSetAsideDoesNotHideAnAppliedMessageFromARebuild(t *testing.
 	invalidKeys.Store(key, true)
 	f.sendNth(0, key)
 	r := f.start()
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM dead_letters`)
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_dead_letters`)
 	f.mustRefuseToRebuild("discarded or unreadable")
 
 	invalidKeys.Delete(key)
-	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM dead_letters`)))
+	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`)))
 	f.mustRefuseToRebuild("discarded or unreadable")
 }
 
@@ -209,8 +209,8 @@ func TestARebuildRefusesToSkipWhatWasDiscardedAsTooOld(t *testing.T) {
 	f.pruneMarkers()
 	publish()
 	r := f.start()
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM dead_letters`)
-	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM dead_letters`)))
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_dead_letters`)
+	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`)))
 	f.mustRefuseToRebuild("discarded as too old")
 }
 
@@ -222,9 +222,9 @@ func TestAMessageThatWasAlwaysInvalidDoesNotStopARebuild(t *testing.T) {
 	f.sendNth(1, f.settings.ServiceName)
 	f.sendNth(0, "valid")
 	r := f.start()
-	testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM dead_letters`)
+	testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM millrace_dead_letters`)
 	r.awaitStatus(t, isDrained)
-	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT min(id) FROM dead_letters`)))
+	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT min(id) FROM millrace_dead_letters`)))
 	assert.Equal(t, "1 applied, 1 discarded, 1 parked", f.mustRebuild())
 	assert.True(t, f.caughtUp())
 }
@@ -285,11 +285,11 @@ func TestARebuildLeavesWaitingMessagesWaitingAndInOrder(t *testing.T) {
 		f.sendNth(n, "k")
 	}
 	r := f.start()
-	testenv.AwaitValue(t, f.db, 4, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 4, `SELECT count(*) FROM millrace_waiting_messages`)
 	r.awaitStatus(t, isDrained)
 	f.mustRebuild()
 	assert.True(t, f.caughtUp())
-	require.Equal(t, "4 waiting, 0 parked", fmt.Sprintf("%d waiting, %d parked", f.count("waiting_messages"), f.count("dead_letters")))
+	require.Equal(t, "4 waiting, 0 parked", fmt.Sprintf("%d waiting, %d parked", f.count("millrace_waiting_messages"), f.count("millrace_dead_letters")))
 
 	mended.Store(true)
 	_, err := r.Operator.RunKey(t.Context(), "first", "k")

@@ -105,6 +105,6 @@ func TestALiveSwapThereAndBack(t *testing.T) {
 	}
 	for _, f := range []*fleet{up, down} {
 		testenv.AwaitValue(t, f.db, up.sent, `SELECT count(DISTINCT (key, n)) FROM log`)
-		assert.Equal(t, up.sent, testenv.Value[int](t, f.db, `SELECT (SELECT count(*) FROM log) + (SELECT count(*) FROM dead_letters)`))
+		assert.Equal(t, up.sent, testenv.Value[int](t, f.db, `SELECT (SELECT count(*) FROM log) + (SELECT count(*) FROM millrace_dead_letters)`))
 	}
 }

@@ -78,7 +78,7 @@ func (f *fleet) caughtUp() bool {
 
 // emitted counts the rows that the outbox has ever had.
 func (f *fleet) emitted() int {
-	return testenv.Value[int](f.t, f.db, `SELECT coalesce(pg_sequence_last_value(pg_get_serial_sequence('outbox', 'id')), 0)`)
+	return testenv.Value[int](f.t, f.db, `SELECT coalesce(pg_sequence_last_value(pg_get_serial_sequence('millrace_outbox', 'id')), 0)`)
 }
 
 func TestReprocessingAppliesWhatWasIgnored(t *testing.T) {
@@ -133,10 +133,10 @@ func TestARebuildEmitsOnlyForWhatWasNeverApplied(t *testing.T) {
 
 		f.fail.Store(new(handlers.Permanent(errors.New("a bug"))))
 		f.send(3)
-		testenv.AwaitValue(t, f.db, 3, `SELECT count(*) FROM dead_letters`)
+		testenv.AwaitValue(t, f.db, 3, `SELECT count(*) FROM millrace_dead_letters`)
 		f.fail.Store(new(handlers.RetryAfter(time.Hour, nil)))
 		f.send(4)
-		testenv.AwaitValue(t, f.db, 4, `SELECT count(*) FROM waiting_messages`)
+		testenv.AwaitValue(t, f.db, 4, `SELECT count(*) FROM millrace_waiting_messages`)
 		r.awaitStatus(t, isDrained)
 		r.stop()
 		f.fail.Store(nil)
@@ -148,7 +148,7 @@ func TestARebuildEmitsOnlyForWhatWasNeverApplied(t *testing.T) {
 		assert.Equal(t, 212, f.emitted())
 		f.start().awaitStatus(t, isDrained)
 		f.awaitOnceInOrder()
-		assert.Zero(t, f.count("waiting_keys"))
+		assert.Zero(t, f.count("millrace_waiting_keys"))
 	})
 }
 
@@ -172,7 +172,7 @@ func TestWhatFailsInARebuildHoldsItsKeyAndEmitsNothingLater(t *testing.T) {
 	require.ErrorContains(t, err, "197 applied, 1 parked, 2 stored to wait. The model lacks 3 messages")
 
 	broken.Store(false)
-	_, err = r.Operator.Replay(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM dead_letters`), false)
+	_, err = r.Operator.Replay(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`), false)
 	require.NoError(t, err)
 	f.awaitOnceInOrder()
 	assert.Equal(t, 200, f.emitted())
@@ -191,7 +191,7 @@ func TestALetterFromBeforeARebuildDoesNotOvertakeWhatTheRebuildParked(t *testing
 	}
 	r := f.start()
 	f.send(200)
-	testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM waiting_keys WHERE held_by IS NOT NULL)`)
+	testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM millrace_waiting_keys WHERE held_by IS NOT NULL)`)
 	r.awaitStatus(t, isDrained)
 	failsAt.Store(1)
 	_, err := rebuild(t.Context(), f.operator())
@@ -231,7 +231,7 @@ func TestNoWorkIsCarriedAcrossARebuild(t *testing.T) {
 	assert.Zero(t, f.count("log WHERE consumer = 'first'"))
 	assert.False(t, f.caughtUp())
 
-	testenv.Exec(t, f.db, `UPDATE consumer_rebuilds SET running_until = now()`) // Its command has died.
+	testenv.Exec(t, f.db, `UPDATE millrace_consumer_rebuilds SET running_until = now()`) // Its command has died.
 	r.awaitStatus(t, hasProblem("its rebuild was interrupted"))
 	assert.False(t, f.caughtUp())
 	_, err = reprocess(t.Context(), command, "first", time.Now())

@@ -42,8 +42,8 @@ func TestAChangedScheduleStartsFromItsDeploy(t *testing.T) {
 	f := newFleet(t, "sql://")
 	f.schedule("@every 1000h", handlers.Options{})
 	f.start()
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM cron_ticks`)
-	testenv.Exec(t, f.db, `UPDATE cron_ticks SET tick = tick - interval '1 minute'`)
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_cron_ticks`)
+	testenv.Exec(t, f.db, `UPDATE millrace_cron_ticks SET tick = tick - interval '1 minute'`)
 
 	deployed := testenv.Value[time.Time](t, f.db, `SELECT now()`)
 	f.schedule("* * * * * *", handlers.Options{})
@@ -79,9 +79,9 @@ func TestTicksDoNotQueuePastMaxWaiting(t *testing.T) {
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	f.schedule("* * * * * *", handlers.Options{MaxWaiting: 2})
-	testenv.Exec(t, f.db, `INSERT INTO paused_consumers VALUES ('job')`)
+	testenv.Exec(t, f.db, `INSERT INTO millrace_paused_consumers VALUES ('job')`)
 	f.start()
 	testenv.AwaitValue(t, f.db, true, `
-		SELECT coalesce(max(event_id::timestamptz) - min(event_id::timestamptz) >= interval '2 s', false) FROM waiting_messages`)
-	assert.Equal(t, 2, testenv.Value[int](t, f.db, `SELECT count(*) FROM waiting_messages`))
+		SELECT coalesce(max(event_id::timestamptz) - min(event_id::timestamptz) >= interval '2 s', false) FROM millrace_waiting_messages`)
+	assert.Equal(t, 2, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_waiting_messages`))
 }

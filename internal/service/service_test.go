@@ -184,9 +184,9 @@ func (f *fleet) awaitProgress(n int) {
 func (f *fleet) awaitOnce() {
 	f.t.Helper()
 	testenv.AwaitValue(f.t, f.db, 2*f.sent, `SELECT count(*) FROM (SELECT DISTINCT consumer, key, n FROM log) events`)
-	testenv.AwaitValue(f.t, f.db, 0, `SELECT count(*) FROM outbox`)
+	testenv.AwaitValue(f.t, f.db, 0, `SELECT count(*) FROM millrace_outbox`)
 	assert.Equal(f.t, 2*f.sent, testenv.Value[int](f.t, f.db, `SELECT count(*) FROM log`))
-	assert.Zero(f.t, testenv.Value[int](f.t, f.db, `SELECT count(*) FROM dead_letters`))
+	assert.Zero(f.t, testenv.Value[int](f.t, f.db, `SELECT count(*) FROM millrace_dead_letters`))
 }
 
 func (f *fleet) awaitOnceInOrder() {

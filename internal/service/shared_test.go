@@ -52,7 +52,7 @@ func TestOneKeyFillsASharedTransactionInOrder(t *testing.T) {
 		f.awaitOnceInOrder()
 		assert.Less(t, f.transactions(), 250)
 		testenv.AwaitValue(t, f.db, 500, `
-			SELECT coalesce(sum(count), 0) FROM consumer_activity WHERE consumer = 'first' AND outcome = 'applied'`)
+			SELECT coalesce(sum(count), 0) FROM millrace_consumer_activity WHERE consumer = 'first' AND outcome = 'applied'`)
 	})
 }
 

@@ -67,7 +67,7 @@ func TestThirtyTopicsAreRelayedThroughTheDatabase(t *testing.T) {
 	f.start()
 	f.send(1)
 	f.awaitOnce()
-	assert.Equal(t, 32, testenv.Value[int](t, f.db, `SELECT count(*) FROM broker_messages`))
+	assert.Equal(t, 32, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_broker_messages`))
 }
 
 func TestAWaitingMessageIsToldAndDoesNotStopVacuum(t *testing.T) {
@@ -110,7 +110,7 @@ func TestTheSQLBackendMendsItsOffsets(t *testing.T) {
 	t.Parallel()
 	f := newFleet(t, "sql://")
 	f.start()
-	for _, damage := range []string{`DELETE FROM broker_offsets`, `UPDATE broker_offsets SET position = 1000`, `DELETE FROM broker_topics`} {
+	for _, damage := range []string{`DELETE FROM millrace_broker_offsets`, `UPDATE millrace_broker_offsets SET position = 1000`, `DELETE FROM millrace_broker_topics`} {
 		f.send(10)
 		f.awaitOnce()
 		testenv.Exec(t, f.db, damage)
@@ -124,9 +124,9 @@ func TestAConsumerDoesNotReadAnothersDeadLetters(t *testing.T) {
 	t.Parallel()
 	_, db := testenv.Database(t, deadletter.Schema)
 	testenv.Exec(t, db, `
-		INSERT INTO dead_letters (consumer, reason) SELECT 'broken', 'a bug' FROM generate_series(1, 2000);
-		INSERT INTO discarded_letters SELECT consumer, digest, id, message_id, names, reason FROM dead_letters;
-		ANALYZE dead_letters, discarded_letters`)
+		INSERT INTO millrace_dead_letters (consumer, reason) SELECT 'broken', 'a bug' FROM generate_series(1, 2000);
+		INSERT INTO millrace_discarded_letters SELECT consumer, digest, id, message_id, names, reason FROM millrace_dead_letters;
+		ANALYZE millrace_dead_letters, millrace_discarded_letters`)
 	tx, err := db.BeginTx(t.Context(), nil)
 	require.NoError(t, err)
 	defer tx.Rollback()

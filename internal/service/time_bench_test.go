@@ -25,7 +25,7 @@ func onEachBroker(b *testing.B, run func(b *testing.B, url string)) {
 // addTimers sets n timers for the second consumer. due is an SQL expression of the timer's number, n.
 func (f *fleet) addTimers(n int, due string) {
 	f.execSlowly(fmt.Sprintf(`
-		INSERT INTO timers SELECT 'timer ' || n, %s, 'out', '_topic=out&_key=' || n,
+		INSERT INTO millrace_timers SELECT 'timer ' || n, %s, 'out', '_topic=out&_key=' || n,
 			convert_to(format('{"eventId":"t%%1$s","type":"Counted","key":"timer","n":%%1$s}', n), 'UTF8')
 		FROM generate_series(1, %d) n`, due, n))
 }
@@ -47,8 +47,8 @@ func (f *fleet) awaitLog(rows int) {
 }
 
 const hundredThousandWaiting = `
-	INSERT INTO waiting_keys (consumer, key, due_at) SELECT 'first', 'w' || n, now() + interval '1 day' FROM generate_series(0, 49999) n;
-	INSERT INTO waiting_messages (consumer, key, digest, event_id, headers, body)
+	INSERT INTO millrace_waiting_keys (consumer, key, due_at) SELECT 'first', 'w' || n, now() + interval '1 day' FROM generate_series(0, 49999) n;
+	INSERT INTO millrace_waiting_messages (consumer, key, digest, event_id, headers, body)
 	SELECT 'first', 'w' || n / 2, int4send(n), 'w' || n, '', repeat('x', 200)::bytea FROM generate_series(0, 99999) n`
 
 // BenchmarkDrainBesideWaiting drains 10,000 events over 1,000 keys through both consumers: alone,
@@ -122,7 +122,7 @@ func BenchmarkTimers(b *testing.B) {
 		f.addTimers(together, `now()`)
 		f.awaitLog(together)
 		b.ReportMetric(together/time.Since(started).Seconds(), "together/s")
-		testenv.AwaitValue(b, f.db, 0, `SELECT (SELECT count(*) FROM timers) + (SELECT count(*) FROM outbox)`)
+		testenv.AwaitValue(b, f.db, 0, `SELECT (SELECT count(*) FROM millrace_timers) + (SELECT count(*) FROM millrace_outbox)`)
 		testenv.AwaitValue(b, f.db, together, `SELECT count(DISTINCT n) FROM log`)
 		assert.Equal(b, together, testenv.Value[int](b, f.db, `SELECT count(*) FROM log`))
 	})

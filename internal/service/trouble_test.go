@@ -70,8 +70,8 @@ func TestABadBuildParksAHandfulAndKeepsEveryKeyInOrder(t *testing.T) {
 		}
 		bad.awaitStatus(t, hasProblem(`column "misspelt" does not exist`))
 		bad.stop()
-		t.Logf("of %d, %d are parked and %d stored", f.sent, f.count("dead_letters"), f.count("waiting_messages"))
-		assert.Less(t, f.count("dead_letters"), 5)
+		t.Logf("of %d, %d are parked and %d stored", f.sent, f.count("millrace_dead_letters"), f.count("millrace_waiting_messages"))
+		assert.Less(t, f.count("millrace_dead_letters"), 5)
 
 		f.before = nil
 		f.start().replayAll(t)
@@ -99,8 +99,8 @@ func TestAHandlerThatWorksDoesNotHideOneThatFails(t *testing.T) {
 	}
 	r.awaitStatus(t, hasProblem("a bug"))
 	mended.Store(true)
-	testenv.AwaitValue(t, p.db, 60, `SELECT (SELECT count(*) FROM paid) + (SELECT count(*) FROM dead_letters)`)
-	assert.Less(t, p.count("dead_letters"), 5)
+	testenv.AwaitValue(t, p.db, 60, `SELECT (SELECT count(*) FROM paid) + (SELECT count(*) FROM millrace_dead_letters)`)
+	assert.Less(t, p.count("millrace_dead_letters"), 5)
 }
 
 // callProvider makes the fleet's only consumer one that calls a provider, which answers as told.
@@ -129,8 +129,8 @@ func TestWrongCredentialsAreTheConsumersTrouble(t *testing.T) {
 	f.sendNth(0, keysOf("k", 100)...)
 	r.awaitStatus(t, hasProblem("the bank answered 401"))
 	status.Store(http.StatusOK)
-	testenv.AwaitValue(t, f.db, 100, `SELECT (SELECT count(*) FROM processed_messages) + (SELECT count(*) FROM dead_letters)`)
-	assert.Less(t, f.count("dead_letters"), 5)
+	testenv.AwaitValue(t, f.db, 100, `SELECT (SELECT count(*) FROM processed_messages) + (SELECT count(*) FROM millrace_dead_letters)`)
+	assert.Less(t, f.count("millrace_dead_letters"), 5)
 }
 
 func TestMarkersThatCannotBeWrittenAreTheConsumersTrouble(t *testing.T) {
@@ -146,7 +146,7 @@ func TestMarkersThatCannotBeWrittenAreTheConsumersTrouble(t *testing.T) {
 		CREATE TRIGGER refuse BEFORE INSERT ON processed_messages EXECUTE FUNCTION refuse()`)
 	f.send(200)
 	r.awaitStatus(t, hasProblem("insufficient_privilege"))
-	assert.Less(t, f.count("dead_letters"), 5)
+	assert.Less(t, f.count("millrace_dead_letters"), 5)
 	testenv.Exec(t, f.db, `DROP TRIGGER refuse ON processed_messages`)
 	r.replayAll(t)
 	f.awaitOnceInOrder()
@@ -171,13 +171,13 @@ func TestOneTenantsKeysDoNotHoldUpTheOthers(t *testing.T) {
 				r := f.start()
 				f.sendNth(0, keysOf("refused", 100)...)
 				r.awaitStatus(t, hasProblem("the bank answered"))
-				assert.Less(t, f.count("waiting_messages"), 50, "while all is refused, the topic stays on the broker")
+				assert.Less(t, f.count("millrace_waiting_messages"), 50, "while all is refused, the topic stays on the broker")
 
 				began := time.Now()
 				f.sendNth(0, keysOf("healthy", 20)...)
 				testenv.AwaitValue(t, f.db, 20, `SELECT count(*) FROM processed_messages`)
 				t.Log("the healthy keys took", time.Since(began))
-				assert.Zero(t, f.count("dead_letters"))
+				assert.Zero(t, f.count("millrace_dead_letters"))
 			})
 		})
 	}
@@ -190,8 +190,8 @@ func TestAnOutageLeavesMessagesWithNoKeyOnTheBroker(t *testing.T) {
 	f.fail.Store(new(handlers.Outage(errors.New("the provider is down"))))
 	f.sendKeyless("stream", 0, 0, 300)
 	f.start()
-	testenv.AwaitValue(t, f.db, true, `SELECT count(*) >= 2 FROM waiting_messages`)
-	assert.Less(t, f.count("waiting_messages"), 100)
+	testenv.AwaitValue(t, f.db, true, `SELECT count(*) >= 2 FROM millrace_waiting_messages`)
+	assert.Less(t, f.count("millrace_waiting_messages"), 100)
 	f.fail.Store(nil)
 	f.awaitOnceInOrder()
 }
@@ -229,7 +229,7 @@ func TestAMessageThatMayYetBeAppliedHoldsItsKey(t *testing.T) {
 			f.send(200)
 			f.awaitProgress(199 - c.held)
 			testenv.AwaitValue(t, f.db, fmt.Sprint("1 ", c.held),
-				`SELECT (SELECT count(*) FROM dead_letters) || ' ' || (SELECT count(*) FROM waiting_messages)`)
+				`SELECT (SELECT count(*) FROM millrace_dead_letters) || ' ' || (SELECT count(*) FROM millrace_waiting_messages)`)
 			mend()
 			r.replayAll(t)
 			if f.awaitOnce(); c.held > 0 {
@@ -246,7 +246,7 @@ func TestAReplayKeepsEachKeysOrder(t *testing.T) {
 	mend := f.failFirstOf("0", errors.New("a bug"))
 	r := f.start()
 	f.send(150)
-	testenv.AwaitValue(t, f.db, 3, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 3, `SELECT count(*) FROM millrace_waiting_messages`)
 	_, err := r.Operator.CancelKey(t.Context(), "first", "0")
 	require.NoError(t, err)
 	letters, err := deadletter.List(t.Context(), f.db, deadletter.Filter{Limit: 3})
@@ -278,7 +278,7 @@ func TestABusyKeyThatHasWaitedCatchesUp(t *testing.T) {
 	}
 	for _, waits := range []bool{true, false} { // The key is never idle until it has caught up.
 		testenv.Await(t, func() error {
-			if sendMore(); f.count("waiting_keys") > 0 != waits {
+			if sendMore(); f.count("millrace_waiting_keys") > 0 != waits {
 				return errors.New("not yet")
 			}
 			return nil
@@ -286,8 +286,8 @@ func TestABusyKeyThatHasWaitedCatchesUp(t *testing.T) {
 		if waits {
 			mend()
 			sendMore()
-			testenv.AwaitValue(t, f.db, true, `SELECT count(*) >= 10 FROM waiting_messages`)
-			assert.True(t, testenv.Value[bool](t, f.db, `SELECT count(DISTINCT xmin::text) < count(*) / 2 FROM waiting_messages`),
+			testenv.AwaitValue(t, f.db, true, `SELECT count(*) >= 10 FROM millrace_waiting_messages`)
+			assert.True(t, testenv.Value[bool](t, f.db, `SELECT count(DISTINCT xmin::text) < count(*) / 2 FROM millrace_waiting_messages`),
 				"they were stored one by one")
 		}
 	}
@@ -315,13 +315,13 @@ func TestAWaitingMessageKeepsOnlyItsOwnMarkerFromPruning(t *testing.T) {
 	f.sent--
 	r := f.start()
 	f.awaitProgress(2)
-	testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM millrace_waiting_messages`)
 	testenv.AwaitValue(t, f.db, "slow-0", `SELECT coalesce(string_agg(message_id, ' '), '') FROM processed_messages`)
 
 	mended.Store(true)
 	_, err := r.Operator.RunKey(t.Context(), "first", "slow")
 	require.NoError(t, err)
-	testenv.AwaitValue(t, f.db, 0, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 0, `SELECT count(*) FROM millrace_waiting_messages`)
 	f.awaitOnceInOrder()
 }
 
@@ -351,15 +351,15 @@ func TestACallIsNotRepeatedUnderAKeyThatMayBeForgotten(t *testing.T) {
 			r := f.start()
 			f.sendNth(0, "k")
 			f.sendNth(1, "k")
-			testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM waiting_messages`)
+			testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM millrace_waiting_messages`)
 			r.stop()
 
-			testenv.Exec(t, f.db, `UPDATE provider_calls SET first_at = first_at - interval '2 days'; UPDATE waiting_keys SET due_at = now()`)
+			testenv.Exec(t, f.db, `UPDATE millrace_provider_calls SET first_at = first_at - interval '2 days'; UPDATE millrace_waiting_keys SET due_at = now()`)
 			mended.Store(true)
 			r = f.start()
 			if c.unknown {
-				testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM waiting_keys WHERE held_by IS NOT NULL)`)
-				letter := testenv.Value[int64](t, f.db, `SELECT id FROM dead_letters`)
+				testenv.AwaitValue(t, f.db, true, `SELECT EXISTS (SELECT FROM millrace_waiting_keys WHERE held_by IS NOT NULL)`)
+				letter := testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`)
 				_, err := r.Operator.Replay(t.Context(), letter, false)
 				require.ErrorContains(t, err, "outcome unknown")
 				assert.Zero(t, accepted.Load())
@@ -367,7 +367,7 @@ func TestACallIsNotRepeatedUnderAKeyThatMayBeForgotten(t *testing.T) {
 				require.NoError(t, err)
 			}
 			testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM processed_messages`)
-			assert.Zero(t, f.count("provider_calls"))
+			assert.Zero(t, f.count("millrace_provider_calls"))
 		})
 	}
 }

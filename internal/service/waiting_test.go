@@ -35,8 +35,8 @@ func TestAProvidersOutageLeavesTheTopicOnTheBroker(t *testing.T) {
 			return strings.Contains(c.Problem, "the provider is down") && backlog != nil && *backlog+c.Waiting == f.sent
 		})
 		before := calls.Load()
-		testenv.AwaitValue(t, f.db, true, `SELECT sum(count) >= $1 FROM consumer_activity WHERE outcome = 'waited'`, before+6)
-		assert.Zero(t, testenv.Value[int](t, f.db, `SELECT count(*) FROM waiting_messages`))
+		testenv.AwaitValue(t, f.db, true, `SELECT sum(count) >= $1 FROM millrace_consumer_activity WHERE outcome = 'waited'`, before+6)
+		assert.Zero(t, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_waiting_messages`))
 
 		f.fail.Store(nil)
 		f.awaitOnceInOrder()
@@ -62,10 +62,10 @@ func TestBadKeysDoNotStopTheOthers(t *testing.T) {
 	mend := f.failKeys(10, handlers.Outage(errors.New("this account is locked")))
 	f.start()
 	f.send(10) // These open the breaker, and the next healthy key closes it.
-	testenv.AwaitValue(t, f.db, true, `SELECT coalesce(sum(count), 0) >= 10 FROM consumer_activity WHERE outcome = 'waited'`)
+	testenv.AwaitValue(t, f.db, true, `SELECT coalesce(sum(count), 0) >= 10 FROM millrace_consumer_activity WHERE outcome = 'waited'`)
 	f.send(490)
 	f.awaitProgress(400)
-	testenv.AwaitValue(t, f.db, 100, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 100, `SELECT count(*) FROM millrace_waiting_messages`)
 	mend()
 	f.awaitOnceInOrder()
 }
@@ -78,7 +78,7 @@ func TestWhatMayWaitIsBounded(t *testing.T) {
 	mend := f.failKeys(1, handlers.RetryAfter(1100*time.Millisecond, nil))
 	f.send(500)
 	f.start().awaitStatus(t, hasProblem("too much is waiting"))
-	assert.Equal(t, 3, testenv.Value[int](t, f.db, `SELECT count(*) FROM waiting_messages`))
+	assert.Equal(t, 3, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_waiting_messages`))
 	mend()
 	f.awaitOnceInOrder()
 }
@@ -91,14 +91,14 @@ func TestAttemptsSurviveARestart(t *testing.T) {
 	f.send(1)
 	for attempt := 1; attempt < 3; attempt++ {
 		r := f.start()
-		testenv.AwaitValue(t, f.db, attempt, `SELECT coalesce(max(attempts), 0) FROM waiting_messages`)
-		testenv.AwaitValue(t, f.db, 1, `SELECT max(position) FROM broker_offsets`) // It will not be delivered again.
+		testenv.AwaitValue(t, f.db, attempt, `SELECT coalesce(max(attempts), 0) FROM millrace_waiting_messages`)
+		testenv.AwaitValue(t, f.db, 1, `SELECT max(position) FROM millrace_broker_offsets`) // It will not be delivered again.
 		r.stop()
-		testenv.Exec(t, f.db, `UPDATE waiting_keys SET due_at = now()`)
+		testenv.Exec(t, f.db, `UPDATE millrace_waiting_keys SET due_at = now()`)
 	}
 	f.start()
-	testenv.AwaitValue(t, f.db, 3, `SELECT coalesce(max(attempts), 0) FROM dead_letters`)
-	testenv.AwaitValue(t, f.db, 0, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 3, `SELECT coalesce(max(attempts), 0) FROM millrace_dead_letters`)
+	testenv.AwaitValue(t, f.db, 0, `SELECT count(*) FROM millrace_waiting_messages`)
 }
 
 func TestAParkedMessageHoldsItsKeyUntilItIsDiscarded(t *testing.T) {
@@ -115,9 +115,9 @@ func TestAParkedMessageHoldsItsKeyUntilItIsDiscarded(t *testing.T) {
 	f.send(200)
 	for _, behind := range []int{3, 2} {
 		testenv.AwaitValue(t, f.db, fmt.Sprint("1 parked, ", behind, " behind it, 0 applied"), `
-			SELECT format('%s parked, %s behind it, %s applied', (SELECT count(*) FROM dead_letters),
-				(SELECT count(*) FROM waiting_messages), (SELECT count(*) FROM log WHERE key = '0'))`)
-		require.NoError(t, deadletter.Discard(t.Context(), f.db, testenv.Value[int64](t, f.db, `SELECT id FROM dead_letters`)))
+			SELECT format('%s parked, %s behind it, %s applied', (SELECT count(*) FROM millrace_dead_letters),
+				(SELECT count(*) FROM millrace_waiting_messages), (SELECT count(*) FROM log WHERE key = '0'))`)
+		require.NoError(t, deadletter.Discard(t.Context(), f.db, testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`)))
 	}
 	testenv.AwaitValue(t, f.db, "2 3", `SELECT coalesce(string_agg(n::text, ' ' ORDER BY id), '') FROM log WHERE key = '0' AND consumer = 'first'`)
 }
@@ -131,7 +131,7 @@ func TestAMessageDoesNotBecomeTooOldByWaiting(t *testing.T) {
 	mend := f.failKeys(1, handlers.RetryAfter(4*time.Second, nil))
 	f.start()
 	f.send(1)
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM waiting_messages`)
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_waiting_messages`)
 	f.send(1)
 	mend()
 	f.awaitOnceInOrder()
@@ -163,7 +163,7 @@ func TestTimersAndTicksTakeEffectOnceAcrossReplicas(t *testing.T) {
 		for _, r := range replicas {
 			r.stop()
 		}
-		testenv.AwaitValue(t, f.db, true, `SELECT now() > tick + interval '3 s' FROM cron_ticks`)
+		testenv.AwaitValue(t, f.db, true, `SELECT now() > tick + interval '3 s' FROM millrace_cron_ticks`)
 		f.start()
 		f.start()
 		testenv.AwaitValue(t, f.db, 200, `SELECT count(DISTINCT what) FROM effects WHERE what LIKE 'timer%'`)
@@ -182,7 +182,7 @@ func TestATimerOfAFailedTransactionIsNotSet(t *testing.T) {
 	f.fail.Store(new(handlers.Permanent(errors.New("a bug"))))
 	r := f.start()
 	f.send(1)
-	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM dead_letters`)
+	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_dead_letters`)
 	awaitPage(t, r.admin+"/metrics", "_timers 0")
 
 	f.fail.Store(nil)

@@ -120,9 +120,9 @@ func (e Env) ReadElsewhere(ctx context.Context, topic, group, here string) (else
 		return false, nil
 	}
 	err = e.DB.QueryRowContext(ctx, `
-		SELECT EXISTS (SELECT FROM broker_queues WHERE queue = $2)
-		    OR EXISTS (SELECT FROM broker_positions WHERE topic = $1 AND consumer_group = $2 AND position > 0 AND cluster <> $3)
-		    OR EXISTS (SELECT FROM broker_offsets WHERE topic = $1 AND consumer_group = $2 AND position > 0 AND $3 <> 'sql')`,
+		SELECT EXISTS (SELECT FROM millrace_broker_queues WHERE queue = $2)
+		    OR EXISTS (SELECT FROM millrace_broker_positions WHERE topic = $1 AND consumer_group = $2 AND position > 0 AND cluster <> $3)
+		    OR EXISTS (SELECT FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group = $2 AND position > 0 AND $3 <> 'sql')`,
 		topic, group, here).Scan(&elsewhere)
 	return elsewhere, err
 }

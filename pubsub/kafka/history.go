@@ -172,7 +172,7 @@ func (c *cluster) Start(ctx context.Context, topic, group string, at time.Time) 
 		return notBefore, err
 	}
 	var startedAt sql.NullTime
-	err = c.DB.QueryRowContext(ctx, `SELECT min(started_at) FROM broker_positions WHERE `+ofGroup, s.log.cluster, topic, group).Scan(&startedAt)
+	err = c.DB.QueryRowContext(ctx, `SELECT min(started_at) FROM millrace_broker_positions WHERE `+ofGroup, s.log.cluster, topic, group).Scan(&startedAt)
 	return startedAt.Time, err
 }
 
@@ -193,7 +193,7 @@ func (c *cluster) commitStart(ctx context.Context, admin *kadm.Client, s survey,
 	}
 	if isNew && c.DB != nil {
 		_, err := c.DB.ExecContext(ctx, `
-			INSERT INTO broker_positions (cluster, topic, consumer_group, topic_id, partition, position, started_at)
+			INSERT INTO millrace_broker_positions (cluster, topic, consumer_group, topic_id, partition, position, started_at)
 			VALUES ($1, $2, $3, $4, 0, -1, $5)
 			ON CONFLICT (cluster, topic, consumer_group, partition) DO UPDATE SET started_at = $5`,
 			s.log.cluster, topic, group, s.log.stamp, at)

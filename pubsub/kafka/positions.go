@@ -27,7 +27,7 @@ func (c *cluster) readPositions(ctx context.Context, topic, group string, of log
 		earlier   bool
 	}
 	rows, err := postgres.Select(ctx, c.DB, func(r *row) []any { return []any{&r.partition, &r.position, &r.earlier} },
-		`SELECT partition, position, topic_id <> $4 FROM broker_positions WHERE `+ofGroup, of.cluster, topic, group, of.stamp)
+		`SELECT partition, position, topic_id <> $4 FROM millrace_broker_positions WHERE `+ofGroup, of.cluster, topic, group, of.stamp)
 	if err != nil {
 		return nil, false, fmt.Errorf("read the group's position from the database: %w", err)
 	}
@@ -52,7 +52,7 @@ func (c *cluster) savedPositions(ctx context.Context, topic, group string, of lo
 		return saved, err
 	}
 	result, err := c.DB.ExecContext(ctx,
-		`UPDATE broker_positions SET topic_id = $4, position = -1 WHERE `+ofGroup+` AND topic_id <> $4`,
+		`UPDATE millrace_broker_positions SET topic_id = $4, position = -1 WHERE `+ofGroup+` AND topic_id <> $4`,
 		of.cluster, topic, group, of.stamp)
 	if err != nil {
 		return nil, fmt.Errorf("reset the group's position in the database: %w", err)
@@ -90,7 +90,7 @@ func (m *member) savePositions(ctx context.Context, a *assignment) {
 	ctx, cancel := context.WithTimeout(ctx, saveInterval)
 	defer cancel()
 	_, err := m.DB.ExecContext(ctx, `
-		INSERT INTO broker_positions (cluster, topic, consumer_group, topic_id, partition, position)
+		INSERT INTO millrace_broker_positions (cluster, topic, consumer_group, topic_id, partition, position)
 		SELECT $1, $2, $3, $4, * FROM unnest($5::integer[], $6::bigint[])
 		ON CONFLICT (cluster, topic, consumer_group, partition)
 		DO UPDATE SET topic_id = excluded.topic_id, position = excluded.position WHERE excluded.position >= 0`,

@@ -30,6 +30,6 @@ func (c *cluster) Retire(ctx context.Context, topic, group string) error {
 	case c.DB == nil:
 		return nil
 	}
-	_, err = c.DB.ExecContext(ctx, `DELETE FROM broker_positions WHERE cluster = $1 AND consumer_group = $2`, found.cluster, group)
+	_, err = c.DB.ExecContext(ctx, `DELETE FROM millrace_broker_positions WHERE cluster = $1 AND consumer_group = $2`, found.cluster, group)
 	return err
 }

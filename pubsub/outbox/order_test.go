@@ -96,7 +96,7 @@ func TestRowsKeepTheirOrderThroughRefusalsAndDeaths(t *testing.T) {
 			},
 		})
 		requireFirstCopiesInOrder(t, ids, next)
-		testenv.AwaitValue(t, b.db, 0, `SELECT count(*) FROM outbox`)
+		testenv.AwaitValue(t, b.db, 0, `SELECT count(*) FROM millrace_outbox`)
 	})
 }
 
@@ -117,9 +117,9 @@ func TestNothingOvertakesARowThatKafkaFindsTooLarge(t *testing.T) {
 	large.Metadata = message.Metadata{event.Topic: "t", event.Key: "a"}
 	require.NoError(t, errors.Join(outbox.Add(t.Context(), tx, large), tx.Commit(), b.add("t", "a4", "a5").Commit()))
 	b.relay(b.db, b.broker)
-	testenv.AwaitValue(t, b.db, "3 rows, 1 failed", `SELECT format('%s rows, %s failed', count(*), count(last_error)) FROM outbox`)
+	testenv.AwaitValue(t, b.db, "3 rows, 1 failed", `SELECT format('%s rows, %s failed', count(*), count(last_error)) FROM millrace_outbox`)
 
-	testenv.Exec(t, b.db, `UPDATE outbox SET payload = ''`)
+	testenv.Exec(t, b.db, `UPDATE millrace_outbox SET payload = ''`)
 	requireFirstCopiesInOrder(t, []string{"a1", "a2", "a3", "a4", "a5"}, next)
 }
 

@@ -42,7 +42,7 @@ func Add(ctx context.Context, tx *sql.Tx, msgs ...*message.Message) error {
 			return err
 		}
 	}
-	const into = `INSERT INTO outbox (topic, headers, payload) `
+	const into = `INSERT INTO millrace_outbox (topic, headers, payload) `
 	var err error
 	if len(msgs) == 1 { // a statement over arrays is planned anew each time
 		_, err = tx.ExecContext(ctx, into+`VALUES ($1, $2, $3)`, topics[0], headers[0], append([]byte{}, msgs[0].Payload...))
@@ -89,5 +89,5 @@ func Inspect(ctx context.Context, db *sql.DB) ([]Waiting, error) {
 	return postgres.Select(ctx, db, columns, `
 		SELECT topic, count(*), greatest(extract(epoch FROM now() - min(created_at)), 0),
 			count(last_error), coalesce(min(last_error), '')
-		FROM outbox GROUP BY topic ORDER BY topic`)
+		FROM millrace_outbox GROUP BY topic ORDER BY topic`)
 }

@@ -115,9 +115,9 @@ func (r *Relay) findTopics(ctx context.Context, found chan<- []string) {
 func (r *Relay) topics(ctx context.Context) ([]string, error) {
 	return postgres.Select(ctx, r.db, func(topic *string) []any { return []any{topic} }, `
 		WITH RECURSIVE t (topic) AS (
-			(SELECT topic FROM outbox ORDER BY topic LIMIT 1)
+			(SELECT topic FROM millrace_outbox ORDER BY topic LIMIT 1)
 			UNION ALL
-			SELECT (SELECT topic FROM outbox WHERE topic > t.topic ORDER BY topic LIMIT 1) FROM t WHERE topic IS NOT NULL)
+			SELECT (SELECT topic FROM millrace_outbox WHERE topic > t.topic ORDER BY topic LIMIT 1) FROM t WHERE topic IS NOT NULL)
 		SELECT topic FROM t WHERE topic IS NOT NULL`)
 }
 
@@ -132,7 +132,7 @@ func (r *Relay) relay(ctx context.Context, topic *topicState) outcome {
 	}
 	if r.deleted.Add(int64(sent)) >= vacuumAfter {
 		r.deleted.Store(0)
-		_, _ = r.db.ExecContext(ctx, `VACUUM (SKIP_LOCKED) outbox`) // autovacuum will, if this could not
+		_, _ = r.db.ExecContext(ctx, `VACUUM (SKIP_LOCKED) millrace_outbox`) // autovacuum will, if this could not
 	}
 	return outcome{topic, sent, more, err}
 }

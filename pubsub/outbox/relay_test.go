@@ -81,7 +81,7 @@ func TestARowThatCommitsLateIsPublished(t *testing.T) {
 		late := b.add("t", "late")
 		require.NoError(t, errors.Join(b.add("t", "rolled back").Rollback(), b.add("t", "prompt").Commit()))
 		assert.Equal(t, "prompt", next())
-		testenv.AwaitValue(t, b.db, 0, `SELECT count(*) FROM outbox`)
+		testenv.AwaitValue(t, b.db, 0, `SELECT count(*) FROM millrace_outbox`)
 
 		require.NoError(t, late.Commit())
 		assert.Equal(t, "late", next())
@@ -95,24 +95,24 @@ func TestAnEventWaitsForAQueueToBeBound(t *testing.T) {
 	b.relay(b.db, b.broker)
 	require.NoError(t, errors.Join(b.add("unbound", "early").Commit(), b.add("bound", "other").Commit()))
 	assert.Equal(t, "other", next())
-	testenv.AwaitValue(t, b.db, true, `SELECT coalesce(bool_and(coalesce(last_error, '') LIKE 'unroutable%'), false) FROM outbox`)
+	testenv.AwaitValue(t, b.db, true, `SELECT coalesce(bool_and(coalesce(last_error, '') LIKE 'unroutable%'), false) FROM millrace_outbox`)
 	assert.Equal(t, "early", b.subscribe("unbound")())
 }
 
 func TestNothingOvertakesARowThatTheBrokerRefuses(t *testing.T) {
 	t.Parallel()
 	b := newBench(t, "sql://")
-	testenv.Exec(t, b.db, `ALTER TABLE broker_messages ADD CONSTRAINT refuse CHECK (headers NOT LIKE '%a1%')`)
+	testenv.Exec(t, b.db, `ALTER TABLE millrace_broker_messages ADD CONSTRAINT refuse CHECK (headers NOT LIKE '%a1%')`)
 	next, nextOther := b.subscribe("t"), b.subscribe("other")
 	require.NoError(t, errors.Join(b.add("t", "a1", "a2").Commit(), b.add("other", "b1").Commit()))
 	b.relay(b.db, b.broker)
 	assert.Equal(t, "b1", nextOther())
-	testenv.AwaitValue(t, b.db, "2 rows, 1 failed", `SELECT format('%s rows, %s failed', count(*), count(last_error)) FROM outbox`)
+	testenv.AwaitValue(t, b.db, "2 rows, 1 failed", `SELECT format('%s rows, %s failed', count(*), count(last_error)) FROM millrace_outbox`)
 	waiting, err := outbox.Inspect(t.Context(), b.db)
 	require.NoError(t, err)
 	assert.Contains(t, waiting[0].Error, "refuse")
 
-	testenv.Exec(t, b.db, `ALTER TABLE broker_messages DROP CONSTRAINT refuse`)
+	testenv.Exec(t, b.db, `ALTER TABLE millrace_broker_messages DROP CONSTRAINT refuse`)
 	assert.Equal(t, "a1 a2", next()+" "+next())
 }
 
@@ -176,7 +176,7 @@ func TestNoEventIsSentBeforeTheStandbyHasIt(t *testing.T) {
 	sent := make(recording, 10)
 	b.relay(b.db, sent)
 	testenv.AwaitValue(t, b.db, true, `
-		SELECT NOT EXISTS (TABLE outbox) OR EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep')`)
+		SELECT NOT EXISTS (TABLE millrace_outbox) OR EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep')`)
 	require.Empty(t, sent)
 	require.NoError(t, standby.Restart(t.Context()))
 	assert.Equal(t, "a1", testenv.Receive(t, sent))

@@ -45,7 +45,7 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 	rows, err := postgres.Select(ctx, tx, func(r *row) []any { return []any{&r.id, &r.headers, &r.payload} }, `
 		SELECT id, headers, payload FROM (
 			SELECT id, headers, payload, sum(length(payload)) OVER (ORDER BY id) - length(payload) AS bytes_before
-			FROM (SELECT id, headers, payload FROM outbox WHERE topic = $1 ORDER BY id LIMIT $2) first) page
+			FROM (SELECT id, headers, payload FROM millrace_outbox WHERE topic = $1 ORDER BY id LIMIT $2) first) page
 		WHERE bytes_before < $3 ORDER BY id`, topic, backend.MaxSend, roundBytes)
 	if err != nil || len(rows) == 0 {
 		return 0, false, err
@@ -63,13 +63,13 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 	s := r.send(ctx, topic, rows)
 	// This reads one range of the index. With = ANY, the kept plan would compare each row with each id.
 	if _, err := tx.ExecContext(ctx, `
-		DELETE FROM outbox WHERE topic = $1 AND id BETWEEN $3 AND $4 AND id IN (SELECT unnest($2::bigint[])) IS TRUE`,
+		DELETE FROM millrace_outbox WHERE topic = $1 AND id BETWEEN $3 AND $4 AND id IN (SELECT unnest($2::bigint[])) IS TRUE`,
 		topic, s.confirmed, rows[0].id, rows[len(rows)-1].id); err != nil {
 		return 0, false, err
 	}
 	for cause, ids := range s.failed {
 		if _, err := tx.ExecContext(ctx,
-			`UPDATE outbox SET last_error = $3 WHERE topic = $1 AND id = ANY($2) AND last_error IS DISTINCT FROM $3`,
+			`UPDATE millrace_outbox SET last_error = $3 WHERE topic = $1 AND id = ANY($2) AND last_error IS DISTINCT FROM $3`,
 			topic, ids, strings.ToValidUTF8(cause, "?")); err != nil {
 			return 0, false, err
 		}
@@ -86,6 +86,6 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 // be seen before that, such as after a restart of the primary, and a failover would then
 // undo work whose event is already out. Locking a row is a write, so its commit waits.
 func (r *Relay) awaitStandby(ctx context.Context, topic string, id int64) error {
-	_, err := r.db.ExecContext(ctx, `SELECT FROM outbox WHERE topic = $1 AND id = $2 FOR KEY SHARE`, topic, id)
+	_, err := r.db.ExecContext(ctx, `SELECT FROM millrace_outbox WHERE topic = $1 AND id = $2 FOR KEY SHARE`, topic, id)
 	return err
 }

@@ -24,7 +24,7 @@ func (f senderFunc) Send(_ context.Context, topic string, _ []*message.Message) 
 
 func (b *bench) addToTopics(prefix string, topics int) {
 	testenv.Exec(b.t, b.db,
-		`INSERT INTO outbox (topic, headers, payload) SELECT $1::text || n, '', '' FROM generate_series(1, $2) n`, prefix, topics)
+		`INSERT INTO millrace_outbox (topic, headers, payload) SELECT $1::text || n, '', '' FROM generate_series(1, $2) n`, prefix, topics)
 }
 
 // It is not parallel, because it counts the process's goroutines.
@@ -39,7 +39,7 @@ func TestAThousandTopicsTakeAFewGoroutines(t *testing.T) {
 		}
 		return nil
 	}))
-	testenv.AwaitValue(t, b.db, "500 500", `SELECT count(*) || ' ' || count(last_error) FROM outbox`)
+	testenv.AwaitValue(t, b.db, "500 500", `SELECT count(*) || ' ' || count(last_error) FROM millrace_outbox`)
 	assert.Less(t, runtime.NumGoroutine(), before+150)
 }
 
@@ -65,6 +65,6 @@ func TestTopicsThatKeepTimingOutLeaveRoomForTheOthers(t *testing.T) {
 	testenv.Receive(t, hanging)
 	for n := range 3 {
 		b.addToTopics(fmt.Sprint("healthy", n), 1)
-		testenv.AwaitValue(t, b.db, 10, `SELECT count(*) FROM outbox`)
+		testenv.AwaitValue(t, b.db, 10, `SELECT count(*) FROM millrace_outbox`)
 	}
 }

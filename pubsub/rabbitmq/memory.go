@@ -20,7 +20,7 @@ func (s *server) remember(ctx context.Context, group string, tookOver bool) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	_, _ = s.DB.ExecContext(ctx, `
-		INSERT INTO broker_queues AS q VALUES ($1, $2, $3)
+		INSERT INTO millrace_broker_queues AS q VALUES ($1, $2, $3)
 		ON CONFLICT (broker, queue) DO UPDATE SET took_over = true WHERE $3 AND NOT q.took_over`,
 		s.name(), s.queueOf(group), tookOver)
 }
@@ -30,7 +30,7 @@ func (s *server) recall(ctx context.Context, group string) (used, tookOver bool,
 		return false, false, nil
 	}
 	err = s.DB.QueryRowContext(ctx,
-		`SELECT count(*) > 0, count(*) FILTER (WHERE took_over) > 0 FROM broker_queues WHERE broker = $1 AND queue = $2`,
+		`SELECT count(*) > 0, count(*) FILTER (WHERE took_over) > 0 FROM millrace_broker_queues WHERE broker = $1 AND queue = $2`,
 		s.name(), s.queueOf(group)).Scan(&used, &tookOver)
 	return used, tookOver, err
 }

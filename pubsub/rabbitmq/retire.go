@@ -38,6 +38,6 @@ func (s *server) Retire(ctx context.Context, topic, group string) error {
 	if s.DB == nil {
 		return nil
 	}
-	_, err = s.DB.ExecContext(ctx, `DELETE FROM broker_queues WHERE broker = $1 AND queue = $2`, s.name(), group)
+	_, err = s.DB.ExecContext(ctx, `DELETE FROM millrace_broker_queues WHERE broker = $1 AND queue = $2`, s.name(), group)
 	return err
 }

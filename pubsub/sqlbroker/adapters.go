@@ -33,8 +33,8 @@ func (*schema) InsertQuery(p wsql.InsertQueryParams) (wsql.Query, error) {
 	}
 	return wsql.Query{Args: []any{p.Topic, len(p.Msgs), headers, bodies}, Query: `
 		WITH topic AS (
-			INSERT INTO broker_topics AS t VALUES ($1, $2) ON CONFLICT (topic) DO UPDATE SET head = t.head + $2 RETURNING head)
-		INSERT INTO broker_messages (topic, position, headers, body)
+			INSERT INTO millrace_broker_topics AS t VALUES ($1, $2) ON CONFLICT (topic) DO UPDATE SET head = t.head + $2 RETURNING head)
+		INSERT INTO millrace_broker_messages (topic, position, headers, body)
 		SELECT $1, head - $2 + n, headers, body
 			FROM topic, unnest($3::text[], $4::bytea[]) WITH ORDINALITY AS m (headers, body, n)`}, nil
 }
@@ -42,13 +42,13 @@ func (*schema) InsertQuery(p wsql.InsertQueryParams) (wsql.Query, error) {
 // pageAfter ends a query whose table "turn" has the position to read on from, or no row.
 const pageAfter = `,
 	start AS (
-		SELECT position FROM broker_messages WHERE topic = $1 AND position > (SELECT position FROM turn)
+		SELECT position FROM millrace_broker_messages WHERE topic = $1 AND position > (SELECT position FROM turn)
 			ORDER BY position LIMIT 1),
 	page AS (
 		SELECT position, headers, body, published_at,
 		       sum(length(body) + octet_length(headers)) OVER (ORDER BY position)
 		       	- length(body) - octet_length(headers) AS bytes_before
-		FROM broker_messages WHERE topic = $1 AND position >= (TABLE start) AND position < (TABLE start) + $2)
+		FROM millrace_broker_messages WHERE topic = $1 AND position >= (TABLE start) AND position < (TABLE start) + $2)
 	SELECT max(position), array_agg(headers ORDER BY position), array_agg(body ORDER BY position),
 	       (array_agg(published_at ORDER BY position DESC))[1]
 	FROM page WHERE bytes_before < $3 HAVING count(*) > 0`
@@ -56,7 +56,7 @@ const pageAfter = `,
 // SelectQuery reads the next page. It runs once the turn is taken, and so sees the offset that the last holder committed.
 func (s *schema) SelectQuery(wsql.SelectQueryParams) (wsql.Query, error) {
 	return wsql.Query{
-		Query: `WITH turn AS (SELECT position FROM broker_offsets WHERE topic = $1 AND consumer_group = $4)` + pageAfter,
+		Query: `WITH turn AS (SELECT position FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group = $4)` + pageAfter,
 		Args:  []any{s.topic, backend.WindowMessages, backend.WindowBytes, s.group},
 	}, nil
 }
@@ -64,7 +64,7 @@ func (s *schema) SelectQuery(wsql.SelectQueryParams) (wsql.Query, error) {
 // readOn adds up to limit messages to the page. It adds none if the topic has been deleted and made again.
 func (s *schema) readOn(ctx context.Context, db wsql.ContextExecutor, limit int) error {
 	rows, err := db.QueryContext(ctx,
-		`WITH turn AS (SELECT position FROM broker_messages WHERE topic = $1 AND position = $4 AND published_at = $5)`+pageAfter,
+		`WITH turn AS (SELECT position FROM millrace_broker_messages WHERE topic = $1 AND position = $4 AND published_at = $5)`+pageAfter,
 		s.topic, limit, backend.WindowBytes, s.last, s.lastPublishedAt)
 	if err != nil {
 		return err
@@ -103,9 +103,9 @@ type offsets struct {
 // AckMessageQuery moves the offset only if the page is still in the log. Its topic may have been deleted and made again.
 func (o offsets) AckMessageQuery(p wsql.AckMessageQueryParams) (wsql.Query, error) {
 	return wsql.Query{Args: []any{p.Topic, p.ConsumerGroup, o.read.last, o.read.lastPublishedAt}, Query: `
-		UPDATE broker_offsets SET position = greatest(position, $3)
+		UPDATE millrace_broker_offsets SET position = greatest(position, $3)
 		WHERE topic = $1 AND consumer_group = $2
-		  AND EXISTS (SELECT FROM broker_messages WHERE topic = $1 AND position = $3 AND published_at = $4)`}, nil
+		  AND EXISTS (SELECT FROM millrace_broker_messages WHERE topic = $1 AND position = $3 AND published_at = $4)`}, nil
 }
 
 func (offsets) BeforeSubscribingQueries(wsql.BeforeSubscribingQueriesParams) ([]wsql.Query, error) {

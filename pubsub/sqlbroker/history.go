@@ -17,10 +17,10 @@ func (d *database) Span(ctx context.Context, topic, group string, since time.Tim
 	var start int64
 	var oldest sql.NullTime
 	err = d.DB.QueryRowContext(ctx, `
-		SELECT coalesce((SELECT min(position) FROM broker_messages WHERE topic = $1), past), coalesce(position, past), past, published_at,
-		       1 + coalesce((SELECT max(position) FROM broker_offsets WHERE topic = $1 AND consumer_group IN ($2, $3)), 0)
-		FROM (SELECT 1 + coalesce((SELECT head FROM broker_topics WHERE topic = $1), 0) AS past) log
-		LEFT JOIN (SELECT * FROM broker_messages WHERE topic = $1 AND published_at >= $4 ORDER BY position LIMIT 1) first ON true`,
+		SELECT coalesce((SELECT min(position) FROM millrace_broker_messages WHERE topic = $1), past), coalesce(position, past), past, published_at,
+		       1 + coalesce((SELECT max(position) FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group IN ($2, $3)), 0)
+		FROM (SELECT 1 + coalesce((SELECT head FROM millrace_broker_topics WHERE topic = $1), 0) AS past) log
+		LEFT JOIN (SELECT * FROM millrace_broker_messages WHERE topic = $1 AND published_at >= $4 ORDER BY position LIMIT 1) first ON true`,
 		topic, group, d.FormerName(group), since).Scan(&start, &p.From, &p.To, &oldest, &p.Next)
 	if err != nil {
 		return span, err
@@ -55,7 +55,7 @@ func (d *database) Read(ctx context.Context, topic string, parts []backend.Part,
 
 func (d *database) Count(ctx context.Context, topic string, parts []backend.Part) (count int64, err error) {
 	p := &parts[0]
-	err = d.DB.QueryRowContext(ctx, `SELECT count(*) FROM broker_messages WHERE topic = $1 AND position >= $2 AND position < $3`,
+	err = d.DB.QueryRowContext(ctx, `SELECT count(*) FROM millrace_broker_messages WHERE topic = $1 AND position >= $2 AND position < $3`,
 		topic, p.From, p.To).Scan(&count)
 	if err == nil {
 		p.From = p.To
@@ -66,7 +66,7 @@ func (d *database) Count(ctx context.Context, topic string, parts []backend.Part
 // Start needs only a position, since the database dates the messages.
 func (d *database) Start(ctx context.Context, topic, group string, at time.Time) (notBefore time.Time, err error) {
 	var hasPosition bool
-	err = d.DB.QueryRowContext(ctx, `SELECT EXISTS (SELECT FROM broker_offsets WHERE topic = $1 AND consumer_group IN ($2, $3))`,
+	err = d.DB.QueryRowContext(ctx, `SELECT EXISTS (SELECT FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group IN ($2, $3))`,
 		topic, group, d.FormerName(group)).Scan(&hasPosition)
 	if err != nil || hasPosition {
 		return notBefore, err
@@ -75,9 +75,9 @@ func (d *database) Start(ctx context.Context, topic, group string, at time.Time)
 		return notBefore, backend.ErrNotYet
 	}
 	_, err = d.DB.ExecContext(ctx, `
-		INSERT INTO broker_offsets
-		SELECT $1, $2, coalesce((SELECT min(position) - 1 FROM broker_messages WHERE topic = $1 AND published_at >= $3), head)
-		FROM broker_topics WHERE topic = $1
+		INSERT INTO millrace_broker_offsets
+		SELECT $1, $2, coalesce((SELECT min(position) - 1 FROM millrace_broker_messages WHERE topic = $1 AND published_at >= $3), head)
+		FROM millrace_broker_topics WHERE topic = $1
 		ON CONFLICT DO NOTHING`, topic, group, at)
 	return notBefore, err
 }

@@ -101,7 +101,7 @@ func (p *poller) poll(listeners map[chan standing]feed) (unread bool) {
 		SELECT coalesce(head, 0), coalesce(position <= head, false), coalesce(position < head, false)
 		FROM unnest($1::text[], $2::text[]) WITH ORDINALITY AS feed (topic, consumer_group, n)
 		CROSS JOIN pg_advisory_xact_lock_shared(`+presence+`) AS present
-		LEFT JOIN broker_topics USING (topic) LEFT JOIN broker_offsets USING (topic, consumer_group)
+		LEFT JOIN millrace_broker_topics USING (topic) LEFT JOIN millrace_broker_offsets USING (topic, consumer_group)
 		ORDER BY n`, topics, groups)
 	for i, latest := range channels {
 		news := standing{err: err}

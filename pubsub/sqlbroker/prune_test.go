@@ -14,10 +14,10 @@ import (
 func TestOnlyOldMessagesThatEveryGroupConsumedArePruned(t *testing.T) {
 	_, db := testenv.Database(t, sqlbroker.Schema)
 	testenv.Exec(t, db, `
-		INSERT INTO broker_messages SELECT topic, n, '', '', now() - interval '1 day' * (topic <> 'recent')::int
+		INSERT INTO millrace_broker_messages SELECT topic, n, '', '', now() - interval '1 day' * (topic <> 'recent')::int
 		FROM unnest(ARRAY['old', 'recent', 'unread']) topic, generate_series(1, 5000) n;
-		INSERT INTO broker_offsets VALUES ('old', 'fast', 5000), ('old', 'slow', 4500), ('recent', 'fast', 5000)`)
+		INSERT INTO millrace_broker_offsets VALUES ('old', 'fast', 5000), ('old', 'slow', 4500), ('recent', 'fast', 5000)`)
 	require.NoError(t, sqlbroker.Prune(t.Context(), db, time.Hour))
 	assert.Equal(t, "old 4501, recent 1, unread 1", testenv.Value[string](t, db, `
-		SELECT string_agg(topic || ' ' || first, ', ' ORDER BY topic) FROM (SELECT topic, min(position) AS first FROM broker_messages GROUP BY 1) t`))
+		SELECT string_agg(topic || ' ' || first, ', ' ORDER BY topic) FROM (SELECT topic, min(position) AS first FROM millrace_broker_messages GROUP BY 1) t`))
 }

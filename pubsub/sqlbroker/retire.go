@@ -33,7 +33,7 @@ func (d *database) Retire(ctx context.Context, topic, group string) error {
 	if err != nil || inUse {
 		return cmp.Or(err, backend.ErrInUse)
 	}
-	_, err = tx.ExecContext(ctx, `DELETE FROM broker_offsets WHERE topic = $1 AND consumer_group = $2`, topic, group)
+	_, err = tx.ExecContext(ctx, `DELETE FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group = $2`, topic, group)
 	if err != nil {
 		return err
 	}

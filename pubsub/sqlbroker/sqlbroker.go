@@ -53,18 +53,18 @@ func New(u backend.URL, env backend.Env) (backend.Backend, error) {
 func (d *database) Declare(ctx context.Context, topic, group string) error {
 	_, err := d.DB.ExecContext(ctx, `
 		WITH topic AS (
-			INSERT INTO broker_topics
-			SELECT $1, (SELECT coalesce(max(position), 0) FROM broker_messages WHERE topic = $1)
-			WHERE NOT EXISTS (SELECT FROM broker_topics WHERE topic = $1)
+			INSERT INTO millrace_broker_topics
+			SELECT $1, (SELECT coalesce(max(position), 0) FROM millrace_broker_messages WHERE topic = $1)
+			WHERE NOT EXISTS (SELECT FROM millrace_broker_topics WHERE topic = $1)
 			ON CONFLICT DO NOTHING
 			RETURNING head),
 		rewound AS (
-			UPDATE broker_offsets SET position = 0
-			WHERE topic = $1 AND position > coalesce((SELECT head FROM broker_topics WHERE topic = $1), (TABLE topic))),
+			UPDATE millrace_broker_offsets SET position = 0
+			WHERE topic = $1 AND position > coalesce((SELECT head FROM millrace_broker_topics WHERE topic = $1), (TABLE topic))),
 		former AS (
-			DELETE FROM broker_offsets WHERE topic = $1 AND consumer_group = $3 RETURNING position)
-		INSERT INTO broker_offsets SELECT $1, $2, coalesce((TABLE former), 0)
-		WHERE $2 <> '' AND NOT EXISTS (SELECT FROM broker_offsets WHERE topic = $1 AND consumer_group = $2)
+			DELETE FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group = $3 RETURNING position)
+		INSERT INTO millrace_broker_offsets SELECT $1, $2, coalesce((TABLE former), 0)
+		WHERE $2 <> '' AND NOT EXISTS (SELECT FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group = $2)
 		ON CONFLICT DO NOTHING`, topic, group, d.FormerName(group))
 	return err
 }
@@ -72,16 +72,16 @@ func (d *database) Declare(ctx context.Context, topic, group string) error {
 func (d *database) Backlog(ctx context.Context, topic, group string) (backlog int64, err error) {
 	err = d.DB.QueryRowContext(ctx, `
 		SELECT coalesce(max(position) - greatest(min(position) - 1,
-			(SELECT max(position) FROM broker_offsets WHERE topic = $1 AND consumer_group IN ($2, $3))), 0)
-		FROM broker_messages WHERE topic = $1`, topic, group, d.FormerName(group)).Scan(&backlog)
+			(SELECT max(position) FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group IN ($2, $3))), 0)
+		FROM millrace_broker_messages WHERE topic = $1`, topic, group, d.FormerName(group)).Scan(&backlog)
 	return backlog, err
 }
 
 func (d *database) Delete(ctx context.Context, topic string, _ []string) error {
 	_, err := d.DB.ExecContext(ctx, `
-		WITH messages AS (DELETE FROM broker_messages WHERE topic = $1),
-			offsets AS (DELETE FROM broker_offsets WHERE topic = $1)
-		DELETE FROM broker_topics WHERE topic = $1`, topic)
+		WITH messages AS (DELETE FROM millrace_broker_messages WHERE topic = $1),
+			offsets AS (DELETE FROM millrace_broker_offsets WHERE topic = $1)
+		DELETE FROM millrace_broker_topics WHERE topic = $1`, topic)
 	return err
 }
 
@@ -124,10 +124,10 @@ func (p producer) SendRun(ctx context.Context, msgs []*message.Message) error {
 func Prune(ctx context.Context, db *sql.DB, retention time.Duration) error {
 	for {
 		result, err := db.ExecContext(ctx, `
-			DELETE FROM broker_messages WHERE ctid = ANY(ARRAY(
+			DELETE FROM millrace_broker_messages WHERE ctid = ANY(ARRAY(
 				SELECT m.ctid
-				FROM (SELECT topic, min(position) AS consumed FROM broker_offsets GROUP BY topic) o,
-				LATERAL (SELECT ctid, published_at FROM broker_messages
+				FROM (SELECT topic, min(position) AS consumed FROM millrace_broker_offsets GROUP BY topic) o,
+				LATERAL (SELECT ctid, published_at FROM millrace_broker_messages
 				         WHERE topic = o.topic AND position <= o.consumed ORDER BY position LIMIT 2000) m
 				WHERE m.published_at < now() - make_interval(secs => $1)
 				  AND (SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' broker pruning', 0)))))`,

@@ -1,6 +1,6 @@
 -- +goose Up
 -- The latest messages that were ignored or whose try failed, for lookups. They leave no other row.
-CREATE UNLOGGED TABLE recent_notes (
+CREATE UNLOGGED TABLE millrace_recent_notes (
     id       bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     at       timestamptz NOT NULL DEFAULT now(),
     consumer text NOT NULL,
@@ -10,10 +10,10 @@ CREATE UNLOGGED TABLE recent_notes (
 );
 
 -- A crash or a failover empties this along with the other unlogged tables, so it says since when they have counted.
-CREATE UNLOGGED TABLE activity_start (since timestamptz NOT NULL DEFAULT now());
+CREATE UNLOGGED TABLE millrace_activity_start (since timestamptz NOT NULL DEFAULT now());
 
 -- What operators have done.
-CREATE TABLE operator_actions (
+CREATE TABLE millrace_operator_actions (
     id       bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     at       timestamptz NOT NULL DEFAULT now(),
     action   text NOT NULL,
@@ -29,7 +29,7 @@ CREATE TABLE operator_actions (
     alive_at timestamptz, -- NULL once it has ended
     stopping boolean NOT NULL DEFAULT false
 );
-CREATE INDEX operator_actions_letter ON operator_actions (letter) WHERE letter IS NOT NULL;
-CREATE INDEX operator_actions_whole ON operator_actions (id) WHERE part_of IS NULL;
+CREATE INDEX millrace_operator_actions_letter ON millrace_operator_actions (letter) WHERE letter IS NOT NULL;
+CREATE INDEX millrace_operator_actions_whole ON millrace_operator_actions (id) WHERE part_of IS NULL;
 -- A double click cannot start a second action on the same letters.
-CREATE UNIQUE INDEX operator_actions_running ON operator_actions (md5(subject)) WHERE alive_at IS NOT NULL;
+CREATE UNIQUE INDEX millrace_operator_actions_running ON millrace_operator_actions (md5(subject)) WHERE alive_at IS NOT NULL;

@@ -1,7 +1,7 @@
 -- +goose Up
 -- After several crashes, a message has a row here while it runs. One that is left
 -- was running when a process died. Unlogged, because losing it only delays the verdict.
-CREATE UNLOGGED TABLE suspects (
+CREATE UNLOGGED TABLE millrace_suspects (
     consumer   text NOT NULL,
     digest     bytea NOT NULL,
     started_at timestamptz NOT NULL DEFAULT now(),

@@ -1,7 +1,7 @@
 -- +goose Up
 -- The records in which an erased text was found, on a broker that cannot remove them.
 -- A rebuild and a reprocess leave them out. The digest is the SHA-256 of a whole record.
-CREATE TABLE erased_records (
+CREATE TABLE millrace_erased_records (
     topic  text COLLATE "C" NOT NULL,
     digest bytea NOT NULL,
     PRIMARY KEY (topic, digest)

@@ -1,6 +1,6 @@
 -- +goose Up
 -- Each starting replica records here what each of its consumers is. A row is one version of one consumer.
-CREATE TABLE consumer_versions (
+CREATE TABLE millrace_consumer_versions (
     id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     -- Its first name, which its markers have.
     consumer   text COLLATE "C" NOT NULL,
@@ -16,7 +16,7 @@ CREATE TABLE consumer_versions (
 );
 
 -- What any build has declared that it sends.
-CREATE TABLE consumer_emits (
+CREATE TABLE millrace_consumer_emits (
     service text NOT NULL,
     topic   text NOT NULL,
     type    text NOT NULL,
@@ -24,6 +24,6 @@ CREATE TABLE consumer_emits (
 );
 
 -- The markers of a webhook have a space in their consumer.
-INSERT INTO consumer_versions (consumer)
+INSERT INTO millrace_consumer_versions (consumer)
 SELECT consumer FROM processed_messages WHERE strpos(consumer, ' ') = 0
-UNION SELECT consumer FROM prune_horizons WHERE strpos(consumer, ' ') = 0;
+UNION SELECT consumer FROM millrace_prune_horizons WHERE strpos(consumer, ' ') = 0;

@@ -23,7 +23,7 @@ import (
 //go:embed migrations
 var migrations embed.FS
 
-// Schema creates the dead_letters table.
+// Schema creates the millrace_dead_letters table.
 var Schema = postgres.Schema{Name: "deadletter", Files: migrations}
 
 // ErrNotFound is the error for an id that is not parked.
@@ -66,7 +66,7 @@ func Store(
 	}
 	defer tx.Rollback()
 	if err := tx.QueryRowContext(ctx, `
-		INSERT INTO dead_letters AS d (consumer, message_id, digest, headers, body, reason, attempts, cause, names, key, blocks)
+		INSERT INTO millrace_dead_letters AS d (consumer, message_id, digest, headers, body, reason, attempts, cause, names, key, blocks)
 		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, nullif($10, ''), $11)
 		ON CONFLICT (consumer, digest) DO UPDATE
 		SET message_id = excluded.message_id, reason = excluded.reason, cause = excluded.cause, names = excluded.names,
@@ -116,10 +116,10 @@ func Release(ctx context.Context, tx postgres.Querier, consumer string, digests 
 	const first = ` WHERE consumer = $1 ORDER BY digest LIMIT 1`
 	var discarded, raced bool
 	err = tx.QueryRowContext(ctx, `
-		WITH released AS (DELETE FROM dead_letters`+these+` RETURNING id)
-		SELECT coalesce((SELECT true FROM dead_letters`+first+`), (SELECT true FROM discarded_letters`+first+`), false),
-		       EXISTS (SELECT FROM discarded_letters`+these+`),
-		       (SELECT count(*) FROM released) < (SELECT count(*) FROM dead_letters`+these+`)`,
+		WITH released AS (DELETE FROM millrace_dead_letters`+these+` RETURNING id)
+		SELECT coalesce((SELECT true FROM millrace_dead_letters`+first+`), (SELECT true FROM millrace_discarded_letters`+first+`), false),
+		       EXISTS (SELECT FROM millrace_discarded_letters`+these+`),
+		       (SELECT count(*) FROM released) < (SELECT count(*) FROM millrace_dead_letters`+these+`)`,
 		consumer, pq.ByteaArray(digests)).Scan(&some, &discarded, &raced)
 	if discarded || raced { // Someone else deleted a row meanwhile, and only a new statement can see why.
 		err = CheckDiscarded(ctx, tx, consumer, digests...)
@@ -134,7 +134,7 @@ func Get(ctx context.Context, db *sql.DB, id int64) (Letter, *message.Message, e
 		headers string
 		body    []byte
 	)
-	err := db.QueryRowContext(ctx, `SELECT `+columns+`, headers, body FROM dead_letters WHERE id = $1`, id).
+	err := db.QueryRowContext(ctx, `SELECT `+columns+`, headers, body FROM millrace_dead_letters WHERE id = $1`, id).
 		Scan(append(l.columns(), &headers, &body)...)
 	if errors.Is(err, sql.ErrNoRows) {
 		err = ErrNotFound

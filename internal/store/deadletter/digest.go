@@ -50,8 +50,8 @@ func Under(ctx context.Context, db postgres.Querier, consumer string, digests []
 		discarded       bool
 	}
 	rows, err := postgres.Select(ctx, db, func(r *row) []any { return []any{&r.digest, &r.headers, &r.body, &r.discarded} }, `
-		SELECT digest, headers, body, false FROM dead_letters`+these+`
-		UNION ALL SELECT digest, '', '', true FROM discarded_letters`+these, consumer, pq.ByteaArray(digests))
+		SELECT digest, headers, body, false FROM millrace_dead_letters`+these+`
+		UNION ALL SELECT digest, '', '', true FROM millrace_discarded_letters`+these, consumer, pq.ByteaArray(digests))
 	found := map[string]*message.Message{}
 	for _, r := range rows {
 		found[r.digest] = nil

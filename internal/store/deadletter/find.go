@@ -24,7 +24,7 @@ type Filter struct {
 }
 
 const matching = `
-	FROM dead_letters
+	FROM millrace_dead_letters
 	WHERE $1 IN ('', consumer) AND $2 IN ('', message_id) AND id > $3 AND ($4 = 0::bigint OR id <= $4)
 	  AND ($5 = '' OR lower(trim(cause)) = lower($5) OR strpos(lower(reason), lower($5)) > 0)`
 
@@ -62,7 +62,7 @@ func Groups(ctx context.Context, db *sql.DB, f Filter) ([]Group, error) {
 // Find returns the letters that have one of the names as an id or a key, or the first as a JSON string in a body of up to 2 kB.
 func Find(ctx context.Context, db *sql.DB, names []string, limit int) ([]Letter, error) {
 	return postgres.Select(ctx, db, (*Letter).columns, `
-		SELECT `+columns+` FROM dead_letters
+		SELECT `+columns+` FROM millrace_dead_letters
 		WHERE message_id = ANY($1) OR names && $1 OR strpos(headers || '&', $2) > 0
 		   OR CASE WHEN octet_length(body) <= 2000 THEN position($3 IN body) > 0 END
 		ORDER BY id LIMIT $4`, spellings(names), "_key="+url.QueryEscape(names[0])+"&", []byte(`"`+names[0]+`"`), limit)
@@ -91,6 +91,6 @@ func FindDiscarded(ctx context.Context, db *sql.DB, names []string, limit int) (
 	return postgres.Select(ctx, db, func(d *Discarded) []any {
 		return []any{&d.ID, &d.Consumer, &d.MessageID, &d.Reason, &d.DiscardedAt}
 	}, `
-		SELECT letter, consumer, message_id, reason, discarded_at FROM discarded_letters
+		SELECT letter, consumer, message_id, reason, discarded_at FROM millrace_discarded_letters
 		WHERE message_id = ANY($1) OR names && $1 ORDER BY discarded_at DESC LIMIT $2`, spellings(names), limit)
 }

@@ -26,7 +26,7 @@ func TestTurnsFollowEachOtherAndAConsumersReplicasSplitOne(t *testing.T) {
 	assert.Equal(t, "0s 12h0m0s", take("mail", "receipts", "d"))
 
 	// The replica b has died, and the time of every turn has passed.
-	testenv.Exec(t, db, `UPDATE rates SET free_at = now(); UPDATE rate_turns SET ends_at = now() - interval '1 hour'`)
+	testenv.Exec(t, db, `UPDATE millrace_rates SET free_at = now(); UPDATE millrace_rate_turns SET ends_at = now() - interval '1 hour'`)
 	assert.Equal(t, "0s 12h0m0s", take("bank", "refunds", "a"))
-	assert.Equal(t, 1, testenv.Value[int](t, db, `SELECT count(*) FROM rate_turns`))
+	assert.Equal(t, 1, testenv.Value[int](t, db, `SELECT count(*) FROM millrace_rate_turns`))
 }

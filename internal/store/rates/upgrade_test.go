@@ -20,7 +20,7 @@ func TestWhatASlowRateBookedBeforeAnUpgradeHoldsNothingUp(t *testing.T) {
 	source, err := fs.ReadFile(rates.Schema.Files, first)
 	require.NoError(t, err)
 	url, db := testenv.Database(t, postgres.Schema{Name: rates.Schema.Name, Files: fstest.MapFS{first: {Data: source}}})
-	testenv.Exec(t, db, `INSERT INTO rates VALUES ('bank', now() + interval '20 minutes')`)
+	testenv.Exec(t, db, `INSERT INTO millrace_rates VALUES ('bank', now() + interval '20 minutes')`)
 
 	require.NoError(t, postgres.Migrate(t.Context(), url, false, rates.Schema))
 	wait, _, err := rates.Take(t.Context(), db, rates.Request{Name: "bank", Interval: time.Millisecond, Wanted: 1, Most: 1})

@@ -27,7 +27,7 @@ var Schema = postgres.Schema{Name: "readmodel", Files: migrations}
 var ErrReset = errors.New("a rebuild has taken the consumer over")
 
 // Behind ends a query for the consumers whose read model lacks part of its topic because of a rebuild.
-const Behind = `FROM consumer_rebuilds WHERE (unfinished OR running_until > now())`
+const Behind = `FROM millrace_consumer_rebuilds WHERE (unfinished OR running_until > now())`
 
 // IsHole is true, in SQL, of a dead letter or a waiting message that had been applied, and that a rebuild could not apply again.
 // Two indexes have this very condition.
@@ -35,21 +35,21 @@ const IsHole = `strpos('&' || headers, '&` + event.Finished + `=') > 0`
 
 // holes selects a row for each of those that belong to the rebuild r.
 const holes = `
-	SELECT FROM dead_letters WHERE consumer = r.consumer COLLATE "default" AND ` + IsHole + `
-	UNION ALL SELECT FROM waiting_messages WHERE consumer = r.consumer AND ` + IsHole
+	SELECT FROM millrace_dead_letters WHERE consumer = r.consumer COLLATE "default" AND ` + IsHole + `
+	UNION ALL SELECT FROM millrace_waiting_messages WHERE consumer = r.consumer AND ` + IsHole
 
 // CaughtUp reports whether a consumer's read model lacks nothing because of a rebuild. It takes either of the consumer's names.
 func CaughtUp(ctx context.Context, db postgres.Querier, consumer string) (caughtUp bool, err error) {
 	err = db.QueryRowContext(ctx, `
 		SELECT NOT EXISTS (
-			SELECT FROM consumer_rebuilds r
+			SELECT FROM millrace_consumer_rebuilds r
 			WHERE $1 IN (consumer, present_name) AND (unfinished OR running_until > now() OR EXISTS (`+holes+`)))`, consumer).Scan(&caughtUp)
 	return caughtUp, err
 }
 
 // Holes counts the messages that had been applied, and that wait or are parked since a rebuild.
 func Holes(ctx context.Context, db postgres.Querier, consumer string) (count int64, err error) {
-	err = db.QueryRowContext(ctx, `SELECT count(*) FROM consumer_rebuilds r, LATERAL (`+holes+`) hole WHERE consumer = $1`, consumer).Scan(&count)
+	err = db.QueryRowContext(ctx, `SELECT count(*) FROM millrace_consumer_rebuilds r, LATERAL (`+holes+`) hole WHERE consumer = $1`, consumer).Scan(&count)
 	return count, err
 }
 
@@ -66,7 +66,7 @@ type State struct {
 
 // Get reads a consumer's state.
 func Get(ctx context.Context, db postgres.Querier, consumer string) (s State, err error) {
-	err = db.QueryRowContext(ctx, `SELECT reset_at, unfinished FROM consumer_rebuilds WHERE consumer = $1`, consumer).
+	err = db.QueryRowContext(ctx, `SELECT reset_at, unfinished FROM millrace_consumer_rebuilds WHERE consumer = $1`, consumer).
 		Scan(&s.ResetAt, &s.Unfinished)
 	if errors.Is(err, sql.ErrNoRows) {
 		err = nil
@@ -86,7 +86,7 @@ func Enter(ctx context.Context, tx *sql.Tx, consumer string, resetAt time.Time, 
 		WITH void AS (
 			DELETE FROM processed_messages WHERE message_id = ANY((SELECT $3::text[])::text[]) AND consumer = $1 AND processed_at < $2
 			RETURNING message_id)
-		SELECT (SELECT reset_at FROM consumer_rebuilds WHERE consumer = $1), ARRAY(TABLE void)`,
+		SELECT (SELECT reset_at FROM millrace_consumer_rebuilds WHERE consumer = $1), ARRAY(TABLE void)`,
 		consumer, resetAt, pq.StringArray(markerIDs)).Scan(&last, pq.Array(&void))
 	if err == nil && !last.Time.Equal(resetAt) {
 		err = ErrReset
@@ -101,8 +101,8 @@ func Reset(ctx context.Context, tx *sql.Tx, consumer, presentName string) (reset
 		return resetAt, err
 	}
 	err = tx.QueryRowContext(ctx, `
-		WITH horizon AS (DELETE FROM prune_horizons WHERE consumer = $1)
-		INSERT INTO consumer_rebuilds VALUES ($1, $2, clock_timestamp(), true, `+lease+`)
+		WITH horizon AS (DELETE FROM millrace_prune_horizons WHERE consumer = $1)
+		INSERT INTO millrace_consumer_rebuilds VALUES ($1, $2, clock_timestamp(), true, `+lease+`)
 		ON CONFLICT (consumer) DO UPDATE
 		SET present_name = $2, reset_at = excluded.reset_at, unfinished = true, running_until = excluded.running_until
 		RETURNING reset_at`, consumer, presentName).Scan(&resetAt)
@@ -125,7 +125,7 @@ func End(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time) er
 }
 
 func update(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time, assignments string) error {
-	result, err := db.ExecContext(ctx, `UPDATE consumer_rebuilds SET `+assignments+` WHERE consumer = $1 AND reset_at = $2`, consumer, resetAt)
+	result, err := db.ExecContext(ctx, `UPDATE millrace_consumer_rebuilds SET `+assignments+` WHERE consumer = $1 AND reset_at = $2`, consumer, resetAt)
 	if err != nil {
 		return err
 	}

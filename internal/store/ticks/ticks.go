@@ -25,7 +25,7 @@ import (
 //go:embed migrations
 var migrations embed.FS
 
-// Schema adds to the table cron_ticks, so it comes after [waiting.Schema].
+// Schema adds to the table millrace_cron_ticks, so it comes after [waiting.Schema].
 var Schema = postgres.Schema{Name: "ticks", Files: migrations}
 
 const (
@@ -75,7 +75,7 @@ func (s *Schedule) Run(ctx context.Context, db *sql.DB) {
 	}
 }
 
-// row is a schedule's row in cron_ticks.
+// row is a schedule's row in millrace_cron_ticks.
 type row struct {
 	tick               time.Time // The next tick is the first after this.
 	line               string
@@ -95,7 +95,7 @@ func (s *Schedule) Store(ctx context.Context, db *sql.DB, ahead time.Duration) (
 	var r row
 	var now time.Time
 	if err := tx.QueryRowContext(ctx, `
-		INSERT INTO cron_ticks AS c (consumer, tick, line) VALUES ($1, clock_timestamp() + make_interval(secs => $3), $2)
+		INSERT INTO millrace_cron_ticks AS c (consumer, tick, line) VALUES ($1, clock_timestamp() + make_interval(secs => $3), $2)
 		ON CONFLICT (consumer) DO UPDATE SET tick = c.tick
 		RETURNING tick, coalesce(line, ''), coalesce(deployed_at, 'epoch'), coalesce(seen_at, tick),
 		          clock_timestamp() + make_interval(secs => $3)`,
@@ -128,7 +128,7 @@ func (s *Schedule) Store(ctx context.Context, db *sql.DB, ahead time.Duration) (
 		return 0, err
 	}
 	if _, err := tx.ExecContext(ctx, `
-		UPDATE cron_ticks
+		UPDATE millrace_cron_ticks
 		SET tick = $2, line = $3, seen_at = $4, deployed_at = greatest($5, CASE WHEN line = $3 THEN deployed_at END)
 		WHERE consumer = $1`, s.Consumer, last, s.Line.String(), now, s.started); err != nil {
 		return 0, err
@@ -177,8 +177,8 @@ func (s *Schedule) storeDue(ctx context.Context, tx *sql.Tx, line *cron.Line, af
 func (s *Schedule) trim(ctx context.Context, tx *sql.Tx, limit int) error {
 	var skipped int
 	err := tx.QueryRowContext(ctx, `
-		WITH behind AS (SELECT id FROM waiting_messages WHERE consumer = $1 AND key = $2 ORDER BY id OFFSET 1),
-		skipped AS (DELETE FROM waiting_messages WHERE id IN (SELECT id FROM behind ORDER BY id DESC OFFSET $3) RETURNING id)
+		WITH behind AS (SELECT id FROM millrace_waiting_messages WHERE consumer = $1 AND key = $2 ORDER BY id OFFSET 1),
+		skipped AS (DELETE FROM millrace_waiting_messages WHERE id IN (SELECT id FROM behind ORDER BY id DESC OFFSET $3) RETURNING id)
 		SELECT count(*) FROM skipped`, s.Consumer, key, limit-1).Scan(&skipped)
 	if skipped > 0 {
 		s.Log.Warn("a schedule has too many ticks waiting, and skips some", "consumer", s.Consumer, "skipped", skipped)

@@ -57,7 +57,7 @@ func (w world) look(at string, replicas ...*ticks.Schedule) {
 // take empties the queue, and returns its ticks.
 func (w world) take() string {
 	return testenv.Value[string](w.t, w.db, `
-		WITH taken AS (DELETE FROM waiting_messages RETURNING *)
+		WITH taken AS (DELETE FROM millrace_waiting_messages RETURNING *)
 		SELECT coalesce(string_agg(translate(substr(event_id, 9, 11), 'T', ' '), ', ' ORDER BY id), '') FROM taken`)
 }
 
@@ -113,7 +113,7 @@ func TestTheTicksThatWaitAreBounded(t *testing.T) {
 	replica := w.start("01 00:00:00", "* * * * * *")
 	w.look("31 00:00:00", replica)
 	w.look("31 00:00:05", replica)
-	assert.Equal(t, 1000, testenv.Value[int](t, w.db, `SELECT count(*) FROM waiting_messages`))
+	assert.Equal(t, 1000, testenv.Value[int](t, w.db, `SELECT count(*) FROM millrace_waiting_messages`))
 	assert.Regexp(t, "^30 23:43:21, 30 23:43:2[7-9], .*, 31 00:00:0[56]$", w.take())
 }
 
@@ -147,7 +147,7 @@ func TestARowWithNoLineCatchesUpOnlyIfItsTicksBearTheLineOut(t *testing.T) {
 				testenv.Exec(t, w.db, `INSERT INTO processed_messages (consumer, message_id) VALUES ('job', $1)`,
 					w.time(tick).Format(time.RFC3339))
 			}
-			testenv.Exec(t, w.db, `INSERT INTO cron_ticks VALUES ('job', $1)`, w.time(c.ran[len(c.ran)-1]))
+			testenv.Exec(t, w.db, `INSERT INTO millrace_cron_ticks VALUES ('job', $1)`, w.time(c.ran[len(c.ran)-1]))
 			w.start(c.at, c.line)
 			assert.Equal(t, c.want, w.take())
 		})

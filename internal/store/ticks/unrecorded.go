@@ -20,8 +20,8 @@ func (s *Schedule) resumeUnrecorded(ctx context.Context, tx *sql.Tx, last, now t
 	earlier, err := postgres.Select(ctx, tx, func(tick *time.Time) []any { return []any{tick} }, `
 		SELECT id::timestamptz FROM (
 			SELECT message_id AS id FROM processed_messages WHERE consumer = $1 AND message_id BETWEEN $2 AND $3
-			UNION SELECT event_id FROM waiting_messages WHERE consumer = $1
-			UNION SELECT message_id FROM dead_letters WHERE consumer = $1) ids
+			UNION SELECT event_id FROM millrace_waiting_messages WHERE consumer = $1
+			UNION SELECT message_id FROM millrace_dead_letters WHERE consumer = $1) ids
 		WHERE id ~ '^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$' ORDER BY ids.id DESC LIMIT 1000`,
 		s.Consumer, idOf(last.AddDate(-1, 0, 0)), idOf(last))
 	if err != nil {

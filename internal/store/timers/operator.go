@@ -22,8 +22,8 @@ type Summary struct {
 // Summarise counts them.
 func Summarise(ctx context.Context, db *sql.DB) (s Summary, err error) {
 	err = db.QueryRowContext(ctx, `
-		SELECT (SELECT count(*) FROM timers),
-		       greatest(extract(epoch FROM now() - (SELECT min(due_at) FROM timers)), 0)`).
+		SELECT (SELECT count(*) FROM millrace_timers),
+		       greatest(extract(epoch FROM now() - (SELECT min(due_at) FROM millrace_timers)), 0)`).
 		Scan(&s.Pending, &s.OverdueSeconds)
 	return s, err
 }
@@ -40,13 +40,13 @@ func (t *Timer) columns() []any { return []any{&t.Name, &t.DueAt, &t.Topic} }
 // List returns the timers that are due first.
 func List(ctx context.Context, db *sql.DB, skip, limit int) ([]Timer, error) {
 	return postgres.Select(ctx, db, (*Timer).columns,
-		`SELECT name, due_at, topic FROM timers ORDER BY due_at, name OFFSET $1 LIMIT $2`, skip, limit)
+		`SELECT name, due_at, topic FROM millrace_timers ORDER BY due_at, name OFFSET $1 LIMIT $2`, skip, limit)
 }
 
 // Find returns the timers that have this name or this ordering key.
 func Find(ctx context.Context, db *sql.DB, name string, limit int) ([]Timer, error) {
 	return postgres.Select(ctx, db, (*Timer).columns,
-		`SELECT name, due_at, topic FROM timers WHERE name = $1 OR strpos(headers || '&', $2) > 0 LIMIT $3`,
+		`SELECT name, due_at, topic FROM millrace_timers WHERE name = $1 OR strpos(headers || '&', $2) > 0 LIMIT $3`,
 		idempotency.StoredID(name), event.Key+"="+url.QueryEscape(name)+"&", limit)
 }
 
@@ -55,12 +55,12 @@ var ErrNotFound = errors.New("there is no such timer; it may have fired, or been
 
 // RunNow makes the timer due. Its event keeps its date.
 func (t Timer) RunNow(ctx context.Context, db *sql.DB) error {
-	return t.change(ctx, db, `UPDATE timers SET due_at = least(due_at, now())`)
+	return t.change(ctx, db, `UPDATE millrace_timers SET due_at = least(due_at, now())`)
 }
 
 // Cancel withdraws the timer.
 func (t Timer) Cancel(ctx context.Context, db *sql.DB) error {
-	return t.change(ctx, db, `DELETE FROM timers`)
+	return t.change(ctx, db, `DELETE FROM millrace_timers`)
 }
 
 // change takes the name as a handler gave it, or as [List] shows it. Unless DueAt is zero, the timer must still have that time.
@@ -83,7 +83,7 @@ func ByTopic(ctx context.Context, db *sql.DB) (map[string]int64, error) {
 		topic string
 		count int64
 	}
-	rows, err := postgres.Select(ctx, db, func(r *row) []any { return []any{&r.topic, &r.count} }, `SELECT topic, count(*) FROM timers GROUP BY 1`)
+	rows, err := postgres.Select(ctx, db, func(r *row) []any { return []any{&r.topic, &r.count} }, `SELECT topic, count(*) FROM millrace_timers GROUP BY 1`)
 	counts := map[string]int64{}
 	for _, r := range rows {
 		counts[r.topic] = r.count

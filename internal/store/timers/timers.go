@@ -54,13 +54,13 @@ func Save(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error {
 func save(ctx context.Context, tx *sql.Tx, name string, msg *message.Message) error {
 	due := msg.Metadata[dueKey]
 	if due == "" {
-		_, err := tx.ExecContext(ctx, `DELETE FROM timers WHERE name = $1`, name)
+		_, err := tx.ExecContext(ctx, `DELETE FROM millrace_timers WHERE name = $1`, name)
 		return err
 	}
 	delete(msg.Metadata, nameKey)
 	delete(msg.Metadata, dueKey)
 	_, err := tx.ExecContext(ctx, `
-		INSERT INTO timers (name, due_at, topic, headers, payload) VALUES ($1, $2, $3, $4, $5)
+		INSERT INTO millrace_timers (name, due_at, topic, headers, payload) VALUES ($1, $2, $3, $4, $5)
 		ON CONFLICT (name) DO UPDATE
 		SET due_at = excluded.due_at, topic = excluded.topic, headers = excluded.headers, payload = excluded.payload`,
 		name, due, msg.Metadata[event.Topic], event.PackHeaders(msg), append([]byte{}, msg.Payload...))
@@ -83,12 +83,12 @@ func (f Fired) EventID() string { return event.Unpack(f.headers, nil).UUID }
 func Fire(ctx context.Context, db *sql.DB) ([]Fired, error) {
 	return postgres.Select(ctx, db, func(f *Fired) []any { return []any{&f.Name, &f.Topic, &f.headers} }, `
 		WITH due AS (
-			DELETE FROM timers WHERE ctid = ANY(ARRAY(
-				SELECT ctid FROM timers
+			DELETE FROM millrace_timers WHERE ctid = ANY(ARRAY(
+				SELECT ctid FROM millrace_timers
 				WHERE due_at <= now() AND (SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' timers', 0)))
 				ORDER BY due_at LIMIT $1 FOR UPDATE SKIP LOCKED))
 			RETURNING *),
-		sent AS (INSERT INTO outbox (topic, headers, payload) SELECT topic, headers, payload FROM due ORDER BY due_at, name)
+		sent AS (INSERT INTO millrace_outbox (topic, headers, payload) SELECT topic, headers, payload FROM due ORDER BY due_at, name)
 		SELECT name, topic, headers FROM due`, step)
 }
 

@@ -47,18 +47,18 @@ func (k Key) State() string {
 	return "due " + k.DueAt.UTC().Format("2006-01-02 15:04:05 UTC")
 }
 
-// selectKeys takes a query for rows of waiting_keys. Their further column, found, is the id of a message or NULL.
+// selectKeys takes a query for rows of millrace_waiting_keys. Their further column, found, is the id of a message or NULL.
 func selectKeys(ctx context.Context, db *sql.DB, query string, args ...any) ([]Key, error) {
-	const count = `SELECT count(*) FROM waiting_messages WHERE consumer = k.consumer AND key = k.key`
+	const count = `SELECT count(*) FROM millrace_waiting_messages WHERE consumer = k.consumer AND key = k.key`
 	return postgres.Select(ctx, db, func(k *Key) []any {
 		return []any{&k.Consumer, &k.Key, &k.Messages, &k.Ahead, &k.Since, &k.DueAt, &k.Running, &k.Cause, &k.HeldBy, &k.Deploy, &k.Paused}
 	}, `
 		SELECT consumer, key, (`+count+`), (`+count+` AND id < found), since, due_at, lease IS NOT NULL AND due_at > now(),
-		       cause, coalesce(held_by, 0), needs IS NOT NULL, consumer IN (SELECT consumer COLLATE "C" FROM paused_consumers)
+		       cause, coalesce(held_by, 0), needs IS NOT NULL, consumer IN (SELECT consumer COLLATE "C" FROM millrace_paused_consumers)
 		FROM (`+query+`) k ORDER BY since, consumer, key`, args...)
 }
 
-const allKeys = `SELECT *, NULL::bigint AS found FROM waiting_keys `
+const allKeys = `SELECT *, NULL::bigint AS found FROM millrace_waiting_keys `
 
 // List returns the keys that have waited longest, of one consumer or of all.
 func List(ctx context.Context, db *sql.DB, consumer string, skip, limit int) ([]Key, error) {
@@ -82,13 +82,13 @@ func Find(ctx context.Context, db *sql.DB, names []string) ([]Key, error) {
 		flows = append(flows, "&correlation_id="+url.QueryEscape(name)+"&")
 	}
 	return selectKeys(ctx, db, `
-		SELECT * FROM waiting_keys JOIN (
+		SELECT * FROM millrace_waiting_keys JOIN (
 			SELECT consumer, key, min(id) AS found FROM (
-				SELECT consumer, key, 0 AS id FROM waiting_keys WHERE key = ANY($1)
+				SELECT consumer, key, 0 AS id FROM millrace_waiting_keys WHERE key = ANY($1)
 				UNION ALL
-				SELECT consumer, key, id FROM waiting_messages WHERE event_id = ANY($1) OR business_key = ANY($1)
+				SELECT consumer, key, id FROM millrace_waiting_messages WHERE event_id = ANY($1) OR business_key = ANY($1)
 				UNION ALL
-				SELECT consumer, key, id FROM waiting_messages, unnest($2::text[]) AS flow WHERE strpos('&' || headers || '&', flow) > 0
+				SELECT consumer, key, id FROM millrace_waiting_messages, unnest($2::text[]) AS flow WHERE strpos('&' || headers || '&', flow) > 0
 			) matches GROUP BY 1, 2 LIMIT 100) first USING (consumer, key)`, ids, flows)
 }
 
@@ -124,7 +124,7 @@ type Trouble struct {
 
 // Troubles leaves out the keys that only wait their turn.
 func Troubles(ctx context.Context, db *sql.DB) ([]Trouble, error) {
-	const troubled = `FROM waiting_keys WHERE (cause <> '' OR held_by IS NOT NULL)`
+	const troubled = `FROM millrace_waiting_keys WHERE (cause <> '' OR held_by IS NOT NULL)`
 	return postgres.Select(ctx, db, func(t *Trouble) []any { return []any{&t.Consumer, &t.Keys, &t.Since, pq.Array(&t.First), &t.Cause} }, `
 		SELECT consumer, keys, since, names, causes[1]
 		FROM (SELECT consumer, count(*) AS keys, min(since) AS since `+troubled+` GROUP BY 1) c,
@@ -148,7 +148,7 @@ func RunNow(ctx context.Context, db *sql.DB, consumer, key string) error {
 	}
 	var heldBy int64
 	err := db.QueryRowContext(ctx, `
-		UPDATE waiting_keys SET due_at = CASE WHEN lease IS NULL THEN now() ELSE due_at END
+		UPDATE millrace_waiting_keys SET due_at = CASE WHEN lease IS NULL THEN now() ELSE due_at END
 		WHERE consumer = $1 AND key IN ($2, $3) RETURNING coalesce(held_by, 0)`,
 		text(consumer), text(key), idempotency.StoredID(key)).Scan(&heldBy)
 	switch {
@@ -181,7 +181,7 @@ func cancel(ctx context.Context, db *sql.DB, consumer, key string, hold bool) (p
 	var running bool
 	var cause string
 	err = tx.QueryRowContext(ctx, `
-		DELETE FROM waiting_keys WHERE consumer = $1 AND key IN ($2, $3)
+		DELETE FROM millrace_waiting_keys WHERE consumer = $1 AND key IN ($2, $3)
 		RETURNING key, lease IS NOT NULL AND due_at > now(), cause`,
 		text(consumer), text(key), idempotency.StoredID(key)).Scan(&key, &running, &cause)
 	switch {
@@ -197,8 +197,8 @@ func cancel(ctx context.Context, db *sql.DB, consumer, key string, hold bool) (p
 	}
 	if hold {
 		if _, err := tx.ExecContext(ctx, `
-			INSERT INTO waiting_keys (consumer, key, due_at, held_by)
-			SELECT consumer, key, now(), id FROM dead_letters WHERE key = $2 AND consumer = $1 AND blocks
+			INSERT INTO millrace_waiting_keys (consumer, key, due_at, held_by)
+			SELECT consumer, key, now(), id FROM millrace_dead_letters WHERE key = $2 AND consumer = $1 AND blocks
 			ORDER BY id LIMIT 1 FOR KEY SHARE`, consumer, key); err != nil {
 			return 0, err
 		}
@@ -208,7 +208,7 @@ func cancel(ctx context.Context, db *sql.DB, consumer, key string, hold bool) (p
 
 // ParkAll ends the wait of all of a consumer's keys. Nothing else may be storing its messages.
 func ParkAll(ctx context.Context, tx *sql.Tx, consumer string) error {
-	if _, err := tx.ExecContext(ctx, `DELETE FROM waiting_keys WHERE consumer = $1`, consumer); err != nil {
+	if _, err := tx.ExecContext(ctx, `DELETE FROM millrace_waiting_keys WHERE consumer = $1`, consumer); err != nil {
 		return err
 	}
 	_, err := park(ctx, tx, consumer, "", "it was waiting when a rebuild began, which will come to it", "")
@@ -218,13 +218,13 @@ func ParkAll(ctx context.Context, tx *sql.Tx, consumer string) error {
 // park makes dead letters of a key's messages, or of all for "".
 func park(ctx context.Context, tx *sql.Tx, consumer, key, why, cause string) (parked int64, err error) {
 	err = tx.QueryRowContext(ctx, `
-		WITH gone AS (DELETE FROM waiting_messages WHERE consumer = $1 AND (key = $2 OR $2 = '') RETURNING *),
+		WITH gone AS (DELETE FROM millrace_waiting_messages WHERE consumer = $1 AND (key = $2 OR $2 = '') RETURNING *),
 		parked AS (
-			INSERT INTO dead_letters (consumer, message_id, digest, headers, body, reason, attempts, names, key, blocks)
+			INSERT INTO millrace_dead_letters (consumer, message_id, digest, headers, body, reason, attempts, names, key, blocks)
 			SELECT consumer, event_id, digest, headers, body,
 			       $3 || CASE WHEN failing_since IS NULL OR $4 = '' THEN '' ELSE ': ' || $4 END, attempts,
 			       array_remove(ARRAY[key, business_key, substring('&' || headers FROM '&correlation_id=([^&]+)')], NULL), key, true
-			FROM gone WHERE NOT EXISTS (SELECT FROM discarded_letters WHERE consumer = $1 AND digest = gone.digest)
+			FROM gone WHERE NOT EXISTS (SELECT FROM millrace_discarded_letters WHERE consumer = $1 AND digest = gone.digest)
 			ORDER BY id
 			ON CONFLICT DO NOTHING)
 		SELECT count(*) FROM gone`, consumer, key, why, cause).Scan(&parked)
@@ -237,8 +237,8 @@ func CheckNotWaiting(ctx context.Context, db *sql.DB, letter int64) error {
 	var waits bool
 	err := db.QueryRowContext(ctx, `
 		SELECT EXISTS (
-			SELECT FROM dead_letters l JOIN waiting_messages m ON m.digest = l.digest AND m.consumer = l.consumer COLLATE "C"
-			JOIN waiting_keys k ON k.consumer = m.consumer AND k.key = m.key WHERE l.id = $1 AND held_by IS DISTINCT FROM $1)`, letter).Scan(&waits)
+			SELECT FROM millrace_dead_letters l JOIN millrace_waiting_messages m ON m.digest = l.digest AND m.consumer = l.consumer COLLATE "C"
+			JOIN millrace_waiting_keys k ON k.consumer = m.consumer AND k.key = m.key WHERE l.id = $1 AND held_by IS DISTINCT FROM $1)`, letter).Scan(&waits)
 	if waits {
 		return errors.New("its message is waiting too, and will run in its key's turn; see the waiting command")
 	}
@@ -256,9 +256,9 @@ func CheckNotPaused(ctx context.Context, db *sql.DB, consumer string) error {
 
 // SetPaused pauses or resumes a consumer on every replica.
 func SetPaused(ctx context.Context, db *sql.DB, consumer string, paused bool) error {
-	statement := `DELETE FROM paused_consumers WHERE consumer = $1`
+	statement := `DELETE FROM millrace_paused_consumers WHERE consumer = $1`
 	if paused {
-		statement = `INSERT INTO paused_consumers VALUES ($1) ON CONFLICT DO NOTHING`
+		statement = `INSERT INTO millrace_paused_consumers VALUES ($1) ON CONFLICT DO NOTHING`
 	}
 	_, err := db.ExecContext(ctx, statement, consumer)
 	return err

@@ -31,11 +31,11 @@ func Claim(ctx context.Context, db *sql.DB, consumer string, limit int) ([]Turn,
 	}
 	defer tx.Rollback()
 	turns, err := postgres.Select(ctx, tx, func(t *Turn) []any { return []any{&t.Consumer, &t.Key, &t.lease} }, `
-		UPDATE waiting_keys SET lease = $3, due_at = now() + make_interval(secs => $4)
+		UPDATE millrace_waiting_keys SET lease = $3, due_at = now() + make_interval(secs => $4)
 		WHERE ctid = ANY(ARRAY(
-			SELECT ctid FROM waiting_keys
+			SELECT ctid FROM millrace_waiting_keys
 			WHERE consumer = $1 AND held_by IS NULL AND due_at <= now()
-			  AND NOT EXISTS (SELECT FROM paused_consumers WHERE consumer = $1)
+			  AND NOT EXISTS (SELECT FROM millrace_paused_consumers WHERE consumer = $1)
 			ORDER BY due_at LIMIT $2 FOR UPDATE SKIP LOCKED))
 		RETURNING consumer, key, lease`, consumer, limit, rand.Text(), Lease.Seconds())
 	if err != nil {
@@ -59,12 +59,12 @@ func beginByIndex(ctx context.Context, db *sql.DB) (*sql.Tx, error) {
 }
 
 // ofKey selects a key's messages. With key = $2, the index on id alone would give their order too.
-const ofKey = `FROM waiting_messages WHERE consumer = $1 AND key BETWEEN $2 AND $2 ORDER BY key, id`
+const ofKey = `FROM millrace_waiting_messages WHERE consumer = $1 AND key BETWEEN $2 AND $2 ORDER BY key, id`
 
 // Renew extends the lease.
 func (t Turn) Renew(ctx context.Context, db *sql.DB) error {
 	_, err := db.ExecContext(ctx, `
-		UPDATE waiting_keys SET due_at = now() + make_interval(secs => $4) WHERE consumer = $1 AND key = $2 AND lease = $3`,
+		UPDATE millrace_waiting_keys SET due_at = now() + make_interval(secs => $4) WHERE consumer = $1 AND key = $2 AND lease = $3`,
 		t.Consumer, t.Key, t.lease, Lease.Seconds())
 	return err
 }
@@ -115,7 +115,7 @@ func (t Turn) Finish(ctx context.Context, db *sql.DB, done []int64, next int64, 
 	defer tx.Rollback()
 
 	if _, err := tx.ExecContext(ctx, `
-		UPDATE waiting_keys SET lease = NULL, due_at = now() + make_interval(secs => $4), cause = $5, outage = $6,
+		UPDATE millrace_waiting_keys SET lease = NULL, due_at = now() + make_interval(secs => $4), cause = $5, outage = $6,
 		       needs = nullif($7, '')
 		WHERE consumer = $1 AND key = $2 AND lease = $3`,
 		t.Consumer, t.Key, t.lease, w.Delay.Seconds(), text(w.Cause), w.Outage, w.Needs); err != nil {
@@ -123,17 +123,17 @@ func (t Turn) Finish(ctx context.Context, db *sql.DB, done []int64, next int64, 
 	}
 	// This also locks the key, whoever has its lease now. So the last statement sees every message that has been stored.
 	if _, err := tx.ExecContext(ctx, `
-		WITH finished AS (DELETE FROM waiting_messages WHERE id = ANY($3)),
+		WITH finished AS (DELETE FROM millrace_waiting_messages WHERE id = ANY($3)),
 		failed AS (
-			UPDATE waiting_messages SET attempts = greatest(attempts, $5), failing_since = now() - make_interval(secs => $6)
+			UPDATE millrace_waiting_messages SET attempts = greatest(attempts, $5), failing_since = now() - make_interval(secs => $6)
 			WHERE id = $4)
-		SELECT FROM waiting_keys WHERE consumer = $1 AND key = $2 FOR UPDATE`,
+		SELECT FROM millrace_waiting_keys WHERE consumer = $1 AND key = $2 FOR UPDATE`,
 		t.Consumer, t.Key, pq.Int64Array(done), next, w.Attempts, w.FailingFor.Seconds()); err != nil {
 		return err
 	}
 	// With held_by IS NULL, the planner might search the index of all keys that are due.
 	if _, err := tx.ExecContext(ctx, `
-		DELETE FROM waiting_keys WHERE consumer = $1 AND key = $2 AND coalesce(held_by, 0) = 0
+		DELETE FROM millrace_waiting_keys WHERE consumer = $1 AND key = $2 AND coalesce(held_by, 0) = 0
 		AND (SELECT id `+ofKey+` LIMIT 1) IS NULL`, t.Consumer, t.Key); err != nil {
 		return err
 	}

@@ -13,7 +13,7 @@ import (
 
 func TestWakingAKeyReadsAFewRowsWhateverElseIsStored(t *testing.T) {
 	t.Parallel()
-	for name, analyse := range map[string]string{"before ANALYZE": `SELECT`, "after it": `ANALYZE waiting_keys, waiting_messages`} {
+	for name, analyse := range map[string]string{"before ANALYZE": `SELECT`, "after it": `ANALYZE millrace_waiting_keys, millrace_waiting_messages`} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			_, db := testenv.Database(t, modules.Schemas()...)
@@ -31,9 +31,9 @@ func TestWakingAKeyReadsAFewRowsWhateverElseIsStored(t *testing.T) {
 			store := func(key string, messages int) {
 				testenv.Exec(t, db, `
 					WITH m AS (
-						INSERT INTO waiting_messages (consumer, key, digest, event_id, headers, body)
+						INSERT INTO millrace_waiting_messages (consumer, key, digest, event_id, headers, body)
 						SELECT 'c', `+key+`, uuid_send(gen_random_uuid()), n, '', '' FROM generate_series(1, $1::int) n RETURNING key)
-					INSERT INTO waiting_keys (consumer, key, due_at)
+					INSERT INTO millrace_waiting_keys (consumer, key, due_at)
 					SELECT DISTINCT 'c', key, CASE key WHEN 'hot' THEN now() + interval '1 day' ELSE now() END FROM m`, messages)
 			}
 			rowsRead := func() int {
@@ -44,7 +44,7 @@ func TestWakingAKeyReadsAFewRowsWhateverElseIsStored(t *testing.T) {
 			}
 
 			// The plans are made, and kept, while the tables are known to be empty.
-			testenv.Exec(t, db, `VACUUM ANALYZE waiting_keys, waiting_messages`)
+			testenv.Exec(t, db, `VACUUM ANALYZE millrace_waiting_keys, millrace_waiting_messages`)
 			store(`'early' || n`, 10)
 			wake(10)
 			store(`'hot'`, 20_000)

@@ -25,12 +25,12 @@ func TestAMessageThatAReleaseLeftWaitingAndParkedOnlyWaits(t *testing.T) {
 	url, db := testenv.Database(t, postgres.Schema{Name: "idempotency", Files: idempotency.Migrations},
 		deadletter.Schema, postgres.Schema{Name: waiting.Schema.Name, Files: released})
 	testenv.Exec(t, db, `
-		INSERT INTO dead_letters (consumer, message_id, digest, headers, reason, key, blocks)
+		INSERT INTO millrace_dead_letters (consumer, message_id, digest, headers, reason, key, blocks)
 		VALUES ('c', 'holder', 'a', '', 'a bug', 'k', true), ('c', 'both', 'b', '_key=k', 'a rebuild began', 'k', false);
-		INSERT INTO waiting_keys (consumer, key, due_at, held_by) VALUES ('c', 'k', now(), 1);
-		INSERT INTO waiting_messages (consumer, key, digest, event_id, headers, body) VALUES ('c', 'k', 'b', 'both', '_key=k&_millrace_finished=true', '')`)
+		INSERT INTO millrace_waiting_keys (consumer, key, due_at, held_by) VALUES ('c', 'k', now(), 1);
+		INSERT INTO millrace_waiting_messages (consumer, key, digest, event_id, headers, body) VALUES ('c', 'k', 'b', 'both', '_key=k&_millrace_finished=true', '')`)
 
 	require.NoError(t, postgres.Migrate(t.Context(), url, false, waiting.Schema))
-	assert.Equal(t, "holder", testenv.Value[string](t, db, `SELECT string_agg(message_id, ' ') FROM dead_letters`))
-	assert.Equal(t, "_key=k", testenv.Value[string](t, db, `SELECT headers FROM waiting_messages`), "it was never applied, so it must emit")
+	assert.Equal(t, "holder", testenv.Value[string](t, db, `SELECT string_agg(message_id, ' ') FROM millrace_dead_letters`))
+	assert.Equal(t, "_key=k", testenv.Value[string](t, db, `SELECT headers FROM millrace_waiting_messages`), "it was never applied, so it must emit")
 }

@@ -20,7 +20,7 @@ import (
 //go:embed migrations
 var migrations embed.FS
 
-// Schema creates the tables. It needs dead_letters.
+// Schema creates the tables. It needs millrace_dead_letters.
 var Schema = postgres.Schema{Name: "waiting", Files: migrations}
 
 // Message is a message to store.
@@ -68,19 +68,19 @@ func Store(ctx context.Context, db postgres.Session, consumer, key string, w Wai
 	}
 	_, err = db.ExecContext(ctx, `
 		WITH locked AS (
-			INSERT INTO waiting_keys AS k (consumer, key, due_at, cause, outage, needs)
+			INSERT INTO millrace_waiting_keys AS k (consumer, key, due_at, cause, outage, needs)
 			VALUES ($1, $2, now() + make_interval(secs => $3), $4, $5, nullif($6, ''))
 			ON CONFLICT (consumer, key) DO UPDATE SET cause = coalesce(nullif(k.cause, ''), excluded.cause)
 			RETURNING 1)
-		INSERT INTO waiting_messages (consumer, key, digest, event_id, business_key, headers, body, attempts, failing_since, horizon)
+		INSERT INTO millrace_waiting_messages (consumer, key, digest, event_id, business_key, headers, body, attempts, failing_since, horizon)
 		SELECT $1, $2, m.digest, event_id, nullif(business_key, ''), headers, body,
 		       CASE WHEN n = 1 THEN $7 ELSE 0 END,
 		       CASE WHEN n = 1 AND $4 <> '' AND $6 = '' THEN now() - make_interval(secs => $8) END,
 		       CASE WHEN event_id <> '' AND NOT ARRAY[event_id, former_id] && coalesce($15::text[], '{}')
-		            THEN coalesce((SELECT horizon FROM prune_horizons WHERE consumer = $1), '0001-01-01T00:00:00Z') END
+		            THEN coalesce((SELECT horizon FROM millrace_prune_horizons WHERE consumer = $1), '0001-01-01T00:00:00Z') END
 		FROM locked, unnest($9::bytea[], $10::text[], $11::text[], $12::text[], $13::text[], $14::bytea[])
 			WITH ORDINALITY AS m (digest, event_id, former_id, business_key, headers, body, n)
-		WHERE (SELECT true FROM dead_letters WHERE consumer = $1 AND digest = m.digest) IS NULL
+		WHERE (SELECT true FROM millrace_dead_letters WHERE consumer = $1 AND digest = m.digest) IS NULL
 		ORDER BY n
 		ON CONFLICT (digest, consumer) DO NOTHING`,
 		consumer, key, w.Delay.Seconds(), text(w.Cause), w.Outage, w.Needs, w.Attempts, w.FailingFor.Seconds(),
@@ -89,14 +89,14 @@ func Store(ctx context.Context, db postgres.Session, consumer, key string, w Wai
 }
 
 // InUse is true, in SQL, of a marker p that a waiting message may need, or that belongs to a paused consumer.
-const InUse = `p.consumer IN (SELECT consumer COLLATE "C" FROM paused_consumers) OR
-	(SELECT true FROM waiting_messages w WHERE w.event_id = p.message_id AND w.consumer = p.consumer LIMIT 1)`
+const InUse = `p.consumer IN (SELECT consumer COLLATE "C" FROM millrace_paused_consumers) OR
+	(SELECT true FROM millrace_waiting_messages w WHERE w.event_id = p.message_id AND w.consumer = p.consumer LIMIT 1)`
 
 // Hold makes a key's later messages wait until the dead letter is gone.
 func Hold(ctx context.Context, db postgres.Execer, consumer, key string, letter int64) error {
 	_, err := db.ExecContext(ctx, `
-		INSERT INTO waiting_keys AS k (consumer, key, due_at, held_by)
-		SELECT $1, $2, now(), id FROM dead_letters WHERE id = $3 FOR KEY SHARE
+		INSERT INTO millrace_waiting_keys AS k (consumer, key, due_at, held_by)
+		SELECT $1, $2, now(), id FROM millrace_dead_letters WHERE id = $3 FOR KEY SHARE
 		ON CONFLICT (consumer, key) DO UPDATE SET held_by = excluded.held_by`, consumer, key, letter)
 	return err
 }
@@ -104,8 +104,8 @@ func Hold(ctx context.Context, db postgres.Execer, consumer, key string, letter 
 // Release makes the keys due that wait for a version with one of these types, or with any for nil.
 func Release(ctx context.Context, db postgres.Execer, consumer string, types []string) error {
 	_, err := db.ExecContext(ctx, `
-		UPDATE waiting_keys SET needs = NULL, due_at = CASE WHEN lease IS NULL THEN now() ELSE due_at END
-		WHERE consumer = $1 AND needs = ANY(coalesce($2::text[], ARRAY(SELECT needs FROM waiting_keys WHERE consumer = $1 AND needs IS NOT NULL)))`,
+		UPDATE millrace_waiting_keys SET needs = NULL, due_at = CASE WHEN lease IS NULL THEN now() ELSE due_at END
+		WHERE consumer = $1 AND needs = ANY(coalesce($2::text[], ARRAY(SELECT needs FROM millrace_waiting_keys WHERE consumer = $1 AND needs IS NOT NULL)))`,
 		consumer, pq.StringArray(types))
 	return err
 }
@@ -123,12 +123,12 @@ type View struct {
 func Look(ctx context.Context, db *sql.DB, consumer string, keys []string) (v View, err error) {
 	// The plan is kept. A lateral join uses the index for each key, however small the table was when it was made.
 	err = db.QueryRowContext(ctx, `
-		SELECT EXISTS (SELECT FROM paused_consumers WHERE consumer = $1),
-		       (SELECT min(key) FROM waiting_keys WHERE consumer = $1) IS NOT NULL,
+		SELECT EXISTS (SELECT FROM millrace_paused_consumers WHERE consumer = $1),
+		       (SELECT min(key) FROM millrace_waiting_keys WHERE consumer = $1) IS NOT NULL,
 		       array_agg(found.key), array_agg(found.key) FILTER (WHERE draining)
 		FROM unnest((SELECT $2::text[])) AS asked (key),
 		LATERAL (SELECT key, held_by IS NULL AND (lease IS NOT NULL OR due_at <= now()) AS draining
-		         FROM waiting_keys WHERE consumer = $1 AND key = asked.key LIMIT 1) found`,
+		         FROM millrace_waiting_keys WHERE consumer = $1 AND key = asked.key LIMIT 1) found`,
 		consumer, pq.StringArray(keys)).Scan(&v.Paused, &v.Any, &v.Waiting, &v.Draining)
 	return v, err
 }
@@ -148,10 +148,10 @@ func Survey(ctx context.Context, db *sql.DB, consumers []string) (map[string]Con
 	}
 	// With min, each is read from the start of an index, whatever the statistics say.
 	rows, err := postgres.Select(ctx, db, func(r *row) []any { return []any{&r.consumer, &r.Paused, &r.Due, &r.ResetAt} }, `
-		SELECT name, name IN (SELECT consumer FROM paused_consumers),
-		       (SELECT min(due_at) FROM waiting_keys WHERE consumer = name AND held_by IS NULL) <= now() IS TRUE
-		           OR (SELECT min(needs) FROM waiting_keys WHERE consumer = name) IS NOT NULL,
-		       (SELECT reset_at FROM consumer_rebuilds WHERE consumer = name)
+		SELECT name, name IN (SELECT consumer FROM millrace_paused_consumers),
+		       (SELECT min(due_at) FROM millrace_waiting_keys WHERE consumer = name AND held_by IS NULL) <= now() IS TRUE
+		           OR (SELECT min(needs) FROM millrace_waiting_keys WHERE consumer = name) IS NOT NULL,
+		       (SELECT reset_at FROM millrace_consumer_rebuilds WHERE consumer = name)
 		FROM (SELECT DISTINCT unnest((SELECT $1::text[]))) AS asked (name)`, pq.StringArray(consumers))
 	conditions := make(map[string]Condition, len(rows))
 	for _, r := range rows {
@@ -164,7 +164,7 @@ func Survey(ctx context.Context, db *sql.DB, consumers []string) (map[string]Con
 func Usage(ctx context.Context, db *sql.DB, consumer string) (messages, bytes int64, err error) {
 	err = db.QueryRowContext(ctx, `
 		SELECT count(*), coalesce(sum(octet_length(body) + octet_length(headers)), 0)
-		FROM waiting_messages WHERE consumer = $1`, consumer).Scan(&messages, &bytes)
+		FROM millrace_waiting_messages WHERE consumer = $1`, consumer).Scan(&messages, &bytes)
 	return messages, bytes, err
 }
 

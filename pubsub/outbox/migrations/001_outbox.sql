@@ -1,5 +1,5 @@
 -- +goose Up
-CREATE TABLE outbox (
+CREATE TABLE millrace_outbox (
     -- Drawn last in a transaction, after its business locks, so it orders a key's rows.
     id         bigint GENERATED ALWAYS AS IDENTITY,
     topic      text COLLATE "C" NOT NULL,

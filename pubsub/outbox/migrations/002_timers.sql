@@ -1,10 +1,10 @@
 -- +goose Up
 -- A timer is an outbox row that is not due yet.
-CREATE TABLE timers (
+CREATE TABLE millrace_timers (
     name    text COLLATE "C" PRIMARY KEY,
     due_at  timestamptz NOT NULL,
     topic   text COLLATE "C" NOT NULL,
     headers text NOT NULL,
     payload bytea NOT NULL
 );
-CREATE INDEX timers_due ON timers (due_at);
+CREATE INDEX millrace_timers_due ON millrace_timers (due_at);

@@ -2,12 +2,12 @@
 -- Publishing updates the topic's row, so a topic's inserts commit one after
 -- another and positions have no gaps. Nothing depends on transaction ids, which
 -- a restore into another cluster would change.
-CREATE TABLE broker_topics (
+CREATE TABLE millrace_broker_topics (
     topic text COLLATE "C" PRIMARY KEY,
     head  bigint NOT NULL DEFAULT 0
 );
 
-CREATE TABLE broker_messages (
+CREATE TABLE millrace_broker_messages (
     topic        text COLLATE "C" NOT NULL,
     position     bigint NOT NULL,
     headers      text NOT NULL,
@@ -17,7 +17,7 @@ CREATE TABLE broker_messages (
 );
 
 -- Whoever has locked a row is that group's active consumer.
-CREATE TABLE broker_offsets (
+CREATE TABLE millrace_broker_offsets (
     topic          text COLLATE "C" NOT NULL,
     consumer_group text NOT NULL,
     position       bigint NOT NULL DEFAULT 0,

@@ -1,5 +1,5 @@
 -- +goose Up
-CREATE TABLE dead_letters (
+CREATE TABLE millrace_dead_letters (
     id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     consumer   text NOT NULL,
     -- For people: cleaned and cut short. Replay reads the id from headers and body.

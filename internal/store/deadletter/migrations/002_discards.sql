@@ -1,5 +1,5 @@
 -- +goose Up
-ALTER TABLE dead_letters
+ALTER TABLE millrace_dead_letters
     -- The reason without its ids and dates, by which letters are grouped. NULL means the reason as it is.
     ADD COLUMN cause text,
     -- What else it can be looked up by, such as its business key and its ordering key.
@@ -8,7 +8,7 @@ ALTER TABLE dead_letters
     ADD COLUMN replaying_until timestamptz;
 
 -- A discarded message stays discarded when it is delivered again. Its body is not kept.
-CREATE TABLE discarded_letters (
+CREATE TABLE millrace_discarded_letters (
     consumer     text NOT NULL,
     digest       bytea NOT NULL,
     letter       bigint NOT NULL,

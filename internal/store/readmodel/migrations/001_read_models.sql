@@ -1,6 +1,6 @@
 -- +goose Up
 -- A consumer has a row here once it has been rebuilt.
-CREATE TABLE consumer_rebuilds (
+CREATE TABLE millrace_consumer_rebuilds (
     consumer      text COLLATE "C" PRIMARY KEY,
     -- What the code called it then, which differs after a rename.
     present_name  text COLLATE "C" NOT NULL,

@@ -1,6 +1,6 @@
 -- +goose Up
 -- The three are NULL in a row that was written before they were added.
-ALTER TABLE cron_ticks
+ALTER TABLE millrace_cron_ticks
     -- The line in force.
     ADD COLUMN line text,
     -- When the newest replica with that line started.

@@ -1,6 +1,6 @@
 -- +goose Up
 -- An ordering key has a row here for as long as any of its messages waits.
-CREATE TABLE waiting_keys (
+CREATE TABLE millrace_waiting_keys (
     consumer text COLLATE "C" NOT NULL,
     key      text COLLATE "C" NOT NULL,
     since    timestamptz NOT NULL DEFAULT now(),
@@ -12,18 +12,18 @@ CREATE TABLE waiting_keys (
     -- The cause is an outage, and not a wait that the handler asked for.
     outage   boolean NOT NULL DEFAULT false,
     -- The parked message that holds the key. Replaying or discarding it lets the key go.
-    held_by  bigint REFERENCES dead_letters ON DELETE SET NULL,
+    held_by  bigint REFERENCES millrace_dead_letters ON DELETE SET NULL,
     PRIMARY KEY (consumer, key)
 );
-CREATE INDEX waiting_keys_due ON waiting_keys (consumer, due_at) WHERE held_by IS NULL;
-CREATE INDEX waiting_keys_held ON waiting_keys (held_by) WHERE held_by IS NOT NULL;
+CREATE INDEX millrace_waiting_keys_due ON millrace_waiting_keys (consumer, due_at) WHERE held_by IS NULL;
+CREATE INDEX millrace_waiting_keys_held ON millrace_waiting_keys (held_by) WHERE held_by IS NOT NULL;
 
 -- These have been acked, so this is their only copy.
-CREATE TABLE waiting_messages (
+CREATE TABLE millrace_waiting_messages (
     id            bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     consumer      text COLLATE "C" NOT NULL,
     key           text COLLATE "C" NOT NULL,
-    -- As in dead_letters, so that a redelivery finds its row.
+    -- As in millrace_dead_letters, so that a redelivery finds its row.
     digest        bytea NOT NULL,
     -- These two are for lookups.
     event_id      text COLLATE "C" NOT NULL,
@@ -36,17 +36,17 @@ CREATE TABLE waiting_messages (
     failing_since timestamptz,
     UNIQUE (consumer, digest)
 );
-CREATE INDEX waiting_messages_order ON waiting_messages (consumer, key, id);
-CREATE INDEX waiting_messages_event ON waiting_messages (event_id);
-CREATE INDEX waiting_messages_business ON waiting_messages (business_key) WHERE business_key IS NOT NULL;
+CREATE INDEX millrace_waiting_messages_order ON millrace_waiting_messages (consumer, key, id);
+CREATE INDEX millrace_waiting_messages_event ON millrace_waiting_messages (event_id);
+CREATE INDEX millrace_waiting_messages_business ON millrace_waiting_messages (business_key) WHERE business_key IS NOT NULL;
 
-CREATE TABLE paused_consumers (
+CREATE TABLE millrace_paused_consumers (
     consumer text PRIMARY KEY,
     since    timestamptz NOT NULL DEFAULT now()
 );
 
 -- The last tick of each schedule that has been given to its consumer.
-CREATE TABLE cron_ticks (
+CREATE TABLE millrace_cron_ticks (
     consumer text PRIMARY KEY,
     tick     timestamptz NOT NULL
 );
