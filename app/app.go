@@ -46,13 +46,7 @@ type Config struct {
 }
 
 // Command is a command of the service's own.
-type Command struct {
-	Name, Help string
-
-	// Grammar points to a struct whose fields are the command's flags, with the tags of github.com/alecthomas/kong.
-	// Its method Run() error does the work. That may take a context.Context, which ends at Ctrl-C or SIGTERM.
-	Grammar any
-}
+type Command = handlers.Command
 
 type cli struct {
 	Settings service.Settings `embed:"" group:"Settings"`
@@ -134,11 +128,10 @@ func (c *cli) with(do func(*service.Service) error) error {
 	if err != nil {
 		return err
 	}
-	s, err := service.New(c.Settings, modules, slog.Default())
+	s, err := service.New(c.Settings, modules, slog.Default(), c.config.Middleware...)
 	if err != nil {
 		return err
 	}
 	defer s.Close()
-	s.Runtime.Middleware = c.config.Middleware
 	return do(s)
 }

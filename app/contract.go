@@ -20,9 +20,7 @@ func (c *cli) contract() (contract.Service, error) {
 	if err != nil {
 		return contract.Service{}, err
 	}
-	s, err := service.Contract(c.Settings, modules)
-	s.TopicPrefix = c.Settings.TopicPrefix
-	return s, err
+	return service.Contract(c.Settings, modules)
 }
 
 type contractPrintCmd struct {

@@ -2,7 +2,7 @@
 // event and a transaction; it never commits, acks or deduplicates.
 //
 // Write a function, wrap it with [Plain], [Batch], [External], [Call], [Group] or [Cron],
-// and list it in a [Module]. Give the modules to app.Run, and test them with handlertest.New.
+// and list it in a [Module]. Give the modules to app.Run or service.New, and test them with handlertest.New.
 package handlers
 
 import (
@@ -13,7 +13,7 @@ import (
 	"example.com/millrace/pubsub/event"
 )
 
-// Module is one area of the service. Only its name is required.
+// Module is one area of the service, or an extra that plugs into it. Only its name is required.
 type Module struct {
 	// Name keeps its migrations apart from other modules'.
 	Name string
@@ -45,6 +45,16 @@ type Module struct {
 
 	// Ready is asked by /readyz, which answers 503 while it fails. ctx ends after at most two seconds.
 	Ready func(context.Context) error
+
+	// Check is asked by the check command, and its error is also logged at each start of app.Run. It must change nothing.
+	// It may run before the module's tables exist. Give several faults with errors.Join.
+	Check func(ctx context.Context, db *sql.DB) error
+
+	// Commands are added to the command line of app.Run, and Pages to the console.
+	Commands []Command
+	Pages    []Page
+
+	Hooks Hooks
 
 	// These are set while the module waits for its settings.
 	settings any // a pointer to the module's own struct

@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"example.com/millrace/internal/store/deadletter"
@@ -50,7 +51,7 @@ type console struct {
 }
 
 // Handler serves the console, /metrics and /debug/pprof/.
-func Handler(o *Operator, metrics *Metrics, tokens Tokens) http.Handler {
+func Handler(o *Operator, metrics prometheus.Gatherer, tokens Tokens) http.Handler {
 	c := console{o, tokens.Admin != ""}
 	logins := &logins{Tokens: tokens, db: o.DB, known: map[string]bool{}}
 	mux := http.NewServeMux()
@@ -81,7 +82,7 @@ func Handler(o *Operator, metrics *Metrics, tokens Tokens) http.Handler {
 	mux.HandleFunc("POST /logout", logins.logOut)
 	mux.HandleFunc("GET /style.css", Stylesheet)
 	mux.HandleFunc("GET /console.js", script)
-	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics.registry, promhttp.HandlerOpts{}))
+	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
 	// pprof's cmdline is left out, because flags can hold passwords.
 	mux.HandleFunc("GET /debug/pprof/", pprof.Index)
 	mux.HandleFunc("GET /debug/pprof/profile", pprof.Profile)

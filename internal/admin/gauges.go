@@ -27,6 +27,9 @@ func gauge(name, help string, labels ...string) *prometheus.Desc {
 	return prometheus.NewDesc("millrace_"+name, help, labels, nil)
 }
 
+// Gauges report the status at each scrape.
+func Gauges(o *Operator) prometheus.Collector { return gauges{o} }
+
 // gauges are the same on every replica, apart from its connections: aggregate them with max.
 type gauges struct{ operator *Operator }
 
@@ -36,9 +39,7 @@ func (g gauges) Collect(out chan<- prometheus.Metric) {
 	set := func(desc *prometheus.Desc, value float64, labels ...string) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
 	}
-	inUse, awaited := g.operator.Budget.Usage()
-	set(connectionsGauge, float64(inUse), "in use")
-	set(connectionsGauge, float64(awaited), "awaited")
+	set(connectionsGauge, float64(g.operator.DB.Stats().InUse), "in use")
 	status, err := g.operator.Status(context.Background())
 	if err != nil {
 		set(upGauge, 0, "database")

@@ -48,7 +48,6 @@ type Operator struct {
 
 	// DatabaseName is what errors call the database. Optional.
 	DatabaseName string
-	Budget       *postgres.Budget // of the replica's connections
 
 	// Health holds this replica's problems. Optional.
 	Health *health.Board

@@ -64,3 +64,6 @@ func readable(body []byte) string {
 }
 
 func formatTime(t time.Time) string { return t.UTC().Format("2006-01-02 15:04:05 UTC") }
+
+// fired is the outcome of a timer.
+const fired = "fired"

@@ -21,7 +21,6 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/crashwatch"
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/order"
 	"example.com/millrace/pubsub/backend"
@@ -43,10 +42,9 @@ type Consumer struct {
 	// These bound the decoded events in memory. Stored messages have their own, since others may be waiting for them.
 	brokerBytes, storedBytes *semaphore.Weighted
 
-	decoding, running *crashwatch.Step
-	usage             usage
-	types             knownTypes
-	declared          []emit.Declaration
+	usage    usage
+	types    knownTypes
+	declared []emit.Declaration
 
 	// resetAt is the last reset of its read model that its sources know of.
 	resetAt atomic.Pointer[time.Time]
@@ -73,8 +71,6 @@ func (rt *Runtime) Start(spec handlers.Consumer) *Consumer {
 		stopped:     make(chan struct{}),
 		brokerBytes: semaphore.NewWeighted(backend.WindowBytes),
 		storedBytes: semaphore.NewWeighted(backend.WindowBytes),
-		decoding:    rt.Watch.Step(spec.Name+" decoding", maxAwake),
-		running:     rt.Watch.Step(spec.Name, options.Concurrency),
 	}
 	c.resetAt.Store(&time.Time{})
 	if callsProvider(spec) && spec.Options.Concurrency == 0 {

@@ -60,7 +60,8 @@ func (c *Consumer) read(ctx context.Context, d *delivery) {
 
 // decode reads a message. A format, Validate and the key functions are the owner's code, and may do anything.
 func (c *Consumer) decode(ctx context.Context, msg *message.Message) (r reading) {
-	err := c.decoding.Run(ctx, msg, func() (err error) {
+	step := handlers.Step{Consumer: c.spec.Name, Decoding: true, Message: msg, Concurrency: maxAwake}
+	err := around(ctx, c.rt.Hooks, step, func() (err error) {
 		patience, cancel := context.WithTimeoutCause(context.Background(), time.Minute, errEndless)
 		defer cancel()
 		r, err = contain.Call(patience, func() (reading, error) { return c.decoder.read(ctx, msg), nil })

@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/crashwatch"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
@@ -73,7 +72,7 @@ func (c *Consumer) mayYetApply(cause error) bool {
 		return false
 	}
 	return c.options.HoldKey || !failure.IsPermanent(cause) ||
-		errors.Is(cause, errOutcomeUnknown) || errors.Is(cause, crashwatch.ErrKills)
+		errors.Is(cause, errOutcomeUnknown) || errors.Is(cause, failure.ErrFatal)
 }
 
 // holdsKey reports whether the later messages of its key wait for a parked one.

@@ -2,6 +2,7 @@ package consume
 
 import (
 	"cmp"
+	"context"
 	"database/sql"
 	"log/slog"
 	"math"
@@ -11,7 +12,6 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/crashwatch"
 	"example.com/millrace/internal/health"
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/ledger"
@@ -52,8 +52,8 @@ type Runtime struct {
 	Observe func(Report)  // gets every outcome
 	Health  *health.Board // hears why a consumer's messages are waiting
 
-	// Watch, if set, looks for a message that kills the process.
-	Watch *crashwatch.Watch
+	// Hooks are those of the service's modules.
+	Hooks []handlers.Hooks
 
 	// The rest are for the test kit and the demo.
 
@@ -73,6 +73,16 @@ type Runtime struct {
 }
 
 func (rt *Runtime) log() *slog.Logger { return cmp.Or(rt.Log, slog.Default()) }
+
+// around runs a step inside the modules' hooks, of which the first is outermost.
+func around(ctx context.Context, hooks []handlers.Hooks, step handlers.Step, run func() error) error {
+	for i, h := range hooks {
+		if h.Around != nil {
+			return h.Around(ctx, step, func() error { return around(ctx, hooks[i+1:], step, run) })
+		}
+	}
+	return run()
+}
 
 // callConcurrency is the default for a consumer that calls a provider. A call holds no connection.
 const callConcurrency = 64

@@ -9,6 +9,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/contain"
 	"example.com/millrace/internal/emit"
@@ -77,7 +78,8 @@ func (c *Consumer) run(ctx context.Context, t *try, next message.HandlerFunc) re
 
 	defer t.turn.Lead(nil)
 	t.routed.SetContext(context.WithValue(ctx, tryKey{}, t))
-	err := c.running.Run(ctx, t.msg, func() error {
+	step := handlers.Step{Consumer: c.spec.Name, Message: t.msg, Concurrency: c.options.Concurrency}
+	err := around(ctx, c.rt.Hooks, step, func() error {
 		returned, err := next(t.routed)
 		if err == nil && len(returned) > 0 {
 			return errReturnedMessages

@@ -110,3 +110,6 @@ type Problem struct {
 }
 
 func (p Problem) Error() string { return p.Detail }
+
+// ErrFatal is the cause of a message that is parked because it ends the process that runs it.
+var ErrFatal = errors.New("the message kills the process")

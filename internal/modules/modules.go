@@ -13,8 +13,6 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
-	"example.com/millrace/internal/crashwatch"
-	"example.com/millrace/internal/erase"
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/postgres"
@@ -24,6 +22,7 @@ import (
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/internal/store/ticks"
 	"example.com/millrace/internal/store/waiting"
+	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/outbox"
 	"example.com/millrace/pubsub/sqlbroker"
@@ -45,9 +44,8 @@ func Schemas(modules ...handlers.Module) []postgres.Schema {
 		calls.Schema,
 		rates.Schema,
 		readmodel.Schema,
-		crashwatch.Schema,
 		ledger.Schema,
-		erase.Schema,
+		backend.Schema,
 	}
 	for _, m := range modules {
 		if m.Migrations != nil {
@@ -189,6 +187,14 @@ func checkSource(c handlers.Consumer) error {
 func Emits(modules ...handlers.Module) (all []handlers.Emission) {
 	for _, m := range modules {
 		all = append(all, m.Emits...)
+	}
+	return all
+}
+
+// Hooks lists the modules' hooks, in their order.
+func Hooks(modules ...handlers.Module) (all []handlers.Hooks) {
+	for _, m := range modules {
+		all = append(all, m.Hooks)
 	}
 	return all
 }

@@ -3,6 +3,7 @@ package pause
 
 import (
 	"context"
+	"log/slog"
 	"math/rand/v2"
 	"time"
 )
@@ -37,4 +38,22 @@ func Doubling(first, longest time.Duration, failures int) time.Duration {
 // Backoff waits for the usual pause after some failures. It reports false if ctx ended first.
 func Backoff(ctx context.Context, failures int) bool {
 	return For(ctx, Doubling(First, Longest, failures))
+}
+
+// Await repeats a step of the start until it succeeds or ctx ends, and then returns nil. It gives up on the
+// third fatal error in a row: a connection that is cut during login looks like a refusal.
+func Await(ctx context.Context, log *slog.Logger, step func(context.Context) error, fatal func(error) bool) error {
+	for failures, refusals := 1, 0; ; failures++ {
+		err := step(ctx)
+		if err == nil || ctx.Err() != nil {
+			return nil
+		}
+		if !fatal(err) {
+			refusals = 0
+			log.Warn("not ready, will try again", "error", err)
+		} else if refusals++; refusals == 3 {
+			return err
+		}
+		Backoff(ctx, failures)
+	}
 }

@@ -44,7 +44,11 @@ func Migrate(ctx context.Context, url string, pooler bool, schemas ...Schema) er
 	c.timeouts["lock_timeout"] = "0"
 	db := c.open(4)
 	defer db.Close()
+	return MigrateOn(ctx, db, schemas...)
+}
 
+// MigrateOn is [Migrate] on a pool of the caller's.
+func MigrateOn(ctx context.Context, db *sql.DB, schemas ...Schema) error {
 	turn, err := awaitTurn(ctx, db)
 	if err != nil {
 		return err

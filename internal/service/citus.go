@@ -16,7 +16,7 @@ func (s *Service) Distribute(ctx context.Context, out io.Writer) error {
 	if err := s.Migrate(ctx); err != nil {
 		return err
 	}
-	return postgres.Distribute(ctx, s.settings.DatabaseURL, modules.Distributed(s.modules...), func(t postgres.Table) {
+	return postgres.Distribute(ctx, s.settings.DatabaseURL, modules.Distributed(s.Parts().Config.Modules...), func(t postgres.Table) {
 		fmt.Fprintf(out, "Spreading %s\n", t.Name)
 	})
 }
@@ -24,8 +24,10 @@ func (s *Service) Distribute(ctx context.Context, out io.Writer) error {
 // recoverCommits frees the locks of the transactions that a node's crash has left prepared. check tells of any that stay.
 func (s *Service) recoverCommits(ctx context.Context) {
 	for pause.For(ctx, time.Second) {
-		if postgres.HasCitus(s.pools.chores) {
-			_ = postgres.Recover(ctx, s.pools.chores)
+		if postgres.HasCitus(s.db) {
+			_ = postgres.Recover(ctx, s.db)
 		}
 	}
 }
+
+func (s *Service) schemas() []postgres.Schema { return modules.Schemas(s.Parts().Config.Modules...) }

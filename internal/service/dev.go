@@ -3,6 +3,9 @@ package service
 import (
 	"context"
 	"errors"
+	"strings"
+
+	"example.com/millrace/internal/postgres"
 )
 
 // Dev describes a replica that the dev command runs.
@@ -24,14 +27,14 @@ var errDevRuns = errors.New("dev is running on this database, and would send thi
 // developer's: dev writes it, and serve removes it. That table is no migration, since no real service has it.
 func (s *Service) keepDevApart(ctx context.Context) error {
 	if s.Dev == nil {
-		return explainDatabase(s.unmark(ctx))
+		return postgres.ExplainSetting(s.unmark(ctx))
 	}
 	served, err := s.servedForReal(ctx)
 	switch {
 	case err != nil:
-		return explainDatabase(err)
+		return postgres.ExplainSetting(err)
 	case !served || s.Dev.OwnDatabase:
-		return explainDatabase(s.mark(ctx))
+		return postgres.ExplainSetting(s.mark(ctx))
 	case s.Dev.ThrowawayBroker:
 		return errors.New("DATABASE_URL names a database that a service has run on, and dev would send its events " +
 			"and timers to a throwaway broker. Set BROKER_URL too, or unset DATABASE_URL. " +
@@ -49,10 +52,10 @@ func (s *Service) mark(ctx context.Context) error {
 			return err
 		}
 	}
-	if _, err := s.pools.chores.ExecContext(ctx, `CREATE TABLE IF NOT EXISTS dev_broker (url text PRIMARY KEY)`); err != nil {
+	if _, err := s.db.ExecContext(ctx, `CREATE TABLE IF NOT EXISTS dev_broker (url text PRIMARY KEY)`); err != nil {
 		return err
 	}
-	_, err := s.pools.chores.ExecContext(ctx, `
+	_, err := s.db.ExecContext(ctx, `
 		WITH earlier AS (DELETE FROM dev_broker WHERE url <> $1)
 		INSERT INTO dev_broker VALUES ($1) ON CONFLICT DO NOTHING`, started)
 	return err
@@ -62,7 +65,7 @@ func (s *Service) mark(ctx context.Context) error {
 func (s *Service) forgetBrokers(ctx context.Context) error {
 	served, err := s.hasRows(ctx, "millrace_broker_prefix")
 	if served {
-		_, err = s.pools.chores.ExecContext(ctx, `WITH kafka AS (DELETE FROM millrace_broker_positions) DELETE FROM millrace_broker_queues`)
+		_, err = s.db.ExecContext(ctx, `WITH kafka AS (DELETE FROM millrace_broker_positions) DELETE FROM millrace_broker_queues`)
 	}
 	return err
 }
@@ -87,32 +90,32 @@ func (s *Service) unmark(ctx context.Context) error {
 	}
 	running, err := s.hasRows(ctx, "millrace_consumer_replicas")
 	if running {
-		err = s.pools.chores.QueryRowContext(ctx,
+		err = s.db.QueryRowContext(ctx,
 			`SELECT max(seen_at) > now() - interval '10 seconds' IS TRUE FROM millrace_consumer_replicas`).Scan(&running)
 	}
 	if err != nil {
 		return err
 	}
 	var started string
-	err = s.pools.chores.QueryRowContext(ctx, `SELECT coalesce(max(url), '') FROM dev_broker`).Scan(&started)
+	err = s.db.QueryRowContext(ctx, `SELECT coalesce(max(url), '') FROM dev_broker`).Scan(&started)
 	joins := started == s.settings.BrokerURL
 	switch {
 	case err != nil:
 		return err
-	case joins && !isSQL(started): // A real service's sql:// has the same URL as dev's.
+	case joins && !strings.HasPrefix(started, "sql:"): // A real service's sql:// has the same URL as dev's.
 		return nil
 	case !joins && started != "" && running:
 		return errDevRuns
 	}
-	_, err = s.pools.chores.ExecContext(ctx, `DELETE FROM dev_broker`)
+	_, err = s.db.ExecContext(ctx, `DELETE FROM dev_broker`)
 	return err
 }
 
 // hasRows is false for a table that does not exist.
 func (s *Service) hasRows(ctx context.Context, table string) (has bool, err error) {
-	err = s.pools.chores.QueryRowContext(ctx, `SELECT to_regclass($1) IS NOT NULL`, table).Scan(&has)
+	err = s.db.QueryRowContext(ctx, `SELECT to_regclass($1) IS NOT NULL`, table).Scan(&has)
 	if err == nil && has {
-		err = s.pools.chores.QueryRowContext(ctx, `SELECT EXISTS (TABLE `+table+`)`).Scan(&has)
+		err = s.db.QueryRowContext(ctx, `SELECT EXISTS (TABLE `+table+`)`).Scan(&has)
 	}
 	return has, err
 }

@@ -1,89 +1,56 @@
 package service
 
 import (
-	"context"
 	"errors"
-	"fmt"
+	"maps"
 	"strings"
-	"time"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/contract"
 	"example.com/millrace/internal/modules"
-	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format"
 )
 
 // Contract returns what a service's contract is made from. That needs no server, and no server's address.
 func Contract(settings Settings, owned []handlers.Module) (c contract.Service, err error) {
-	s := &Service{settings: settings, modules: owned}
-	if s.consumers, err = modules.Consumers(owned...); err != nil {
+	if _, err := modules.Consumers(owned...); err != nil {
 		return c, err
 	}
-	names, own, err := s.formatNames()
-	if err == nil {
-		err = format.CheckNames(names, own)
+	names, own, err := modules.Formats(owned...)
+	if err != nil {
+		return c, err
 	}
-	return contract.Service{Name: settings.ServiceName, Modules: owned, Formats: names}, err
+	set, err := settings.topicFormats(owned)
+	if err != nil {
+		return c, err
+	}
+	maps.Copy(names, set)
+	c = contract.Service{Name: settings.ServiceName, Modules: owned, Formats: names, TopicPrefix: settings.TopicPrefix}
+	return c, format.CheckNames(names, own)
 }
 
-// formatNames names each topic's format: the one in TOPIC_FORMATS, or else the one that a module gives.
-func (s *Service) formatNames() (names map[string]string, own []event.Format, err error) {
-	if names, own, err = modules.Formats(s.modules...); err != nil {
-		return nil, nil, err
+// topicFormats reads TOPIC_FORMATS. It also accepts a consumed topic under its name on the broker.
+func (s Settings) topicFormats(owned []handlers.Module) (map[string]string, error) {
+	consumed := map[string]bool{}
+	for _, m := range owned {
+		for _, c := range m.Consumers {
+			consumed[c.Topic] = true
+		}
 	}
-	for _, pair := range s.settings.TopicFormats {
+	names := map[string]string{}
+	for _, pair := range s.TopicFormats {
 		if strings.TrimSpace(pair) == "" {
 			continue
 		}
 		i := strings.LastIndex(pair, "=")
 		topic := strings.TrimSpace(pair[:max(i, 0)])
 		if topic == "" {
-			return nil, nil, errors.New("TOPIC_FORMATS must be topic=format pairs, like orders=cloudevents,users=debezium")
+			return nil, errors.New("TOPIC_FORMATS must be topic=format pairs, like orders=cloudevents,users=debezium")
 		}
-		names[s.withoutPrefix(topic)] = strings.TrimSpace(pair[i+1:])
-	}
-	return names, own, nil
-}
-
-func (s *Service) formats() (map[string]event.Format, error) {
-	names, own, err := s.formatNames()
-	if err != nil {
-		return nil, err
-	}
-	formats, err := format.ForTopics(names, own, format.Settings{
-		SchemaRegistryURL: s.settings.SchemaRegistryURL,
-		TopicPrefix:       s.settings.TopicPrefix,
-	})
-	if err != nil {
-		return nil, fmt.Errorf("TOPIC_FORMATS: %w", err)
-	}
-	return formats, nil
-}
-
-// withoutPrefix also accepts a consumed topic under its name on the broker.
-func (s *Service) withoutPrefix(topic string) string {
-	for _, c := range s.consumers {
-		if c.Topic == topic {
-			return topic
+		if short := strings.TrimPrefix(topic, s.TopicPrefix); !consumed[topic] && consumed[short] {
+			topic = short
 		}
+		names[topic] = strings.TrimSpace(pair[i+1:])
 	}
-	for _, c := range s.consumers {
-		if s.settings.TopicPrefix+c.Topic == topic {
-			return c.Topic
-		}
-	}
-	return topic
-}
-
-// prepareFormats fetches what the formats need for writing, so that a route's first emit does not have to.
-// A failure is left for an emit to report, since the topic may only be read.
-func (s *Service) prepareFormats(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
-	defer cancel()
-	for topic, f := range s.Runtime.Formats {
-		if f.Prepare != nil {
-			_ = f.Prepare(ctx, topic)
-		}
-	}
+	return names, nil
 }

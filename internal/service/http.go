@@ -6,39 +6,20 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/admin"
-	"example.com/millrace/internal/api"
 )
 
 type web struct {
-	api, admin     *http.Server
-	serving, ready atomic.Bool
+	api, admin *http.Server
+	migrated   atomic.Bool
 }
 
-func (s *Service) routes(metrics *admin.Metrics, committed func()) (http.Handler, error) {
-	return api.New(api.Config{
-		DB:          s.pools.api,
-		Service:     s.settings.ServiceName,
-		Formats:     s.Runtime.Formats,
-		Timeout:     s.settings.HandlerTimeout,
-		Connections: s.settings.DatabasePool / 3,
-		Retention:   s.settings.Retention,
-		Authorize:   s.requireToken,
-		Committed:   committed,
-		Observe:     metrics.ObserveRequest,
-		Log:         s.log,
-	}, s.modules...)
-}
-
-func (s *Service) serveHTTP(metrics *admin.Metrics, committed func()) (*web, error) {
-	routes, err := s.routes(metrics, committed)
-	if err != nil {
-		return nil, err
-	}
+func (s *Service) serveHTTP() (*web, error) {
 	if err := s.settings.CheckAddresses(); err != nil {
 		return nil, err
 	}
@@ -52,18 +33,19 @@ func (s *Service) serveHTTP(metrics *admin.Metrics, committed func()) (*web, err
 		return nil, err
 	}
 
-	state := &web{}
+	state, routes := &web{}, s.Handler()
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
-		if reason := s.whyUnready(r.Context(), state); reason != "" {
-			idempotency.WriteProblem(w, http.StatusServiceUnavailable, reason)
+		if err := s.Ready(r.Context()); err != nil {
+			reason := err.Error()
+			idempotency.WriteProblem(w, http.StatusServiceUnavailable, strings.ToUpper(reason[:1])+reason[1:]+".")
 			return
 		}
 		fmt.Fprintln(w, "ok")
 	})
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		if !state.serving.Load() {
+		if !state.migrated.Load() {
 			idempotency.WriteProblem(w, http.StatusServiceUnavailable, "The service is starting.")
 			return
 		}
@@ -71,25 +53,8 @@ func (s *Service) serveHTTP(metrics *admin.Metrics, committed func()) (*web, err
 	})
 	state.api = s.serve(apiListener, mux)
 	tokens := admin.Tokens{Admin: s.settings.AdminToken, Metrics: s.settings.MetricsToken}
-	state.admin = s.serve(adminListener, admin.Handler(s.Operator, metrics, tokens))
+	state.admin = s.serve(adminListener, admin.Handler(s.Operator, s.registry, tokens))
 	return state, nil
-}
-
-// whyUnready returns "" if the replica is ready. /readyz needs no token, so the causes stay in the log.
-// It does not ask the broker: with the outbox, the API works without one.
-func (s *Service) whyUnready(ctx context.Context, state *web) string {
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
-	defer cancel()
-	switch {
-	case !state.ready.Load():
-		return "The service is starting or stopping."
-	case s.pingPrimary(ctx) != nil:
-		return "The database does not answer, or takes no writes."
-	}
-	if name := s.unreadyModule(ctx); name != "" {
-		return "The module " + name + " is not ready."
-	}
-	return ""
 }
 
 func (s *Service) requireToken(next http.Handler) http.Handler {
@@ -116,8 +81,12 @@ func (s *Service) serve(listener net.Listener, handler http.Handler) *http.Serve
 	return server
 }
 
-// shutdown lets the API's running requests finish.
-func (w *web) shutdown(ctx context.Context) { _ = w.api.Shutdown(ctx) } // close ends the rest
+// shutdown lets the API's running requests finish, for as long as the consumers may drain.
+func (w *web) shutdown(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 20*time.Second)
+	defer cancel()
+	_ = w.api.Shutdown(ctx) // close ends the rest
+}
 
 func (w *web) close() {
 	w.api.Close()

@@ -1,212 +1,180 @@
-// Package service wires the settings, the handler modules, the database and the
-// brokers into one replica, and runs it.
+// Package service is the whole process: one replica of the core with every broker, format and
+// extra in it, made from flags and the environment, with its own pool and its two listeners.
 package service
 
 import (
-	"cmp"
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"slices"
 	"strings"
-	"sync"
 
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+
+	"example.com/millrace/app/check"
+	"example.com/millrace/app/crashwatch"
+	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/health"
-	"example.com/millrace/internal/ledger"
-	"example.com/millrace/internal/modules"
+	"example.com/millrace/internal/erase"
+	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub"
-	"example.com/millrace/pubsub/backend"
 )
 
-// Service is one replica. Making it connects to nothing.
+// Service is one process. Making it connects to nothing.
 type Service struct {
+	*service.Service
+
 	Runtime  *consume.Runtime
 	Operator *admin.Operator
-
-	// Brokers holds the current broker, then the previous one, as far as they are set.
-	Brokers []*pubsub.Broker
+	Brokers  []*pubsub.Broker
 
 	// Dev is nil unless the dev command runs the replica.
 	Dev *Dev
 
-	settings  Settings
-	modules   []handlers.Module
-	consumers []handlers.Consumer
-	log       *slog.Logger
-
-	pools   pools
-	metrics func() *admin.Metrics
+	settings Settings
+	db       *sql.DB // nil without DATABASE_URL
+	registry *prometheus.Registry
+	log      *slog.Logger
 }
 
 // The errors for a command that lacks a setting it needs.
-var (
-	ErrNoDatabase = errors.New("DATABASE_URL is not set; set it like postgres://user:password@localhost:5432/db")
-	ErrNoBroker   = errors.New("BROKER_URL is not set; set it like " +
-		"kafka://localhost:9092, amqp://guest:guest@localhost:5672 or sql://")
-)
+var ErrNoDatabase, ErrNoBroker = service.ErrNoDatabase, service.ErrNoBroker
+
+// extras returns the modules that every process has besides its owner's.
+func extras() []handlers.Module {
+	return []handlers.Module{
+		crashwatch.Module(),
+		{Name: "millrace_erase", Migrations: erase.Schema.Files},
+		{Name: "millrace_admin", Migrations: admin.Schema.Files},
+	}
+}
 
 // New checks the settings and the modules. The URLs may be empty, for commands that need only one.
-func New(settings Settings, owned []handlers.Module, log *slog.Logger) (_ *Service, err error) {
-	if err := cmp.Or(settings.check(), checkPoolSize(settings.DatabasePool, owned)); err != nil {
+func New(settings Settings, owned []handlers.Module, log *slog.Logger, middleware ...message.HandlerMiddleware) (_ *Service, err error) {
+	if err := settings.check(); err != nil {
 		return nil, err
 	}
-	s := &Service{settings: settings, modules: owned, log: log}
-	if s.consumers, err = modules.Consumers(owned...); err != nil {
+	topicFormats, err := settings.topicFormats(owned)
+	if err != nil {
 		return nil, err
 	}
-	board := &health.Board{}
-	s.Runtime = &consume.Runtime{
-		Service:     settings.ServiceName,
-		Consumers:   s.consumers,
-		MaxAttempts: settings.MaxAttempts,
-		Timeout:     settings.HandlerTimeout,
-		Concurrency: settings.DatabasePool,
-		Log:         log,
-		System:      messagingSystem(settings.BrokerURL),
-		Health:      board,
-	}
-	if s.Runtime.Formats, err = s.formats(); err != nil {
-		return nil, err
-	}
+	s := &Service{settings: settings, log: log, registry: prometheus.NewRegistry()}
 	if settings.DatabaseURL != "" {
-		if s.pools, err = openPools(settings, owned, s.consumers); err != nil {
-			return nil, err
+		if s.db, err = postgres.Open(settings.DatabaseURL, postgres.Options{
+			Size: settings.DatabasePool, Timeout: settings.HandlerTimeout, Pooler: settings.DatabasePooler, Primary: true,
+		}); err != nil {
+			return nil, fmt.Errorf("DATABASE_URL: %w", err)
 		}
 	}
-	s.Runtime.DB = s.pools.handlers
-	s.Runtime.OwnDB = s.pools.consumers
-	s.Runtime.Emits = modules.Emits(owned...)
-	s.Runtime.Ledger = ledger.New(s.pools.waking, settings.ServiceName, s.consumers, s.Runtime.Emits)
-	s.metrics = sync.OnceValue(func() *admin.Metrics { return admin.NewMetrics(s.Operator) })
-
-	for i, url := range []string{settings.BrokerURL, settings.PreviousBrokerURL} {
-		if url == "" {
-			break
-		}
-		if isSQL(url) && settings.DatabaseURL == "" {
-			return nil, ErrNoDatabase
-		}
-		broker, err := pubsub.Open(pubsub.Config{
-			URL: url, TopicPrefix: settings.TopicPrefix, DB: s.pools.broker, Log: log,
-			Reporter: brokerReports{brokerSettings[i], settings.ServiceName, board, s.metrics},
-		})
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", brokerSettings[i], err)
-		}
-		for _, c := range s.consumers {
-			if binding := c.Options.Binding; binding != nil {
-				broker.Bind(s.Group(c), backend.Binding(*binding))
-			}
-			if at := c.Options.StartAt; !at.IsZero() && broker.StartAt(s.Group(c), at) != nil && i == 0 {
-				return nil, fmt.Errorf("the consumer %s has the option StartAt, but %w. Remove the option: "+
-					"a new consumer gets what is published once its queue is made", c.PresentName, backend.ErrNoHistory)
-			}
-		}
-		s.Brokers = append(s.Brokers, broker)
+	s.Service, err = service.New(service.Config{
+		Name:              settings.ServiceName,
+		Modules:           slices.Concat(extras(), owned),
+		DB:                s.db,
+		BrokerURL:         settings.BrokerURL,
+		Log:               log,
+		Metrics:           s.registry,
+		MetricLabels:      prometheus.Labels{},
+		PreviousBrokerURL: settings.PreviousBrokerURL,
+		TopicPrefix:       settings.TopicPrefix,
+		Consumers:         strings.Fields(strings.Join(settings.Consumers, " ")),
+		Middleware:        middleware,
+		Authorize:         s.requireToken,
+		TopicFormats:      topicFormats,
+		SchemaRegistryURL: settings.SchemaRegistryURL,
+		Retention:         settings.Retention,
+		MaxAttempts:       settings.MaxAttempts,
+		HandlerTimeout:    settings.HandlerTimeout,
+		Connections:       settings.DatabasePool,
+		Partial:           true,
+	})
+	if err != nil {
+		s.Close()
+		return nil, err
 	}
+	parts := s.Parts()
+	s.Runtime, s.Brokers = parts.Runtime, parts.Brokers
 	s.Operator = &admin.Operator{
-		Runtime:      s.Runtime,
-		Consumers:    s.consumers,
-		Brokers:      s.Brokers,
+		Runtime:      parts.Runtime,
+		Consumers:    parts.Consumers,
+		Brokers:      parts.Brokers,
 		Group:        s.Group,
 		Modules:      owned,
-		DB:           s.pools.operator,
+		DB:           parts.DB,
 		DatabaseName: postgres.Name(settings.DatabaseURL),
-		Budget:       s.pools.budget,
-		Health:       board,
+		Health:       parts.Runtime.Health,
 	}
+	s.registry.MustRegister(admin.Gauges(s.Operator), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return s, nil
 }
 
-// messagingSystem returns OpenTelemetry's name for a broker.
-func messagingSystem(url string) string {
-	scheme, _, _ := strings.Cut(url, "://")
-	names := map[string]string{"kafkas": "kafka", "amqp": "rabbitmq", "amqps": "rabbitmq", "sql": "postgresql"}
-	return cmp.Or(names[scheme], scheme)
-}
-
-var brokerSettings = []string{"BROKER_URL", "PREVIOUS_BROKER_URL"}
-
-// Group returns the name of a consumer's group or queue. A broker puts TOPIC_PREFIX before it, as before a topic.
-func (s *Service) Group(c handlers.Consumer) string { return s.settings.ServiceName + "." + c.Name }
-
-// Migrate brings every package's tables up to date.
+// Migrate brings every table up to date, on connections of its own that wait for as long as that takes.
 func (s *Service) Migrate(ctx context.Context) error {
-	if s.settings.DatabaseURL == "" {
+	if s.db == nil {
 		return ErrNoDatabase
 	}
-	return explainDatabase(postgres.Migrate(ctx, s.settings.DatabaseURL, s.settings.DatabasePooler, s.schemas()...))
+	return postgres.ExplainSetting(postgres.Migrate(ctx, s.settings.DatabaseURL, s.settings.DatabasePooler, s.schemas()...))
 }
 
-func (s *Service) schemas() []postgres.Schema {
-	return append(modules.Schemas(s.modules...), admin.Schema, backend.Schema)
-}
-
-func explainDatabase(err error) error {
-	if postgres.IsTransient(err) {
-		return fmt.Errorf("DATABASE_URL: %w", postgres.Explain(err))
+// Run migrates and serves until ctx ends, and then drains. ready, if set, is called when the consumers start.
+func (s *Service) Run(ctx context.Context, ready func()) error {
+	if s.db == nil {
+		return ErrNoDatabase
 	}
-	return err
-}
-
-// Declare creates the topics and queues of every consumer, also those that
-// other replicas run. Until then RabbitMQ would drop their messages.
-func (s *Service) Declare(ctx context.Context) error {
 	if len(s.Brokers) == 0 {
 		return ErrNoBroker
 	}
-	for _, c := range s.subscribers() {
-		if err := s.Brokers[0].Declare(ctx, c.Topic, s.Group(c)); err != nil {
-			return fmt.Errorf("BROKER_URL: %w", err)
-		}
+	web, err := s.serveHTTP()
+	if err != nil {
+		return err
 	}
-	return nil
+	defer web.close()
+
+	mustNotShare := func(err error) bool { return postgres.IsFinal(err) && !errors.Is(err, errDevRuns) }
+	if err := pause.Await(ctx, s.log, s.keepDevApart, mustNotShare); err != nil || ctx.Err() != nil {
+		return err
+	}
+	if err := pause.Await(ctx, s.log, s.Migrate, postgres.IsFinal); err != nil || ctx.Err() != nil {
+		return err
+	}
+	for _, fault := range check.Database(ctx, s.Service) {
+		s.log.Warn("see the check command", "error", fault)
+	}
+	web.migrated.Store(true)
+
+	ended := make(chan error, 1)
+	go func() { ended <- s.Service.Run(ctx) }()
+	select {
+	case err := <-ended:
+		return err
+	case <-s.Started():
+	}
+	s.log.Info("ready", "broker", s.Brokers[0].String(), "api", web.api.Addr, "admin", web.admin.Addr, "settings", s.settings)
+	if ready != nil {
+		ready()
+	}
+	go s.recoverCommits(ctx)
+	<-ctx.Done()
+	web.shutdown(ctx)
+	return <-ended
 }
 
-// subscribers returns the consumers that have a topic, and not a schedule.
-func (s *Service) subscribers() []handlers.Consumer {
-	return slices.DeleteFunc(slices.Clone(s.consumers), func(c handlers.Consumer) bool { return c.Topic == "" })
-}
-
-// selected returns the consumers that CONSUMERS names.
-func (s *Service) selected() ([]handlers.Consumer, error) {
-	names := namesOf(s.consumers)
-	wanted := strings.Fields(strings.Join(s.settings.Consumers, " "))
-	for _, name := range wanted {
-		if !slices.Contains(names, s.Operator.FirstName(name)) {
-			return nil, fmt.Errorf("CONSUMERS: there is no consumer %q; choose from %s", name, strings.Join(names, ","))
-		}
-	}
-	return slices.DeleteFunc(slices.Clone(s.consumers), func(c handlers.Consumer) bool {
-		return len(wanted) > 0 && !slices.Contains(wanted, c.Name) && !slices.Contains(wanted, c.PresentName)
-	}), nil
-}
-
-func namesOf(consumers []handlers.Consumer) []string {
-	names := make([]string, len(consumers))
-	for i, c := range consumers {
-		names[i] = c.Name
-	}
-	return names
-}
-
-// Close disconnects.
-func (s *Service) Close() {
-	for _, broker := range s.Brokers {
-		broker.Close()
-	}
-	s.pools.close()
+// Check prints what the check command does. ofProcess are further checks of the settings.
+func (s *Service) Check(ctx context.Context, out io.Writer, ofProcess ...func() error) error {
+	return check.Run(ctx, s.Service, out, ofProcess...)
 }
 
 // CheckEnvironment fails unless both URLs are set, and the database answers and belongs to this TOPIC_PREFIX.
 // Under another prefix, a command would look at other topics than the service's.
 func (s *Service) CheckEnvironment(ctx context.Context) error {
-	if s.settings.DatabaseURL == "" {
+	if s.db == nil {
 		return ErrNoDatabase
 	}
 	if len(s.Brokers) == 0 {
@@ -215,5 +183,15 @@ func (s *Service) CheckEnvironment(ctx context.Context) error {
 	if err := s.Operator.Ping(ctx); err != nil {
 		return err
 	}
-	return s.checkPrefix(ctx)
+	return s.CheckPrefix(ctx)
+}
+
+// Close disconnects.
+func (s *Service) Close() {
+	if s.Service != nil {
+		s.Service.Close()
+	}
+	if s.db != nil {
+		s.db.Close()
+	}
 }

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"example.com/millrace/internal/admin"
-	"example.com/millrace/pubsub/event"
 )
 
 // Settings come from flags or the environment.
@@ -42,24 +41,19 @@ type Settings struct {
 	LogLevel       slog.Level `env:"LOG_LEVEL" default:"info" help:"debug, info, warn or error."`
 }
 
+// check refuses a zero, which the core would take for its default, and what the core does not know of.
 func (s Settings) check() error {
 	switch {
-	case s.Retention < time.Millisecond:
+	case s.Retention == 0:
 		return errors.New("RETENTION must be a positive duration, like 336h")
-	case s.HandlerTimeout < time.Millisecond || s.HandlerTimeout > 24*time.Hour:
+	case s.HandlerTimeout == 0:
 		return errors.New("HANDLER_TIMEOUT must be a positive duration of up to 24h, like 30s")
-	case s.MaxAttempts < 1:
+	case s.MaxAttempts == 0:
 		return errors.New("MAX_ATTEMPTS must be at least 1, like 5")
+	case s.DatabasePool == 0:
+		return errors.New("DATABASE_POOL must be at least 4, like 28")
 	case s.MetricsToken != "" && s.MetricsToken == s.AdminToken:
 		return errors.New("METRICS_TOKEN is the same as ADMIN_TOKEN, which can discard messages; make another with: openssl rand -hex 16")
-	case s.PreviousBrokerURL != "" && s.PreviousBrokerURL == s.BrokerURL:
-		return errors.New("PREVIOUS_BROKER_URL is the same as BROKER_URL: name the other broker, or unset it")
-	case event.CheckName(s.ServiceName) != nil || strings.HasPrefix(s.ServiceName+".", "amq."):
-		return errors.New("SERVICE_NAME must be up to 100 letters, digits, dots, dashes and underscores, " +
-			"and not amq, like billing")
-	case s.TopicPrefix != "" && event.CheckName(s.TopicPrefix) != nil || strings.HasPrefix(s.TopicPrefix, "amq."):
-		return errors.New("TOPIC_PREFIX must be up to 100 letters, digits, dots, dashes and underscores, " +
-			"and not amq., like staging-")
 	}
 	return nil
 }

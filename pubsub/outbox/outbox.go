@@ -24,7 +24,7 @@ var Schema = postgres.Schema{Name: "outbox", Files: migrations}
 
 // Add stores msgs, each for the topic in its metadata under event.Topic. Call
 // it after the transaction's other writes.
-func Add(ctx context.Context, tx *sql.Tx, msgs ...*message.Message) error {
+func Add(ctx context.Context, tx postgres.Execer, msgs ...*message.Message) error {
 	if len(msgs) == 0 {
 		return nil
 	}

@@ -1,4 +1,4 @@
-package admin
+package service
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/printable"
 	"example.com/millrace/internal/store/timers"
 )
 
@@ -21,7 +22,7 @@ const (
 )
 
 // note keeps what a lookup should know of a message that leaves no row behind. The caller holds mu.
-func (m *Metrics) note(n consume.Report) {
+func (m *metrics) note(n consume.Report) {
 	if len(m.notes) < maxNotes {
 		m.notes = append(m.notes, n)
 	}
@@ -34,8 +35,8 @@ func (m *Metrics) note(n consume.Report) {
 // fired is the outcome of a timer. Its note has the topic in place of a consumer.
 const fired consume.Outcome = "fired"
 
-// NoteFired keeps what a lookup should know of timers that have fired.
-func (m *Metrics) NoteFired(due []timers.Fired) {
+// noteFired keeps what a lookup should know of timers that have fired.
+func (m *metrics) noteFired(due []timers.Fired) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, t := range due[:min(len(due), maxNotes)] {
@@ -43,7 +44,7 @@ func (m *Metrics) NoteFired(due []timers.Fired) {
 	}
 }
 
-func (m *Metrics) saveNotes(ctx context.Context, db *sql.DB) {
+func (m *metrics) saveNotes(ctx context.Context, db *sql.DB) {
 	m.mu.Lock()
 	notes := m.notes
 	m.notes = nil
@@ -52,22 +53,22 @@ func (m *Metrics) saveNotes(ctx context.Context, db *sql.DB) {
 		return
 	}
 	for i, n := range notes {
-		notes[i].Detail = oneLine(n.Detail)
+		notes[i].Detail = printable.Line(n.Detail)
 		notes[i].EventID = idempotency.StoredID(n.EventID)
 		for j, name := range n.Names {
 			n.Names[j] = idempotency.StoredID(name)
 		}
 	}
-	text, _ := json.Marshal(notes) // They hold only strings.
+	encoded, _ := json.Marshal(notes) // They hold only strings.
 	// After a failure, a lookup says that it knows nothing of them.
 	_, _ = db.ExecContext(ctx, `
 		WITH old AS (DELETE FROM millrace_recent_notes WHERE id < (SELECT max(id) FROM millrace_recent_notes) - $2)
 		INSERT INTO millrace_recent_notes (consumer, outcome, detail, event_id, names)
 		SELECT n->>'Consumer', n->>'Outcome', n->>'Detail', n->>'EventID', n->'Names' FROM jsonb_array_elements($1) n`,
-		string(text), keptNotes)
+		string(encoded), keptNotes)
 }
 
-func (m *Metrics) saveIgnored(ctx context.Context, db *sql.DB) {
+func (m *metrics) saveIgnored(ctx context.Context, db *sql.DB) {
 	m.mu.Lock()
 	ignored := m.ignored
 	m.ignored = map[string][]string{}

@@ -2,6 +2,8 @@
 //
 // After several crashes, it notes each message in the database while it runs. A note that is still there after
 // the next crash makes a suspect, which from then on runs alone. One that keeps dying alone is parked.
+//
+// List [Module] among a service's modules. After such crashes it takes the process's [debug.SetCrashOutput].
 package crashwatch
 
 import (
@@ -15,30 +17,72 @@ import (
 	"runtime/debug"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"example.com/millrace/internal/postgres"
+	"example.com/millrace/handlers"
+	"example.com/millrace/internal/pause"
 )
 
 //go:embed migrations
 var migrations embed.FS
 
-// Schema creates the table of notes.
-var Schema = postgres.Schema{Name: "engine", Files: migrations}
+// Module returns the watch for one service.
+func Module() handlers.Module {
+	w := &watch{}
+	return handlers.Module{Name: "millrace_crashwatch", Migrations: migrations, Hooks: handlers.Hooks{Start: w.start, Around: w.around}}
+}
 
-// Watch is what a process's consumers share. A nil Watch watches nothing.
-type Watch struct {
+// watch is what a replica's consumers share.
+type watch struct {
 	db        *sql.DB
-	wanted    func() bool
+	wanted    atomic.Bool
 	crashFile string
+	steps     sync.Map     // of *step, by name
 	running   sync.RWMutex // A suspect holds this for writing, and any other message for reading.
+}
+
+// start watches if the consumers may have been crashing, and for as long as that still
+// seems so: at first, a replica that is alive looks like one that has just died.
+func (w *watch) start(ctx context.Context, db *sql.DB, consumers []string) (stop func()) {
+	var begun time.Time
+	if db.QueryRowContext(ctx, `SELECT now()`).Scan(&begun) != nil {
+		return func() {}
+	}
+	if crashing, _ := haveCrashed(ctx, db, consumers, begun); !crashing {
+		return func() {}
+	}
+	w.db = db
+	_, _ = db.ExecContext(ctx, `DELETE FROM millrace_suspects WHERE started_at < now() - interval '1 hour'`) // It only tidies.
+	release := w.captureCrash()
+	w.wanted.Store(true)
+	var asking sync.WaitGroup
+	asking.Go(func() {
+		for w.wanted.Load() && pause.For(ctx, time.Second) {
+			if crashing, err := haveCrashed(ctx, db, consumers, begun); err == nil {
+				w.wanted.Store(crashing)
+			}
+		}
+	})
+	return func() {
+		asking.Wait()
+		release()
+	}
+}
+
+// haveCrashed looks for three replicas that were last heard of in the last 15 minutes, and before this one began.
+// A replica that ends in good order deletes its rows.
+func haveCrashed(ctx context.Context, db *sql.DB, consumers []string, begun time.Time) (crashed bool, err error) {
+	err = db.QueryRowContext(ctx, `
+		SELECT count(DISTINCT replica) >= 3 FROM millrace_consumer_replicas
+		WHERE consumer = ANY($1) AND seen_at < $2 AND seen_at > now() - interval '15 minutes'`, consumers, begun).Scan(&crashed)
+	return crashed, err
 }
 
 const crashFilePrefix = "service-crash-"
 
-// Start watches for as long as wanted says. Call stop when the process ends in good order.
-func Start(ctx context.Context, db *sql.DB, wanted func() bool) (w *Watch, stop func()) {
-	_, _ = db.ExecContext(ctx, `DELETE FROM millrace_suspects WHERE started_at < now() - interval '1 hour'`) // It only tidies.
+// captureCrash has the runtime write its last words to a file, which the next process can read.
+func (w *watch) captureCrash() (release func()) {
 	old, _ := filepath.Glob(filepath.Join(os.TempDir(), crashFilePrefix+"*"))
 	for _, path := range old {
 		if info, err := os.Stat(path); err == nil && time.Since(info.ModTime()) > time.Hour {
@@ -46,16 +90,15 @@ func Start(ctx context.Context, db *sql.DB, wanted func() bool) (w *Watch, stop 
 		}
 	}
 
-	w = &Watch{db: db, wanted: wanted}
 	file, err := os.CreateTemp("", crashFilePrefix)
 	if err != nil { // Without the file, a verdict has no cause.
-		return w, func() {}
+		return func() {}
 	}
 	defer file.Close()
 	if debug.SetCrashOutput(file, debug.CrashOptions{}) == nil {
 		w.crashFile = filepath.Base(file.Name())
 	}
-	return w, func() {
+	return func() {
 		_ = debug.SetCrashOutput(nil, debug.CrashOptions{})
 		os.Remove(file.Name())
 	}

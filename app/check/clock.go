@@ -1,9 +1,11 @@
-package service
+package check
 
 import (
 	"context"
 	"fmt"
 	"time"
+
+	"example.com/millrace/internal/postgres"
 )
 
 // maxClockDifference is how far a replica's clock may be from the database's.
@@ -11,11 +13,11 @@ const maxClockDifference = 5 * time.Second
 
 // checkClock compares this machine's clock with the database's.
 // Schedules go by the database's alone, but handlers date their events and set their timers by this one.
-func (s *Service) checkClock(ctx context.Context) []error {
+func (s checker) checkClock(ctx context.Context) []error {
 	var theirs time.Time
 	asked := time.Now()
-	if err := s.pools.chores.QueryRowContext(ctx, `SELECT clock_timestamp()`).Scan(&theirs); err != nil {
-		return []error{explainDatabase(err)}
+	if err := s.Config.DB.QueryRowContext(ctx, `SELECT clock_timestamp()`).Scan(&theirs); err != nil {
+		return []error{postgres.ExplainSetting(err)}
 	}
 	difference, direction := asked.Sub(theirs), "ahead of"
 	if behind := time.Until(theirs); behind > 0 {

@@ -16,7 +16,7 @@ func (s *Service) keepRunning(ctx context.Context, m handlers.Module) {
 		if err == nil || ctx.Err() != nil {
 			return
 		}
-		s.log.Error("background work failed, will start again", "module", m.Name, "error", err)
+		s.config.Log.Error("background work failed, will start again", "module", m.Name, "error", err)
 		if !pause.Backoff(ctx, failures) {
 			return
 		}
@@ -30,18 +30,4 @@ func (s *Service) runBackground(ctx context.Context, m handlers.Module) (err err
 		}
 	}()
 	return m.Background(ctx, s.pools.background[m.Name])
-}
-
-// unreadyModule returns the name of a module whose own check fails, or "".
-func (s *Service) unreadyModule(ctx context.Context) string {
-	for _, m := range s.modules {
-		if m.Ready == nil {
-			continue
-		}
-		if err := m.Ready(ctx); err != nil {
-			s.log.Warn("not ready", "module", m.Name, "error", err)
-			return m.Name
-		}
-	}
-	return ""
 }

@@ -11,9 +11,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ThreeDotsLabs/watermill/message"
 	"golang.org/x/sync/semaphore"
 
+	"example.com/millrace/handlers"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/pubsub/event"
@@ -30,22 +30,29 @@ const (
 	firstMoment = 100 * time.Millisecond
 )
 
-// Step watches one step of one consumer.
-type Step struct {
-	watch   *Watch
+// step is one step of one consumer.
+type step struct {
 	name    string
 	room    *semaphore.Weighted // The fewer that run, the fewer are suspected.
 	watched atomic.Int64
 }
 
-// Step returns a step that up to concurrency messages take at once.
-func (w *Watch) Step(name string, concurrency int) *Step {
-	return &Step{watch: w, name: name, room: semaphore.NewWeighted(int64(concurrency))}
+func (w *watch) stepOf(s handlers.Step) *step {
+	name := s.Consumer
+	if s.Decoding {
+		name += " decoding"
+	}
+	known, _ := w.steps.LoadOrStore(name, &step{name: name, room: semaphore.NewWeighted(int64(s.Concurrency))})
+	return known.(*step)
 }
 
-// Run calls run, unless msg has killed the process too often. That is a permanent error.
-func (s *Step) Run(ctx context.Context, msg *message.Message, run func() error) error {
-	if s.watch == nil || !s.watch.wanted() || s.watched.Add(1) > maxWatched {
+// around calls run, unless the message has killed the process too often. That is a permanent error.
+func (w *watch) around(ctx context.Context, of handlers.Step, run func() error) error {
+	if !w.wanted.Load() {
+		return run()
+	}
+	s := w.stepOf(of)
+	if s.watched.Add(1) > maxWatched {
 		return run()
 	}
 	if err := s.room.Acquire(ctx, 1); err != nil {
@@ -53,20 +60,20 @@ func (s *Step) Run(ctx context.Context, msg *message.Message, run func() error) 
 	}
 	defer s.room.Release(1)
 
-	n := &note{db: s.watch.db, step: s.name, digest: deadletter.Digest(event.Envelope{}, msg)}
+	n := &note{db: w.db, step: s.name, digest: deadletter.Digest(event.Envelope{}, of.Message)}
 	if err := n.judgeLastRun(ctx); err != nil {
 		return failure.Outage(err)
 	}
 	if n.deaths >= maxDeaths {
-		return failure.Permanent(fmt.Errorf("%w: %s", ErrKills, n.cause))
+		return failure.Permanent(fmt.Errorf("%w: %s", failure.ErrFatal, n.cause))
 	}
-	running := s.watch.running.RLocker()
+	running := w.running.RLocker()
 	if n.alone {
-		running = &s.watch.running
+		running = &w.running
 	}
 	running.Lock()
 	defer running.Unlock()
-	if err := n.write(ctx, s.watch.crashFile); err != nil {
+	if err := n.write(ctx, w.crashFile); err != nil {
 		return failure.Outage(err)
 	}
 	defer n.follow(context.WithoutCancel(ctx))()
@@ -165,6 +172,3 @@ func memoryInUse() uint64 {
 	metrics.Read(readings)
 	return readings[0].Value.Uint64() - readings[1].Value.Uint64()
 }
-
-// ErrKills is the cause of a message that is parked for that.
-var ErrKills = errors.New("the message kills the process")

@@ -1,4 +1,7 @@
-package service
+// Package check goes through all on which a service would exit or stall, before it is deployed.
+//
+//	err := check.Run(ctx, svc, os.Stdout)
+package check
 
 import (
 	"context"
@@ -10,17 +13,20 @@ import (
 	"strings"
 	"time"
 
-	"example.com/millrace/internal/admin"
+	"example.com/millrace/app/service"
+	"example.com/millrace/internal/modules"
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/printable"
 )
 
-// Check goes through all on which Run would exit or stall, changes nothing, and prints a line for each part.
-// It ends with what it could not check. The process has settings of its own, which ofProcess checks.
-func (s *Service) Check(ctx context.Context, out io.Writer, ofProcess ...func() error) error {
+// Run changes nothing, prints a line for each part, and ends with what it could not check.
+// It fails if any part does. more are checks of the program's own settings.
+func Run(ctx context.Context, svc *service.Service, out io.Writer, more ...func() error) error {
+	s := checker{svc, svc.Parts()}
 	r := &report{out: out}
 	r.try(ctx, "DATABASE_URL", s.checkDatabase)
 	const rights, migrations, build = "this user's rights", "the migrations", "this build may follow those before it"
-	if s.pools.chores != nil && s.pingPrimary(ctx) == nil {
+	if s.Config.DB != nil && s.pingPrimary(ctx) == nil {
 		r.try(ctx, rights, func(ctx context.Context) []error { return s.checkRights(ctx, r) })
 		s.checkMigrations(ctx, r)
 		r.try(ctx, build, func(ctx context.Context) []error { return []error{s.Runtime.Ledger.Check(ctx)} })
@@ -38,11 +44,8 @@ func (s *Service) Check(ctx context.Context, out io.Writer, ofProcess ...func() 
 		})
 	}
 	s.checkBrokers(ctx, r)
-	r.try(ctx, "the other settings, and the routes", func(context.Context) []error {
-		_, unknownConsumer := s.selected()
-		_, badRoute := s.routes(s.metrics(), func() {})
-		causes := []error{unknownConsumer, badRoute}
-		for _, check := range ofProcess {
+	r.try(ctx, "the other settings, and the routes", func(context.Context) (causes []error) { // New has checked the rest.
+		for _, check := range more {
 			causes = append(causes, check())
 		}
 		return causes
@@ -50,6 +53,20 @@ func (s *Service) Check(ctx context.Context, out io.Writer, ofProcess ...func() 
 	r.skip("whether the listeners' addresses are free, the modules' own Ready, and the right to send to topics that the service does not read")
 	return r.end()
 }
+
+// Database returns what is wrong with the database, and what the modules' own checks find. It is the quick part of [Run].
+func Database(ctx context.Context, svc *service.Service) []error {
+	return checker{svc, svc.Parts()}.checkDatabase(ctx)
+}
+
+type parts = service.Parts
+
+type checker struct {
+	*service.Service
+	parts
+}
+
+func (s checker) schemas() []postgres.Schema { return modules.Schemas(s.Config.Modules...) }
 
 // report prints the lines of a check.
 type report struct {
@@ -59,7 +76,7 @@ type report struct {
 }
 
 func (r *report) line(verdict, format string, args ...any) {
-	fmt.Fprintf(r.out, "%-5s %s\n", verdict, admin.Printable(strings.ReplaceAll(fmt.Sprintf(format, args...), "\n", "; ")))
+	fmt.Fprintf(r.out, "%-5s %s\n", verdict, printable.Text(strings.ReplaceAll(fmt.Sprintf(format, args...), "\n", "; ")))
 }
 
 const checkTimeout = 20 * time.Second
@@ -96,10 +113,10 @@ func (r *report) end() error {
 	return nil
 }
 
-func (s *Service) checkRights(ctx context.Context, r *report) (causes []error) {
-	lacks, err := postgres.Lacks(ctx, s.pools.chores, s.schemas()...)
+func (s checker) checkRights(ctx context.Context, r *report) (causes []error) {
+	lacks, err := postgres.Lacks(ctx, s.Config.DB, s.schemas()...)
 	if err != nil {
-		return []error{explainDatabase(err)}
+		return []error{postgres.ExplainSetting(err)}
 	}
 	var others []string
 	for _, lack := range lacks {
@@ -119,18 +136,18 @@ func (s *Service) checkRights(ctx context.Context, r *report) (causes []error) {
 	return causes
 }
 
-func (s *Service) checkMigrations(ctx context.Context, r *report) {
+func (s checker) checkMigrations(ctx context.Context, r *report) {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	plan, err := postgres.Plan(ctx, s.pools.chores, s.schemas()...)
+	plan, err := postgres.Plan(ctx, s.Config.DB, s.schemas()...)
 	if err == nil && len(plan) > 0 {
-		err = postgres.Rehearse(ctx, s.pools.chores, plan)
+		err = postgres.Rehearse(ctx, s.Config.DB, plan)
 	}
 	switch {
 	case errors.As(err, new(postgres.Untried)):
 		r.skip("%s", err)
 	case err != nil:
-		r.fail(explainDatabase(err))
+		r.fail(postgres.ExplainSetting(err))
 	case len(plan) > 0:
 		r.line("ok", "the pending migrations (%d), which were tried and rolled back", len(plan))
 	default:
@@ -138,20 +155,23 @@ func (s *Service) checkMigrations(ctx context.Context, r *report) {
 	}
 }
 
-func (s *Service) checkBrokers(ctx context.Context, r *report) {
+func (s checker) checkBrokers(ctx context.Context, r *report) {
 	if len(s.Brokers) == 0 {
-		r.fail(ErrNoBroker)
+		r.fail(service.ErrNoBroker)
 	}
 	for i, broker := range s.Brokers {
-		r.try(ctx, brokerSettings[i]+" "+broker.String(), func(ctx context.Context) (causes []error) {
+		r.try(ctx, service.BrokerSettings[i]+" "+broker.String(), func(ctx context.Context) (causes []error) {
 			if err := broker.Ping(ctx); err != nil {
-				r.skip("the topics and groups of %s", brokerSettings[i])
-				return []error{fmt.Errorf("%s: %w", brokerSettings[i], err)}
+				r.skip("the topics and groups of %s", service.BrokerSettings[i])
+				return []error{fmt.Errorf("%s: %w", service.BrokerSettings[i], err)}
 			}
-			for _, c := range s.subscribers() {
+			for _, c := range s.Consumers {
+				if c.Schedule != nil {
+					continue
+				}
 				note, err := broker.Check(ctx, c.Topic, s.Group(c))
 				if err != nil {
-					causes = append(causes, fmt.Errorf("%s: %s: %w", brokerSettings[i], c.Name, err))
+					causes = append(causes, fmt.Errorf("%s: %s: %w", service.BrokerSettings[i], c.Name, err))
 				} else if note != "" {
 					r.line("note", "%s: %s", c.Name, note)
 				}
@@ -181,32 +201,44 @@ const databaseFaults = `
 	WHERE NOT indisvalid AND relkind = 'i'
 		AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())`
 
-func (s *Service) checkDatabase(ctx context.Context) []error {
-	if s.pools.chores == nil {
-		return []error{ErrNoDatabase}
+func (s checker) checkDatabase(ctx context.Context) []error {
+	if s.Config.DB == nil {
+		return []error{service.ErrNoDatabase}
 	}
-	faults, err := postgres.Select(ctx, s.pools.chores, func(fault *string) []any { return []any{fault} }, databaseFaults)
+	faults, err := postgres.Select(ctx, s.Config.DB, func(fault *string) []any { return []any{fault} }, databaseFaults)
 	if err != nil {
-		return []error{explainDatabase(err)}
+		return []error{postgres.ExplainSetting(err)}
 	}
-	ofCluster, err := postgres.ClusterFaults(ctx, s.pools.chores)
+	ofCluster, err := postgres.ClusterFaults(ctx, s.Config.DB)
 	if err != nil {
-		return []error{explainDatabase(err)}
+		return []error{postgres.ExplainSetting(err)}
 	}
 	faults = append(faults, ofCluster...)
 	causes := make([]error, len(faults))
 	for i, fault := range faults {
 		causes[i] = errors.New("DATABASE_URL: " + fault)
 	}
-	if err := s.checkPrefix(ctx); err != nil {
+	if err := s.CheckPrefix(ctx); err != nil {
 		causes = append(causes, err)
 	}
-	return append(causes, s.checkClock(ctx)...)
+	return slices.Concat(causes, s.checkClock(ctx), s.checkModules(ctx))
+}
+
+func (s checker) checkModules(ctx context.Context) (causes []error) {
+	for _, m := range s.Config.Modules {
+		if m.Check == nil {
+			continue
+		}
+		if err := m.Check(ctx, s.Config.DB); err != nil {
+			causes = append(causes, fmt.Errorf("module %s: %w", m.Name, err))
+		}
+	}
+	return causes
 }
 
 // pingPrimary fails unless the database takes writes.
-func (s *Service) pingPrimary(ctx context.Context) error {
-	tx, err := s.pools.chores.BeginTx(ctx, nil)
+func (s checker) pingPrimary(ctx context.Context) error {
+	tx, err := s.Config.DB.BeginTx(ctx, nil)
 	if err != nil {
 		return err
 	}

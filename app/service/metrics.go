@@ -1,23 +1,24 @@
-package admin
+package service
 
 import (
 	"context"
 	"database/sql"
+	"errors"
+	"fmt"
 	"strconv"
 	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/collectors"
 
+	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/pause"
 )
 
-// Metrics counts this replica's outcomes, for Prometheus and for [Status].
-type Metrics struct {
-	shown    func(consumer string) string
-	registry *prometheus.Registry
+// metrics counts this replica's outcomes, for Prometheus and for an operator's status.
+type metrics struct {
+	shown    map[string]string // each consumer's present name
 	messages *prometheus.CounterVec
 	seconds  *prometheus.HistogramVec
 
@@ -35,14 +36,12 @@ type tally struct {
 	outcome  consume.Outcome
 }
 
-// NewMetrics returns metrics that also report o's status at each scrape.
-func NewMetrics(o *Operator) *Metrics {
+func newMetrics(config Config, consumers []handlers.Consumer) (*metrics, error) {
 	buckets := prometheus.ExponentialBuckets(0.001, 2, 16)
-	m := &Metrics{
-		shown:    o.presentName,
-		registry: prometheus.NewRegistry(),
-		unsaved:  map[tally]int64{},
-		ignored:  map[string][]string{},
+	m := &metrics{
+		shown:   map[string]string{},
+		unsaved: map[tally]int64{},
+		ignored: map[string][]string{},
 		messages: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "millrace_messages_total", Help: "Messages and tries by outcome.",
 		}, []string{"consumer", "outcome"}),
@@ -58,26 +57,41 @@ func NewMetrics(o *Operator) *Metrics {
 			Buckets: buckets,
 		}, []string{"route", "status"}),
 	}
+	err := errors.Join(register(config.Metrics, &m.messages), register(config.Metrics, &m.seconds),
+		register(config.Metrics, &m.requests), register(config.Metrics, &m.requestSeconds))
+	if err != nil {
+		return nil, fmt.Errorf("register the metrics: %w", err)
+	}
 	// Counters start from zero, or increase() would miss the first.
-	for _, module := range o.Modules {
+	for _, module := range config.Modules {
 		for _, route := range module.Routes {
 			m.requests.WithLabelValues(route.Method+" "+route.Path, "500")
 			m.requests.WithLabelValues(route.Method+" "+route.Path, "503")
 		}
 	}
-	for _, c := range o.Consumers {
+	for _, c := range consumers {
+		m.shown[c.Name] = c.PresentName
 		for _, outcome := range outcomes {
 			m.messages.WithLabelValues(c.PresentName, string(outcome))
 		}
 	}
-	m.registry.MustRegister(m.messages, m.seconds, m.requests, m.requestSeconds, gauges{o}, collectors.NewGoCollector(),
-		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	return m
+	return m, nil
 }
 
-// Observe counts an outcome.
-func (m *Metrics) Observe(r consume.Report) {
-	name := m.shown(r.Consumer)
+// register goes on with the registry's own collector if it has one, as after an earlier replica in this process.
+func register[C prometheus.Collector](registry prometheus.Registerer, collector *C) error {
+	err := registry.Register(*collector)
+	if earlier, ok := errors.AsType[prometheus.AlreadyRegisteredError](err); ok {
+		if *collector, ok = earlier.ExistingCollector.(C); ok {
+			return nil
+		}
+	}
+	return err
+}
+
+// observe counts an outcome.
+func (m *metrics) observe(r consume.Report) {
+	name := m.shown[r.Consumer]
 	m.messages.WithLabelValues(name, string(r.Outcome)).Inc()
 	if r.Took > 0 {
 		m.seconds.WithLabelValues(name).Observe(r.Took.Seconds())
@@ -90,8 +104,8 @@ func (m *Metrics) Observe(r consume.Report) {
 	}
 }
 
-// ObserveRequest counts and times a request.
-func (m *Metrics) ObserveRequest(route string, status int, took time.Duration) {
+// observeRequest counts and times a request.
+func (m *metrics) observeRequest(route string, status int, took time.Duration) {
 	labels := []string{route, strconv.Itoa(status)}
 	m.requests.WithLabelValues(labels...).Inc()
 	m.requestSeconds.WithLabelValues(labels...).Observe(took.Seconds())
@@ -105,16 +119,16 @@ var outcomes = []consume.Outcome{
 // lost is the outcome of a message that the broker dropped before it was read.
 const lost consume.Outcome = "lost"
 
-// Lose counts messages that the broker dropped before the consumer had read them.
-func (m *Metrics) Lose(consumer string, messages int64) {
-	m.messages.WithLabelValues(m.shown(consumer), string(lost)).Add(float64(messages))
+// lose counts messages that the broker dropped before the consumer had read them.
+func (m *metrics) lose(consumer string, messages int64) {
+	m.messages.WithLabelValues(m.shown[consumer], string(lost)).Add(float64(messages))
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.unsaved[tally{consumer, lost}] += messages
 }
 
-// Run saves the counts to the database each second, until ctx ends.
-func (m *Metrics) Run(ctx context.Context, db *sql.DB) {
+// keepSaving saves the counts to the database each second, until ctx ends.
+func (m *metrics) keepSaving(ctx context.Context, db *sql.DB) {
 	for more := true; more; {
 		more = pause.For(ctx, time.Second)
 		saving, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
@@ -125,7 +139,7 @@ func (m *Metrics) Run(ctx context.Context, db *sql.DB) {
 	}
 }
 
-func (m *Metrics) save(ctx context.Context, db *sql.DB) {
+func (m *metrics) save(ctx context.Context, db *sql.DB) {
 	var consumers, outcomes []string
 	var counts []int64
 	m.mu.Lock()

@@ -30,12 +30,12 @@ type pruner struct {
 
 func (s *Service) prune(ctx context.Context) {
 	p := pruner{s, map[string]time.Time{}}
-	retention := s.settings.Retention
+	retention := s.config.Retention
 	interval := min(max(retention/4, 100*time.Millisecond), time.Minute)
 	for running := true; running; running = pause.For(ctx, interval) {
 		err := errors.Join(p.pruneMarkers(ctx), sqlbroker.Prune(ctx, s.pools.chores, retention))
 		if err != nil && ctx.Err() == nil {
-			s.log.Warn("pruning failed, will try again", "error", err)
+			s.config.Log.Warn("pruning failed, will try again", "error", err)
 		}
 	}
 }
@@ -49,7 +49,7 @@ func (p pruner) pruneMarkers(ctx context.Context) error {
 	for _, consumer := range behind {
 		inUse = append(inUse, "p.consumer = "+pq.QuoteLiteral(consumer))
 	}
-	_, err = idempotency.PruneExcept(ctx, p.pools.chores, p.settings.Retention, strings.Join(inUse, " OR "))
+	_, err = idempotency.PruneExcept(ctx, p.pools.chores, p.config.Retention, strings.Join(inUse, " OR "))
 	return err
 }
 
@@ -97,7 +97,7 @@ func (p pruner) mayHaveBacklog(ctx context.Context, c handlers.Consumer) bool {
 	}
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	for _, broker := range p.Brokers {
+	for _, broker := range p.brokers {
 		backlog, err := broker.Backlog(ctx, c.Topic, p.Group(c))
 		if err != nil || backlog+broker.Held(p.Group(c)) > 0 {
 			return true

@@ -1,0 +1,97 @@
+package service
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strings"
+
+	"example.com/millrace/handlers"
+	"example.com/millrace/pubsub"
+	"example.com/millrace/pubsub/backend"
+)
+
+// BrokerSettings name the brokers in errors, in the order of [Parts].
+var BrokerSettings = [...]string{"BROKER_URL", "PREVIOUS_BROKER_URL"}
+
+func (s *Service) openBrokers() error {
+	for i, url := range []string{s.config.BrokerURL, s.config.PreviousBrokerURL} {
+		if url == "" {
+			break
+		}
+		if isSQL(url) && s.config.DB == nil {
+			return ErrNoDatabase
+		}
+		broker, err := pubsub.Open(pubsub.Config{
+			URL: url, TopicPrefix: s.config.TopicPrefix, DB: s.pools.broker, Log: s.config.Log,
+			Reporter: brokerReports{s, BrokerSettings[i]},
+		})
+		if err != nil {
+			return fmt.Errorf("%s: %w", BrokerSettings[i], err)
+		}
+		s.brokers = append(s.brokers, broker)
+		for _, c := range s.consumers {
+			if binding := c.Options.Binding; binding != nil {
+				broker.Bind(s.Group(c), backend.Binding(*binding))
+			}
+			if at := c.Options.StartAt; !at.IsZero() && broker.StartAt(s.Group(c), at) != nil && i == 0 {
+				return fmt.Errorf("the consumer %s has the option StartAt, but %w. Remove the option: "+
+					"a new consumer gets what is published once its queue is made", c.PresentName, backend.ErrNoHistory)
+			}
+		}
+	}
+	return nil
+}
+
+func isSQL(brokerURL string) bool {
+	u, _ := backend.ParseURL(brokerURL)
+	return u.Scheme == "sql"
+}
+
+// messagingSystem returns OpenTelemetry's name for a broker.
+func messagingSystem(url string) string {
+	scheme, _, _ := strings.Cut(url, "://")
+	names := map[string]string{"kafkas": "kafka", "amqp": "rabbitmq", "amqps": "rabbitmq", "sql": "postgresql"}
+	return cmp.Or(names[scheme], scheme)
+}
+
+// Group returns the name of a consumer's group or queue. A broker puts the topics' prefix before it.
+func (s *Service) Group(c handlers.Consumer) string { return s.config.Name + "." + c.Name }
+
+// Declare creates the topics and queues of every consumer, also those that
+// other replicas run. Until then RabbitMQ would drop their messages. [Service.Run] begins with it.
+func (s *Service) Declare(ctx context.Context) error {
+	if len(s.brokers) == 0 {
+		return ErrNoBroker
+	}
+	for _, c := range s.consumers {
+		if c.Schedule != nil {
+			continue
+		}
+		if err := s.brokers[0].Declare(ctx, c.Topic, s.Group(c)); err != nil {
+			return fmt.Errorf("BROKER_URL: %w", err)
+		}
+	}
+	return nil
+}
+
+// brokerReports takes what one broker says of a group, and files it under the consumer.
+type brokerReports struct {
+	service *Service
+	setting string
+}
+
+func (r brokerReports) consumer(group string) string {
+	return strings.TrimPrefix(group, r.service.config.Name+".")
+}
+
+func (r brokerReports) Problem(group string, err error) {
+	if err != nil {
+		err = fmt.Errorf("%s: %w", r.setting, err)
+	}
+	r.service.runtime.Health.Set(r.consumer(group), r.setting, err)
+}
+
+func (r brokerReports) Lost(group string, messages int64, _ string) {
+	r.service.metrics.lose(r.consumer(group), messages)
+}

@@ -1,0 +1,112 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"example.com/millrace/handlers"
+	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/contain"
+	"example.com/millrace/internal/store/timers"
+)
+
+// drainTimeout leaves room in the 30 s that orchestrators allow after SIGTERM.
+// Work that is cut off is rolled back and delivered again.
+const drainTimeout = 20 * time.Second
+
+// Run consumes, relays and keeps time until ctx ends. It then drains for up to 20 s, and returns nil.
+// It waits for a database or broker that is away, and fails only on what waiting cannot mend.
+// The tables must be up to date, by [Service.Migrate] or by your own tool. A Service runs once.
+func (s *Service) Run(ctx context.Context) error {
+	switch {
+	case s.config.DB == nil:
+		return ErrNoDatabase
+	case len(s.brokers) == 0:
+		return ErrNoBroker
+	case s.ran.Swap(true):
+		return errors.New("this service has been run already; make another with New")
+	}
+	defer s.Close()
+	defer s.ready.Store(false)
+	if err := s.start(ctx); err != nil || ctx.Err() != nil {
+		return err
+	}
+	s.runtime.Observe = func(r consume.Report) {
+		s.metrics.observe(r)
+		if r.Outcome == consume.Applied {
+			s.relay.Wake()
+		}
+	}
+	for _, hooks := range s.runtime.Hooks {
+		if hooks.Start != nil {
+			stop := hooks.Start(ctx, s.pools.handlers, namesOf(s.selected))
+			defer stop()
+		}
+	}
+
+	// These outlive ctx, to see the drain through.
+	work, stop := context.WithCancel(context.WithoutCancel(ctx))
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer stop()
+	replica := s.announce(ctx)
+	running.Go(func() { s.keepAnnouncing(work, replica) })
+	var started []*consume.Consumer
+	for _, spec := range s.selected {
+		c := s.runtime.Start(spec)
+		started = append(started, c)
+		running.Go(func() { s.feed(work, c, spec) })
+	}
+	running.Go(func() { s.relay.Run(work) })
+	running.Go(func() { s.metrics.keepSaving(work, s.pools.chores) })
+	running.Go(func() {
+		timers.Run(ctx, s.pools.waking, s.config.Log, func(fired []timers.Fired) {
+			s.relay.Wake()
+			s.metrics.noteFired(fired)
+		})
+	})
+	running.Go(func() { s.prune(ctx) })
+	var background sync.WaitGroup
+	for _, m := range s.config.Modules {
+		if m.Background != nil {
+			background.Go(func() { s.keepRunning(ctx, m) })
+		}
+	}
+	s.ready.Store(true)
+	close(s.started)
+
+	<-ctx.Done()
+	s.config.Log.Info("draining")
+	s.ready.Store(false)
+	deadline, cancel := context.WithTimeout(work, drainTimeout)
+	defer cancel()
+	var draining sync.WaitGroup
+	draining.Go(func() { contain.Wait(deadline, background.Wait) })
+	for _, c := range started {
+		draining.Go(func() { c.Drain(deadline) })
+	}
+	draining.Wait()
+	return nil
+}
+
+// Started is closed once [Service.Run] has started the consumers.
+func (s *Service) Started() <-chan struct{} { return s.started }
+
+// feed gives a consumer its messages from the brokers and from the database, until ctx ends. It then stops the consumer.
+func (s *Service) feed(ctx context.Context, c *consume.Consumer, spec handlers.Consumer) {
+	context.AfterFunc(ctx, c.Stop)
+	defer c.Stop()
+	c.BetweenRebuilds(ctx, s.pools.waking, func(ctx context.Context) {
+		var sources sync.WaitGroup
+		sources.Go(func() { c.Wake(ctx, s.pools.waking) })
+		for _, broker := range s.brokers {
+			if spec.Schedule == nil {
+				sources.Go(func() { broker.Consume(ctx, spec.Topic, s.Group(spec), c.Receive) })
+			}
+		}
+		sources.Wait()
+		<-ctx.Done()
+	})
+}

@@ -1,0 +1,63 @@
+package handlers
+
+import (
+	"context"
+	"database/sql"
+	"html/template"
+	"net/http"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// Command is added to the command line of app.Run.
+type Command struct {
+	Name, Help string
+
+	// Grammar points to a struct whose fields are the command's flags, with the tags of github.com/alecthomas/kong.
+	// Its method Run() error does the work. That may take a context.Context, which ends at Ctrl-C or SIGTERM,
+	// the service's *sql.DB, and the *service.Service itself, which is not running.
+	Grammar any
+}
+
+// Page is a page of the console, which gives it its layout, its login and a link in its navigation.
+type Page struct {
+	// Path is the last part of the page's address, such as "refunds".
+	Path string
+
+	// Title is its heading, and the text of its link.
+	Title string
+
+	// Render returns the page's content, for a GET or for a form's POST.
+	// Make it with package html/template, so that stored text stays text.
+	Render func(r *http.Request, db *sql.DB) (template.HTML, error)
+}
+
+// Hooks let a module take part in the work of the whole service, and not only in that of its own consumers.
+// Each is optional. Those of several modules run in the modules' order.
+type Hooks struct {
+	// Start runs before a replica takes its first message. consumers are those that the replica runs.
+	// It must return promptly, and what it starts must not hold a connection while idle.
+	// stop is called once the replica has drained.
+	Start func(ctx context.Context, db *sql.DB, consumers []string) (stop func())
+
+	// AfterBegin runs first in each of the service's transactions, and BeforeCommit last in each that may write.
+	// An error rolls the transaction back.
+	AfterBegin, BeforeCommit func(ctx context.Context, tx SQL) error
+
+	// AwaitCommits is for a database in which one part of a transaction can be seen before the rest. It returns once
+	// all that has committed can be read. It is asked before a duplicate is acked, and before an event is published.
+	AwaitCommits func(ctx context.Context, db *sql.DB) error
+
+	// Around wraps each step in which a message meets the owner's code. It calls run once, or else returns an error.
+	Around func(ctx context.Context, step Step, run func() error) error
+}
+
+// Step is the decoding of a message, or one try at handling it.
+type Step struct {
+	Consumer string
+	Decoding bool
+	Message  *message.Message
+
+	// Concurrency is the most messages that the consumer has in this step at once.
+	Concurrency int
+}
