@@ -15,8 +15,6 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/alecthomas/kong"
-	"github.com/lib/pq"
-	"github.com/lib/pq/pqerror"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/admin"
@@ -80,7 +78,7 @@ type cli struct {
 func Run(config Config) {
 	config.Name = cmp.Or(config.Name, "millrace")
 	if err := run(config, os.Args[1:]); err != nil {
-		if pq.As(err, pqerror.UndefinedTable) != nil {
+		if handlers.SQLState(err) == "42P01" { // undefined_table
 			err = fmt.Errorf("%w; if this database is new, run migrate", err)
 		}
 		fmt.Fprintln(os.Stderr, config.Name+":", admin.Printable(strings.ReplaceAll(err.Error(), "\n", "; ")))

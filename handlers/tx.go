@@ -9,6 +9,7 @@ import (
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/job"
+	"example.com/millrace/internal/postgres"
 )
 
 // SQL is database/sql without commit and rollback.
@@ -17,6 +18,10 @@ type SQL interface {
 	QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error)
 	QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row
 }
+
+// SQLState returns PostgreSQL's code for an error, such as "23505" for a unique
+// violation, or "" if the error is not the server's. It is the same on both drivers.
+func SQLState(err error) string { return postgres.Code(err) }
 
 // Tx is a handler's transaction. All that goes through it commits with the marker,
 // or not at all. Code that sqlc generates for database/sql takes it as it is.

@@ -11,9 +11,6 @@ import (
 	"log/slog"
 	"maps"
 	"net/http"
-	"slices"
-
-	"github.com/lib/pq"
 )
 
 // HTTP makes requests safe to repeat, as the IETF draft "The Idempotency-Key
@@ -39,32 +36,6 @@ type Requests struct {
 
 	// Fail, if set, logs and answers a request whose transaction failed. Unless the error is [ErrInDoubt], nothing was changed.
 	Fail func(http.ResponseWriter, *http.Request, error)
-}
-
-// ErrInDoubt marks a commit that the server neither confirmed nor refused.
-var ErrInDoubt = errors.New("the commit may or may not have happened")
-
-// Commit commits tx. Its error is [ErrInDoubt] unless the transaction is known to be rolled back.
-func Commit(tx *sql.Tx) error {
-	err := tx.Commit()
-	neverSent := errors.Is(err, sql.ErrTxDone) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
-	if err == nil || neverSent || isRefusal(err) {
-		return err
-	}
-	return fmt.Errorf("%w: %w", ErrInDoubt, err)
-}
-
-// serverTrouble are the classes of errors that can end a session, even after it has committed.
-var serverTrouble = []string{"08", "53", "57", "58", "XX"}
-
-// isRefusal reports whether the server turned the work down, and the session goes on.
-// The severity alone would not tell, since it is in the server's language.
-func isRefusal(err error) bool {
-	server := pq.As(err)
-	if server == nil {
-		return errors.Is(err, pq.ErrInFailedTransaction)
-	}
-	return !server.Fatal() && !slices.Contains(serverTrouble, string(server.Code.Class()))
 }
 
 // ReadBody returns a request's body of up to 1 MiB, and leaves it to be read again.
@@ -221,7 +192,7 @@ func (req request) runAndStore(ctx context.Context, tx *sql.Tx, next http.Handle
 	_, err = tx.ExecContext(ctx, `
 		INSERT INTO millrace_idempotency_keys (key, fingerprint, credentials, status, headers, body) VALUES ($1, $2, $3, $4, $5, $6)`,
 		req.key, req.fingerprint, req.proof(req.key), reply.status, string(headers), append([]byte{}, reply.body...))
-	if pq.As(err, "25P02") != nil {
+	if sqlState(err) == "25P02" {
 		return fmt.Errorf("the route ignored the error of one of its statements: %w", err)
 	} else if err != nil {
 		return err

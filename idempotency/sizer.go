@@ -1,10 +1,6 @@
 package idempotency
 
-import (
-	"time"
-
-	"github.com/lib/pq"
-)
+import "time"
 
 const (
 	maxBatch = 500
@@ -52,7 +48,7 @@ func (s *sizer) learn(size int, each time.Duration, err error) {
 	case size == 1:
 	case err != nil:
 		s.unspoiled = max(min(s.unspoiled, size)/2, 2)
-		if pq.As(err, lockTimeout, deadlock) != nil {
+		if code := sqlState(err); code == lockTimeout || code == deadlock {
 			s.crowdedAt = time.Now()
 		}
 	default:

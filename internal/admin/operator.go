@@ -15,8 +15,6 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/lib/pq"
-	"github.com/lib/pq/pqerror"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
@@ -67,7 +65,7 @@ func promptly[T any](ctx context.Context, ask func(context.Context) (T, error)) 
 func (o *Operator) explain(err error) error {
 	name := strings.TrimSpace("the database " + o.DatabaseName)
 	switch {
-	case errors.Is(err, context.DeadlineExceeded), pq.As(err, pqerror.QueryCanceled) != nil:
+	case errors.Is(err, context.DeadlineExceeded), postgres.HasCode(err, "57014"): // query_canceled
 		return fmt.Errorf("%s did not answer in time; check that PostgreSQL is running, and not overloaded", name)
 	case postgres.IsRefused(err), errors.Is(err, postgres.ErrReadOnly):
 		return fmt.Errorf("%s cannot be used: %w", name, postgres.Explain(err))

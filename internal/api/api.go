@@ -15,7 +15,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/lib/pq"
 	"golang.org/x/sync/semaphore"
 
 	"example.com/millrace/handlers"
@@ -164,7 +163,7 @@ func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
 		p.Status = http.StatusUnprocessableEntity
 		p.Detail = "The request cannot be carried out. The cause is in the service's log."
 	case postgres.IsUnfitValue(err): // The error may quote the value.
-		log.Warn("request refused, because PostgreSQL cannot hold a value", "code", pq.As(err).Code)
+		log.Warn("request refused, because PostgreSQL cannot hold a value", "code", postgres.Code(err))
 		p.Status = http.StatusBadRequest
 		p.Detail = "A value cannot be stored. It may hold a NUL or text that is not UTF-8, be too long or too large, or be of the wrong kind."
 	case failure.IsOutage(err):

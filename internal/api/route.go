@@ -55,11 +55,12 @@ func (a *api) read(r *http.Request, e job.Endpoint) (job.Answer, error) {
 	defer tx.Rollback()
 
 	emitter := emit.Emitter{Formats: a.Formats}
-	answer, err := e.Serve(r.WithContext(idempotency.WithTx(ctx, tx)), &emitter)
+	ctx = idempotency.WithTx(ctx, tx)
+	answer, err := e.Serve(r.WithContext(ctx), &emitter)
 	if emitted, emitErr := emitter.Result(nil); emitErr != nil || len(emitted) > 0 {
 		return job.Answer{}, errors.New("a route that only reads cannot emit")
 	}
-	return answer, err
+	return answer, failure.OfOwner(ctx, err)
 }
 
 const correlationHeader = "X-Correlation-Id"
@@ -86,7 +87,7 @@ func (a *api) write(r *http.Request, seed string, e job.Endpoint) (job.Answer, e
 	case emitErr != nil: // This is the service's own fault, whatever the route made of it.
 		return job.Answer{}, errors.New(emitErr.Error())
 	case err != nil:
-		return job.Answer{}, err
+		return job.Answer{}, failure.OfOwner(ctx, err)
 	}
 	header := http.Header{correlationHeader: {flow}}
 	maps.Copy(header, answer.Header)

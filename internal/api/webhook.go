@@ -85,7 +85,7 @@ func (h webhook) take(a *api, r *http.Request, body []byte) error {
 func (h webhook) verifiedID(r *http.Request, body []byte) (string, error) {
 	id, err := h.Verify(r, body)
 	switch {
-	case errors.As(err, new(failure.Problem)), failure.IsOutage(err):
+	case errors.As(err, new(failure.Problem)), failure.IsOutage(failure.OfOwner(r.Context(), err)):
 		return "", err
 	case err != nil:
 		return "", handlers.Problem(http.StatusUnauthorized, "The webhook's signature was not accepted.")

@@ -216,5 +216,5 @@ func withTimeout[T any](ctx context.Context, timeout time.Duration, run func(con
 	if timedOut && !errors.As(err, new(*net.OpError)) && !failure.IsMarked(err) {
 		err = failure.Ordinary(errors.Join(fmt.Errorf("timed out after %s", timeout), err))
 	}
-	return value, err
+	return value, failure.OfOwner(ctx, err)
 }

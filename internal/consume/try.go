@@ -84,7 +84,7 @@ func (c *Consumer) run(ctx context.Context, t *try, next message.HandlerFunc) re
 		if err == nil && len(returned) > 0 {
 			return errReturnedMessages
 		}
-		return err
+		return failure.OfOwner(ctx, err)
 	})
 
 	switch transacted := t.transacted.Load(); {

@@ -13,7 +13,6 @@ import (
 	"strings"
 
 	download "github.com/fergusstrange/embedded-postgres/v2"
-	"github.com/lib/pq"
 
 	"example.com/millrace/internal/postgres"
 )
@@ -160,7 +159,7 @@ func NewSchema(ctx context.Context, databaseURL, prefix string) (string, func() 
 	return scoped, func() error {
 		for { // On Citus, two of these can deadlock.
 			err := execute(context.WithoutCancel(ctx), databaseURL, postgres.Options{Primary: true}, "DROP SCHEMA "+name+" CASCADE")
-			if pq.As(err, "40P01") == nil {
+			if !postgres.HasCode(err, "40P01") {
 				return err
 			}
 		}

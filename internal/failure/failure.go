@@ -5,6 +5,7 @@
 package failure
 
 import (
+	"context"
 	"errors"
 	"time"
 
@@ -52,6 +53,20 @@ func OfFormat(err error) error {
 		return Outage(err)
 	}
 	return Permanent(err)
+}
+
+// OfOwner marks an error of the owner's code that would be mistaken for a lost connection.
+// ctx holds the transaction that the code was given, if there is one.
+func OfOwner(ctx context.Context, err error) error {
+	if IsMarked(err) || !postgres.IsUnexpectedEOF(err) {
+		return err
+	}
+	if tx := idempotency.Tx(ctx); tx != nil {
+		if _, probe := tx.ExecContext(ctx, `SELECT`); postgres.IsTransient(probe) {
+			return err
+		}
+	}
+	return Ordinary(err) // The connection still answers, so it was a decoder or the like that met the end.
 }
 
 // IsMarked reports whether anyone has decided the error's class.

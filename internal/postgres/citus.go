@@ -103,4 +103,4 @@ func Recover(ctx context.Context, db *sql.DB) error {
 }
 
 // lacksExtension is true of a server that has loaded Citus for another database.
-func lacksExtension(err error) bool { return pq.As(err, "42P01") != nil }
+func lacksExtension(err error) bool { return HasCode(err, "42P01") }

@@ -38,7 +38,7 @@ func Rehearse(ctx context.Context, db *sql.DB, plan []Pending) error {
 		return Untried{plan[stopped], reason}
 	}
 	switch {
-	case pq.As(err, "42501") != nil:
+	case HasCode(err, "42501"):
 		return fmt.Errorf("the migration %s is pending, and this user may not apply it (%w); %s", plan[stopped], err, migrateAdvice)
 	case err != nil:
 		return fmt.Errorf("the migration %s would fail: %w", plan[stopped], err)
@@ -108,17 +108,17 @@ func (p Pending) rehearse(ctx context.Context, tx *sql.Tx) error {
 
 // whyUntried returns "" unless err comes from the way in which the migration was rehearsed, and so says nothing of it.
 func whyUntried(err error, citus bool) string {
-	server := pq.As(err)
+	server := ServerErrorOf(err)
 	switch {
 	case errors.Is(err, errMigrating), errors.Is(err, errTooSlow), errors.Is(err, errNoRollback):
 		return err.Error()
-	case server == nil:
+	case server.Code == "":
 		return ""
 	case server.Code == "55P03", server.Code == "40P01", server.Code == "57014":
 		return "it could not get its locks, or end, in a moment: " + server.Message
 	case server.Routine == "exec_stmt_dynexecute", // It has a statement such as COMMIT.
 		server.Code == "55P04", server.Code == "55006", // It needs an earlier one to have committed: an enum's value, or a deferred trigger.
-		citus && server.Code.Class() != "42":
+		citus && server.Class() != "42":
 		return "it cannot be tried in one transaction: " + server.Message
 	}
 	return ""

@@ -1,0 +1,73 @@
+package idempotency_test
+
+import (
+	"context"
+	"database/sql"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/embedded"
+	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/testenv"
+)
+
+func TestAFailedRequestSaysWhetherItMayHaveCommittedOnBothDrivers(t *testing.T) {
+	testenv.EachPlainDriver(t, func(t *testing.T, open func(url string) *sql.DB) {
+		url, setUp := testenv.Database(t, postgres.Schema{Name: "idempotency", Files: idempotency.Migrations})
+		testenv.Exec(t, setUp, `CREATE TABLE t (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)`)
+		db := open(url)
+		for statement, status := range map[string]int{
+			`SELECT 1/0`:                    http.StatusInternalServerError,
+			`INSERT INTO t VALUES (1), (1)`: http.StatusInternalServerError,
+			`INSERT INTO t VALUES (2)`:      http.StatusOK,
+
+			`SELECT pg_terminate_backend(pg_backend_pid()), pg_sleep(60)`: http.StatusServiceUnavailable,
+		} {
+			r, w := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/", nil), httptest.NewRecorder()
+			r.Header.Set("Idempotency-Key", testenv.Name())
+			idempotency.HTTP(db, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+				_, _ = idempotency.Tx(r.Context()).ExecContext(r.Context(), statement) // The route overlooks its error.
+			})).ServeHTTP(w, r)
+			assert.Equal(t, status, w.Code, statement)
+		}
+	})
+}
+
+func TestACommitAfterAFailedStatementIsNotInDoubt(t *testing.T) {
+	testenv.EachPlainDriver(t, func(t *testing.T, open func(url string) *sql.DB) {
+		tx, err := open(testenv.URL(t, "postgres")).BeginTx(t.Context(), nil)
+		require.NoError(t, err)
+		_, err = tx.ExecContext(t.Context(), `SELECT 1/0`)
+		require.Error(t, err)
+		err = idempotency.Commit(tx)
+		require.Error(t, err)
+		assert.NotErrorIs(t, err, idempotency.ErrInDoubt)
+	})
+}
+
+func TestACommitThatPgxStopsWaitingForIsInDoubt(t *testing.T) {
+	t.Parallel()
+	proxy, err := embedded.NewProxy(testenv.URL(t, "postgres"))
+	require.NoError(t, err)
+	defer proxy.Close()
+	db, err := sql.Open("pgx", proxy.URL)
+	require.NoError(t, err)
+	defer db.Close()
+
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	tx, err := db.BeginTx(ctx, nil)
+	require.NoError(t, err)
+	held, release := proxy.Hold("commit")
+	defer release()
+	go func() {
+		<-held
+		cancel()
+	}()
+	assert.ErrorIs(t, idempotency.Commit(tx), idempotency.ErrInDoubt)
+}
