@@ -4,18 +4,21 @@ package app
 import (
 	"cmp"
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/alecthomas/kong"
 
+	core "example.com/millrace/app/service"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/service"
@@ -72,6 +75,7 @@ type cli struct {
 	Forget      forgetCmd      `cmd:"" help:"End the versions of a consumer that no replica runs. With none running, the next build may change it freely."`
 
 	config Config
+	made   *service.Service
 }
 
 // Run runs the command line, and exits if it fails.
@@ -101,13 +105,19 @@ func run(config Config, args []string) error {
 		kong.BindTo(ctx, (*context.Context)(nil)),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true}),
 	}
-	for _, own := range config.Commands {
+	commands := slices.Clone(config.Commands)
+	for _, m := range config.Modules {
+		commands = append(commands, m.Commands...)
+	}
+	for _, own := range commands {
 		options = append(options, kong.DynamicCommand(own.Name, own.Help, "", own.Grammar))
 	}
 	if len(args) == 0 {
 		args = []string{"--help"}
 	}
 	c := cli{config: config}
+	defer c.close()
+	options = append(options, kong.BindToProvider(c.core), kong.BindToProvider(c.database))
 	command, err := settings.Read(&c, config.Modules, args, options...)
 	if err != nil {
 		return err
@@ -122,14 +132,47 @@ func run(config Config, args []string) error {
 
 // with runs do on the service that the settings describe.
 func (c *cli) with(do func(*service.Service) error) error {
+	s, err := c.process()
+	if err != nil {
+		return err
+	}
+	defer c.close()
+	return do(s)
+}
+
+// process makes the service when a command first asks for it, since many need none.
+func (c *cli) process() (*service.Service, error) {
+	if c.made != nil {
+		return c.made, nil
+	}
 	modules, err := settings.Build(c.config.Modules)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	s, err := service.New(c.Settings, modules, slog.Default(), c.config.Middleware...)
+	c.made, err = service.New(c.Settings, modules, slog.Default(), c.config.Middleware...)
+	return c.made, err
+}
+
+func (c *cli) close() {
+	if c.made != nil {
+		c.made.Close()
+		c.made = nil
+	}
+}
+
+// core and database are what a [Command] may ask for.
+
+func (c *cli) core() (*core.Service, error) {
+	s, err := c.process()
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer s.Close()
-	return do(s)
+	return s.Service, nil
+}
+
+func (c *cli) database(s *core.Service) (*sql.DB, error) {
+	if c.Settings.DatabaseURL == "" {
+		return nil, core.ErrNoDatabase
+	}
+	return s.Parts().Config.DB, nil
 }

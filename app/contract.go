@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"os"
 
-	"example.com/millrace/internal/contract"
+	"example.com/millrace/app/contract"
 	"example.com/millrace/internal/service"
 	"example.com/millrace/internal/settings"
 )

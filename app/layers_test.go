@@ -16,7 +16,7 @@ var layers = []string{
 	"internal/service",
 	"internal/admin",
 	"internal/consume internal/api internal/modules internal/settings",
-	"internal/ledger internal/contract internal/erase",
+	"internal/ledger app/contract internal/erase",
 	"handlers",
 	"internal/job internal/crashwatch internal/pace",
 	"internal/emit",

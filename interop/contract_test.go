@@ -20,7 +20,7 @@ import (
 	"example.com/millrace/handlers/orders"
 	"example.com/millrace/handlers/payments"
 	"example.com/millrace/handlers/shipping"
-	"example.com/millrace/internal/contract"
+	"example.com/millrace/app/contract"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/settings"
 	"example.com/millrace/internal/testenv"

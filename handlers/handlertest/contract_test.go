@@ -12,7 +12,7 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/handlers/handlertest"
-	"example.com/millrace/internal/contract"
+	"example.com/millrace/app/contract"
 )
 
 type Booked struct{ handlers.NoBody }

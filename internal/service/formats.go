@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/contract"
+	"example.com/millrace/app/contract"
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/pubsub/format"
 )

@@ -68,6 +68,9 @@ func Build(modules []handlers.Module) (built []handlers.Module, err error) {
 		if built[i].Name != "" && built[i].Name != m.Name {
 			return nil, fmt.Errorf("module %s calls itself %s once it has its settings; give it one name", m.Name, built[i].Name)
 		}
+		if len(built[i].Commands) > 0 {
+			return nil, fmt.Errorf("module %s gets its Commands only once the command line is read; set them on what WithSettings returns", m.Name)
+		}
 		built[i].Name = m.Name
 	}
 	return built, nil

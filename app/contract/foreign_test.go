@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/contract"
+	"example.com/millrace/app/contract"
 )
 
 func written(t *testing.T, text string) contract.Document {

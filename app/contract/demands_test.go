@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/contract"
+	"example.com/millrace/app/contract"
 )
 
 // holding is an event, or a request, with one field.

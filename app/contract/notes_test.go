@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/contract"
+	"example.com/millrace/app/contract"
 )
 
 func notes(t *testing.T, s contract.Service, d contract.Document) string {
