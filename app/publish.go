@@ -159,7 +159,7 @@ func keyIn(data []byte, field string) (key string, err error) {
 // send makes the tables and queues first, so that it works before the first serve.
 func (p publishCmd) send(ctx context.Context, s *service.Service, msgs []*message.Message) error {
 	broker := s.Brokers[0]
-	if broker.String() == "sql://" {
+	if broker.InDatabase() {
 		if err := s.Migrate(ctx); err != nil {
 			return err
 		}

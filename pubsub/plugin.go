@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -25,14 +24,15 @@ type Plugin struct {
 	Subscriber func(url, group string) (message.Subscriber, error)
 }
 
-var plugins sync.Map // of Plugin, by scheme
-
 // Register makes URLs that begin with scheme:// use the plugin. Call it in main, before the service starts.
 func Register(scheme string, p Plugin) {
 	if p.Publisher == nil || p.Subscriber == nil {
 		panic("pubsub.Register: the plugin for " + scheme + " needs both a Publisher and a Subscriber")
 	}
-	plugins.Store(strings.ToLower(scheme), p)
+	open := func(u backend.URL, env backend.Env) (backend.Backend, error) {
+		return &plugged{Plugin: p, url: u.Raw, report: env.Report}, nil
+	}
+	backend.Register(backend.Driver{Open: open, System: scheme}, strings.ToLower(scheme))
 }
 
 // plugged makes a Plugin a backend.

@@ -1,5 +1,9 @@
 // Package pubsub turns a broker URL into a Watermill publisher and subscribers
 // that lose nothing, keep each key's order, and reconnect by themselves.
+//
+// It links no broker. Import the one that you use, or pubsub/all:
+//
+//	import _ "example.com/millrace/pubsub/kafka"
 package pubsub
 
 import (
@@ -14,9 +18,6 @@ import (
 	"time"
 
 	"example.com/millrace/pubsub/backend"
-	"example.com/millrace/pubsub/kafka"
-	"example.com/millrace/pubsub/rabbitmq"
-	"example.com/millrace/pubsub/sqlbroker"
 )
 
 // Config says which broker to use.
@@ -37,6 +38,7 @@ type Config struct {
 
 // Broker is a message.Publisher, and the source of subscribers.
 type Broker struct {
+	driver  backend.Driver
 	backend backend.Backend
 	name    string
 	prefix  string
@@ -50,38 +52,45 @@ type Broker struct {
 
 // Open checks the URL. It does not connect.
 func Open(cfg Config) (*Broker, error) {
+	b, err := open(cfg)
+	if err != nil && !errors.Is(err, backend.ErrNotLinked) && !errors.Is(err, ErrNoDatabase) {
+		return nil, fmt.Errorf("%w; write it like kafka://localhost:9092, amqp://guest:guest@localhost:5672 or sql://", err)
+	}
+	return b, err
+}
+
+// ErrNoDatabase is the error of [Open] for a broker that keeps its messages in [Config.DB], if that is nil.
+var ErrNoDatabase = errors.New("this broker keeps its messages in the service's database, and there is none")
+
+func open(cfg Config) (*Broker, error) {
+	u, err := backend.ParseURL(cfg.URL)
+	if err != nil {
+		return nil, err
+	}
+	driver, err := driverFor(u.Scheme)
+	if err != nil {
+		return nil, err
+	}
+	if driver.Storage != nil && cfg.DB == nil {
+		return nil, ErrNoDatabase
+	}
 	b := &Broker{
+		driver:    driver,
+		name:      u.Scheme + "://" + strings.Join(u.Hosts, ","),
 		prefix:    cfg.TopicPrefix,
-		log:       cmp.Or(cfg.Log, slog.Default()),
 		starts:    map[string]time.Time{},
 		producers: map[string]*producer{},
 	}
-	u, err := backend.ParseURL(cfg.URL)
-	if err == nil {
-		b.name = u.Scheme + "://" + strings.Join(u.Hosts, ",")
-		b.log = b.log.With("broker", b.name)
-		b.report = reporter{cfg.Reporter, b.prefix, b.log}
-		env := backend.Env{Prefix: b.prefix, DB: cfg.DB, Log: b.log, Report: b.report}
-		switch u.Scheme {
-		case "kafka", "kafkas":
-			b.backend, err = kafka.New(u, env)
-		case "amqp", "amqps":
-			b.backend, err = rabbitmq.New(u, env)
-		case "sql":
-			b.backend, err = sqlbroker.New(u, env)
-		default:
-			if plugin, ok := plugins.Load(u.Scheme); ok {
-				b.backend = &plugged{Plugin: plugin.(Plugin), url: strings.TrimSpace(cfg.URL), report: b.report}
-			} else {
-				err = errors.New("the scheme is unknown")
-			}
-		}
-	}
-	if err != nil {
-		return nil, fmt.Errorf("%w; write it like kafka://localhost:9092, amqp://guest:guest@localhost:5672 or sql://", err)
+	b.log = cmp.Or(cfg.Log, slog.Default()).With("broker", b.name)
+	b.report = reporter{cfg.Reporter, b.prefix, b.log}
+	if b.backend, err = driver.Open(u, backend.Env{Prefix: b.prefix, DB: cfg.DB, Log: b.log, Report: b.report}); err != nil {
+		return nil, err
 	}
 	return b, nil
 }
+
+// InDatabase reports whether the broker keeps its messages in the service's database.
+func (b *Broker) InDatabase() bool { return b.driver.Storage != nil }
 
 // reporter logs each loss, and passes reports on under the group's name without the prefix.
 type reporter struct {

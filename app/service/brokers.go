@@ -1,8 +1,8 @@
 package service
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 
@@ -19,14 +19,13 @@ func (s *Service) openBrokers() error {
 		if url == "" {
 			break
 		}
-		if isSQL(url) && s.config.DB == nil {
-			return ErrNoDatabase
-		}
 		broker, err := pubsub.Open(pubsub.Config{
 			URL: url, TopicPrefix: s.config.TopicPrefix, DB: s.pools.broker, Log: s.config.Log,
 			Reporter: brokerReports{s, BrokerSettings[i]},
 		})
-		if err != nil {
+		if errors.Is(err, pubsub.ErrNoDatabase) {
+			return ErrNoDatabase
+		} else if err != nil {
 			return fmt.Errorf("%s: %w", BrokerSettings[i], err)
 		}
 		s.brokers = append(s.brokers, broker)
@@ -41,18 +40,6 @@ func (s *Service) openBrokers() error {
 		}
 	}
 	return nil
-}
-
-func isSQL(brokerURL string) bool {
-	u, _ := backend.ParseURL(brokerURL)
-	return u.Scheme == "sql"
-}
-
-// messagingSystem returns OpenTelemetry's name for a broker.
-func messagingSystem(url string) string {
-	scheme, _, _ := strings.Cut(url, "://")
-	names := map[string]string{"kafkas": "kafka", "amqp": "rabbitmq", "amqps": "rabbitmq", "sql": "postgresql"}
-	return cmp.Or(names[scheme], scheme)
 }
 
 // Group returns the name of a consumer's group or queue. A broker puts the topics' prefix before it.

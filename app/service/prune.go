@@ -15,7 +15,7 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/internal/store/waiting"
-	"example.com/millrace/pubsub/sqlbroker"
+	"example.com/millrace/pubsub"
 )
 
 // catchUpTime is how long a consumer has to work off its backlog after a start or a stall, before it is pruned all the same.
@@ -33,7 +33,7 @@ func (s *Service) prune(ctx context.Context) {
 	retention := s.config.Retention
 	interval := min(max(retention/4, 100*time.Millisecond), time.Minute)
 	for running := true; running; running = pause.For(ctx, interval) {
-		err := errors.Join(p.pruneMarkers(ctx), sqlbroker.Prune(ctx, s.pools.chores, retention))
+		err := errors.Join(p.pruneMarkers(ctx), pubsub.Prune(ctx, s.pools.chores, retention))
 		if err != nil && ctx.Err() == nil {
 			s.config.Log.Warn("pruning failed, will try again", "error", err)
 		}

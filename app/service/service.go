@@ -110,7 +110,7 @@ func (s *Service) newRuntime() (*consume.Runtime, error) {
 		Middleware:  s.config.Middleware,
 		Hooks:       modules.Hooks(s.config.Modules...),
 		Log:         s.config.Log,
-		System:      messagingSystem(s.config.BrokerURL),
+		System:      pubsub.DriverOf(s.config.BrokerURL).System,
 		Health:      &health.Board{},
 	}, nil
 }

@@ -5,8 +5,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/handlers"
 	"example.com/millrace/app/contract"
+	"example.com/millrace/handlers"
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/internal/settings"
 )

@@ -10,9 +10,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/contract"
 	"example.com/millrace/handlers"
 	"example.com/millrace/handlers/handlertest"
-	"example.com/millrace/app/contract"
 )
 
 type Booked struct{ handlers.NoBody }

@@ -23,6 +23,7 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/settings"
 	"example.com/millrace/internal/testenv"
+	_ "example.com/millrace/pubsub/all" // A module can name any format.
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format"
 )

@@ -37,7 +37,7 @@ func (o *Operator) Search(ctx context.Context, e Erasure) (*erase.Search, error)
 		case err != nil:
 		case !broker.Keeps():
 			o.countQueued(ctx, s, broker)
-		case broker.String() == "sql://": // Its messages are in the database.
+		case broker.InDatabase():
 			unstarted = read.unstarted()
 		default:
 			err = o.searchTopics(ctx, s, broker, read, e.Topics)

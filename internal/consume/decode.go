@@ -10,7 +10,6 @@ import (
 	"unicode/utf8"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
@@ -166,7 +165,7 @@ func (dec *decoder) formerMarker(msg *message.Message, id string) *idempotency.M
 
 // flow returns the correlation id of a message, which a middleware may have set. One that has none begins a flow under its own id.
 func (r *reading) flow(msg *message.Message) string {
-	return emit.CorrelationID(r.seed, middleware.MessageCorrelationID(msg), r.correlationID, r.envelope.ID)
+	return emit.CorrelationID(r.seed, msg.Metadata[event.CorrelationID], r.correlationID, r.envelope.ID)
 }
 
 // isIgnored reports whether a message holds nothing for this consumer.

@@ -17,7 +17,6 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
@@ -87,7 +86,7 @@ func (em *Emitter) emit(topic, orderingKey string, e Event, o Options, date time
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d %s", len(em.emitted), em.Seed))
 	msg := message.NewMessage(fmt.Sprintf("evt_%x", sum[:16]), nil)
 	if em.CorrelationID != "" {
-		middleware.SetCorrelationID(em.CorrelationID, msg)
+		msg.Metadata[event.CorrelationID] = em.CorrelationID
 	}
 	if em.Span.IsValid() {
 		ctx := trace.ContextWithSpanContext(context.Background(), em.Span)

@@ -22,10 +22,10 @@ import (
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/internal/store/ticks"
 	"example.com/millrace/internal/store/waiting"
+	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/outbox"
-	"example.com/millrace/pubsub/sqlbroker"
 )
 
 //go:embed migrations
@@ -38,7 +38,6 @@ func Schemas(modules ...handlers.Module) []postgres.Schema {
 		{Name: "idempotency", Files: idempotency.Migrations},
 		outbox.Schema,
 		deadletter.Schema,
-		sqlbroker.Schema,
 		waiting.Schema,
 		ticks.Schema,
 		calls.Schema,
@@ -47,6 +46,7 @@ func Schemas(modules ...handlers.Module) []postgres.Schema {
 		ledger.Schema,
 		backend.Schema,
 	}
+	schemas = append(schemas, pubsub.Schemas()...)
 	for _, m := range modules {
 		if m.Migrations != nil {
 			schemas = append(schemas, postgres.Schema{Name: "module_" + m.Name, Files: m.Migrations})

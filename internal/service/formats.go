@@ -5,8 +5,8 @@ import (
 	"maps"
 	"strings"
 
-	"example.com/millrace/handlers"
 	"example.com/millrace/app/contract"
+	"example.com/millrace/handlers"
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/pubsub/format"
 )

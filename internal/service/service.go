@@ -26,6 +26,7 @@ import (
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub"
+	_ "example.com/millrace/pubsub/all" // A setting can name any broker or format.
 )
 
 // Service is one process. Making it connects to nothing.

@@ -18,6 +18,7 @@ import (
 // URL is a broker's address. net/url cannot read a list of hosts, and its
 // errors quote the password; the errors here quote nothing.
 type URL struct {
+	Raw                    string // all of it, with the password
 	Scheme, User, Password string
 	Hosts                  []string
 	Path                   string // unescaped, without its first slash
@@ -28,7 +29,8 @@ var validHost = regexp.MustCompile(`^([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?$`)
 
 // ParseURL reads scheme://user:password@host1,host2/path?options.
 func ParseURL(raw string) (u URL, err error) {
-	scheme, rest, ok := strings.Cut(strings.TrimSpace(raw), "://")
+	u.Raw = strings.TrimSpace(raw)
+	scheme, rest, ok := strings.Cut(u.Raw, "://")
 	if !ok {
 		return u, errors.New("the scheme is missing")
 	}
@@ -68,6 +70,14 @@ func (u URL) Addresses(defaultPort string) ([]string, error) {
 		}
 	}
 	return addresses, nil
+}
+
+// UsesWatermill reads the option client.
+func (u URL) UsesWatermill() (bool, error) {
+	if u.Options.Has("client") && u.Options.Get("client") != "watermill" {
+		return false, errors.New("the option client can only be watermill")
+	}
+	return u.Options.Has("client"), nil
 }
 
 // TLS returns nil unless the scheme ends in s. It reads the options ca, cert

@@ -3,29 +3,9 @@ package backend
 import (
 	"context"
 	"errors"
-	"fmt"
-	"time"
 
-	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
-
-	"example.com/millrace/internal/contain"
 )
-
-// UsesWatermill reads the option client.
-func (u URL) UsesWatermill() (bool, error) {
-	if u.Options.Has("client") && u.Options.Get("client") != "watermill" {
-		return false, errors.New("the option client can only be watermill")
-	}
-	return u.Options.Has("client"), nil
-}
-
-// CloseSoon gives a Watermill client a moment to close. On a silent broker it goes on closing in the background.
-func CloseSoon(closeClient func() error) error {
-	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Second)
-	defer cancel()
-	return contain.Do(ctx, closeClient)
-}
 
 // Feed passes a Watermill subscription through a [Window], until either ends.
 // The subscription must outlive ctx, so that it can pass on the last acks.
@@ -58,21 +38,3 @@ func SendEach(ctx context.Context, msgs []*message.Message, publish func(*messag
 	}
 	return errs
 }
-
-// Alarm is a Watermill logger that passes on errors. Watermill's subscribers tell of a failure in no other way.
-type Alarm struct {
-	watermill.NopLogger
-	Raise func(error)
-}
-
-// Error raises the alarm.
-func (a Alarm) Error(text string, err error, _ watermill.LogFields) {
-	if err == nil {
-		a.Raise(errors.New(text))
-	} else {
-		a.Raise(fmt.Errorf("%s: %w", text, err))
-	}
-}
-
-// With returns the same alarm.
-func (a Alarm) With(watermill.LogFields) watermill.LoggerAdapter { return a }

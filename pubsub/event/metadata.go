@@ -36,7 +36,11 @@ const (
 	ContentEncoding = "_amqp_content_encoding"
 	RoutingKey      = "_amqp_routing_key" // for an emitted message whose routing key is not its ordering key
 
-	uuidHeader = "_watermill_message_uuid"
+	// CorrelationID is the header that Watermill's middleware of that name uses.
+	CorrelationID = "correlation_id"
+
+	// UUIDHeader is where Watermill's clients put a message's UUID.
+	UUIDHeader = "_watermill_message_uuid"
 )
 
 // Every broker takes what is within these limits, so a swap refuses nothing new.
@@ -101,7 +105,7 @@ func CheckHeaders(headers map[string]string) error {
 func isHeader(name string) bool {
 	switch name {
 	case Topic, Key, Timestamp, Timer, TimerDue, MessageID, Finished, Erased,
-		TypeProperty, ContentType, ContentEncoding, RoutingKey, uuidHeader:
+		TypeProperty, ContentType, ContentEncoding, RoutingKey, UUIDHeader:
 		return false
 	}
 	return true
@@ -137,14 +141,14 @@ func Received(msg *message.Message, key, messageID string, at time.Time) {
 // URL-encoded, which unlike JSON keeps every byte.
 func PackHeaders(msg *message.Message) string {
 	names := slices.AppendSeq(make([]string, 0, 8), maps.Keys(msg.Metadata))
-	if _, named := msg.Metadata[uuidHeader]; msg.UUID != "" && !named {
-		names = append(names, uuidHeader)
+	if _, named := msg.Metadata[UUIDHeader]; msg.UUID != "" && !named {
+		names = append(names, UUIDHeader)
 	}
 	slices.Sort(names)
 	packed := make([]byte, 0, 256)
 	for i, name := range names {
 		value := msg.Metadata[name]
-		if name == uuidHeader {
+		if name == UUIDHeader {
 			value = cmp.Or(msg.UUID, value)
 		}
 		if i > 0 {
@@ -164,7 +168,7 @@ func Unpack(headers string, body []byte) *message.Message {
 			msg.Metadata[name], _ = url.QueryUnescape(value)
 		}
 	}
-	msg.UUID = msg.Metadata[uuidHeader]
-	delete(msg.Metadata, uuidHeader)
+	msg.UUID = msg.Metadata[UUIDHeader]
+	delete(msg.Metadata, UUIDHeader)
 	return msg
 }

@@ -1,4 +1,6 @@
-// Package format lists the named formats.
+// Package format knows the formats by name. It links only the flat one: each of the others registers itself when it is imported.
+//
+//	import _ "example.com/millrace/pubsub/format/cloudevents"
 package format
 
 import (
@@ -8,12 +10,8 @@ import (
 	"strings"
 	"sync"
 
+	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
-	"example.com/millrace/pubsub/format/cloudevents"
-	"example.com/millrace/pubsub/format/confluent"
-	"example.com/millrace/pubsub/format/debezium"
-	"example.com/millrace/pubsub/format/masstransit"
-	"example.com/millrace/pubsub/format/watermill"
 )
 
 // Settings are what formats take from the service's settings.
@@ -22,51 +20,47 @@ type Settings struct {
 	TopicPrefix       string
 }
 
-// maker makes a topic's format, or names the setting that it lacks.
-type maker func(topic string) (event.Format, error)
+// Maker makes a topic's format, or names the setting that it lacks. It calls no server.
+type Maker func(topic string, s Settings) (event.Format, error)
 
-// builtin returns the formats that a module or TOPIC_FORMATS can name.
-func (s Settings) builtin() map[string]maker {
-	registry := sync.OnceValues(func() (event.Format, error) { return confluent.New(s.SchemaRegistryURL, s.TopicPrefix) })
-	withRegistry := func(topic string) (event.Format, error) {
-		f, err := registry()
-		return confluent.ForTopic(f, topic), err
-	}
-	router := func(topic string) (event.Format, error) {
-		if s.SchemaRegistryURL == "" {
-			return debezium.Format, nil
-		}
-		f, err := withRegistry(topic)
-		return debezium.WithRegistry(f), err
-	}
-	return map[string]maker{
-		"flat":               always(event.Flat),
-		"cloudevents":        always(cloudevents.Structured),
-		"cloudevents-binary": always(cloudevents.Binary),
-		"confluent":          withRegistry,
-		"debezium":           router,
-		"masstransit":        always(masstransit.Format),
-		"watermill":          always(watermill.JSON),
-		"watermill-protobuf": always(watermill.Protobuf),
-	}
+var registered sync.Map // of Maker, by name
+
+// Register gives a format a name that a module or TOPIC_FORMATS can use.
+func Register(name string, maker Maker) { registered.Store(name, maker) }
+
+// Always is the maker of a format that takes no settings.
+func Always(f event.Format) Maker {
+	return func(string, Settings) (event.Format, error) { return f, nil }
+}
+
+// packages says which import makes a name known. It serves only the error for one that is missing.
+var packages = map[string]string{
+	"cloudevents": "cloudevents", "cloudevents-binary": "cloudevents", "confluent": "confluent", "debezium": "debezium",
+	"masstransit": "masstransit", "watermill": "watermill", "watermill-protobuf": "watermill",
 }
 
 // ForTopics makes each topic's format from its name, which may also be that of one of the owner's own.
 func ForTopics(names map[string]string, own []event.Format, s Settings) (map[string]event.Format, error) {
-	makers := s.builtin()
+	makers := map[string]Maker{event.Flat.Name: Always(event.Flat)}
+	for name, maker := range registered.Range {
+		makers[name.(string)] = maker.(Maker)
+	}
 	for _, f := range own {
 		if f.Name == "" || f.Read == nil || makers[f.Name] != nil {
 			return nil, fmt.Errorf("the format %q needs a Read function, and a Name that no other format has", f.Name)
 		}
-		makers[f.Name] = always(f)
+		makers[f.Name] = Always(f)
 	}
 	formats := map[string]event.Format{}
 	for topic, name := range names {
+		if makers[name] == nil && packages[name] != "" {
+			return nil, fmt.Errorf("the topic %s: %w", topic, backend.NotLinked("the format "+name, "format/"+packages[name]))
+		}
 		if makers[name] == nil {
 			known := strings.Join(slices.Sorted(maps.Keys(makers)), ", ")
 			return nil, fmt.Errorf("the topic %s: there is no format %q; choose from %s", topic, name, known)
 		}
-		f, err := makers[name](topic)
+		f, err := makers[name](topic, s)
 		if err != nil {
 			return nil, fmt.Errorf("the topic %s: %w", topic, err)
 		}
@@ -79,8 +73,4 @@ func ForTopics(names map[string]string, own []event.Format, s Settings) (map[str
 func CheckNames(names map[string]string, own []event.Format) error {
 	_, err := ForTopics(names, own, Settings{SchemaRegistryURL: "https://registry.invalid"}) // Making a format calls no server.
 	return err
-}
-
-func always(f event.Format) maker {
-	return func(string) (event.Format, error) { return f, nil }
 }

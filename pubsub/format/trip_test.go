@@ -15,6 +15,7 @@ import (
 	"github.com/twmb/franz-go/pkg/sr"
 	"github.com/twmb/franz-go/pkg/sr/srfake"
 
+	_ "example.com/millrace/pubsub/all"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format"
 	"example.com/millrace/pubsub/format/internal/formattest"

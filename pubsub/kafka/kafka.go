@@ -1,184 +1,20 @@
-// Package kafka is the Kafka backend. It keeps watermill-kafka's message format.
-// The publish and consume loops are its own, because that package's handle one
-// message at a time. Its client is franz-go, because sarama decompresses a whole
-// fetch at once, however large that makes it, and does not notice a truncated log.
+// Package kafka makes kafka:// and kafkas:// known. Import it for that effect:
+//
+//	import _ "example.com/millrace/pubsub/kafka"
+//
+// The options client=watermill and sasl=oauthbearer each need a package from under this one.
 package kafka
 
 import (
-	"cmp"
-	"context"
-	"errors"
-	"fmt"
-	"slices"
-	"strconv"
-	"strings"
-	"sync"
-
-	"github.com/twmb/franz-go/pkg/kerr"
-	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/sasl"
 
 	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/internal/kafka"
 )
 
-type cluster struct {
-	backend.Env
-	url        backend.URL
-	addresses  []string
-	options    []kgo.Opt
-	partitions int32
-	timeouts   timeouts
-
-	mu     sync.Mutex
-	shared *kgo.Client // for admin; nil until needed, and after a network error
+func init() {
+	backend.Register(backend.Driver{Open: kafka.New, System: "kafka"}, "kafka", "kafkas")
 }
 
-// New checks the URL. It does not connect.
-func New(u backend.URL, env backend.Env) (backend.Backend, error) {
-	partitions, err := strconv.ParseInt(cmp.Or(u.Options.Get("partitions"), "4"), 10, 16)
-	if err != nil || partitions < 1 {
-		return nil, errors.New("the option partitions must be a number from 1 to 32767")
-	}
-	c := &cluster{Env: env, url: u, partitions: int32(partitions)}
-	if c.timeouts, err = timeoutsFor(u); err != nil {
-		return nil, err
-	}
-	if c.addresses, err = u.Addresses("9092"); err != nil {
-		return nil, err
-	}
-	if c.options, err = clientOptions(u, c.timeouts); err != nil {
-		return nil, err
-	}
-	if theirs, err := u.UsesWatermill(); theirs || err != nil {
-		return watermillCluster{c}, err
-	}
-	return c, nil
-}
-
-// newClient returns a client that starts from a host which has just answered. One that answered earlier may be dead.
-func (c *cluster) newClient(ctx context.Context, options ...kgo.Opt) (*kgo.Client, error) {
-	probe, err := c.firstToAnswer(ctx)
-	if err != nil {
-		return nil, c.explain(err)
-	}
-	defer probe.Close()
-	seed := kgo.SeedBrokers(probe.OptValue(kgo.SeedBrokers).([]string)...)
-	return kgo.NewClient(slices.Concat(c.options, options, []kgo.Opt{seed})...)
-}
-
-func (c *cluster) sharedClient(ctx context.Context) (*kgo.Client, error) {
-	c.mu.Lock()
-	client := c.shared
-	c.mu.Unlock()
-	if client != nil {
-		return client, nil
-	}
-	client, err := c.firstToAnswer(ctx)
-	if err != nil {
-		return nil, err
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.shared == nil {
-		c.shared = client
-	} else {
-		go client.Close() // Another caller was quicker.
-	}
-	return c.shared, nil
-}
-
-// firstToAnswer asks all of the URL's hosts at once, so that a silent one costs no time.
-func (c *cluster) firstToAnswer(ctx context.Context) (*kgo.Client, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	answered := make(chan *kgo.Client)
-	failed := make(chan error, len(c.addresses))
-	for _, address := range c.addresses {
-		client, err := kgo.NewClient(append(slices.Clip(c.options), kgo.SeedBrokers(address))...)
-		if err != nil {
-			return nil, err
-		}
-		go func() {
-			err := client.Ping(ctx)
-			if err == nil {
-				select {
-				case answered <- client:
-					return
-				case <-ctx.Done():
-					err = ctx.Err()
-				}
-			}
-			failed <- err
-			client.Close()
-		}()
-	}
-	var errs []error
-	for range c.addresses {
-		select {
-		case client := <-answered:
-			return client, nil
-		case err := <-failed:
-			errs = append(errs, err)
-		}
-	}
-	return nil, errors.Join(errs...)
-}
-
-// admin runs call on the shared client. If Kafka does not answer, the next call starts from the URL again.
-func (c *cluster) admin(ctx context.Context, call func(*kgo.Client) error) error {
-	client, err := c.sharedClient(ctx)
-	if err == nil {
-		err = call(client)
-	}
-	if err != nil && !errors.As(err, new(*kerr.Error)) && !errors.Is(err, context.Canceled) {
-		c.disconnect(client)
-	}
-	return c.explain(err)
-}
-
-func (c *cluster) disconnect(client *kgo.Client) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if client != nil && client == c.shared {
-		c.shared = nil
-		go client.Close()
-	}
-}
-
-func (c *cluster) Ping(ctx context.Context) error {
-	return c.admin(ctx, func(client *kgo.Client) error { return client.Ping(ctx) })
-}
-
-func (c *cluster) Close() error {
-	c.mu.Lock()
-	client := c.shared
-	c.mu.Unlock()
-	c.disconnect(client)
-	return nil
-}
-
-func (c *cluster) explain(err error) error {
-	if errors.Is(err, context.DeadlineExceeded) {
-		return fmt.Errorf("no answer from Kafka: %w", err)
-	}
-	if err != nil && strings.Contains(err.Error(), "tls alert record") {
-		return fmt.Errorf("%w: this port speaks TLS: try kafkas://", backend.ErrRefused)
-	}
-	switch code, _ := errors.AsType[*kerr.Error](err); code {
-	case kerr.SaslAuthenticationFailed, kerr.UnsupportedSaslMechanism, kerr.IllegalSaslState:
-		return fmt.Errorf("%w: %w; check the user, the password and the option sasl",
-			backend.ErrRefused, err)
-	case kerr.TopicAuthorizationFailed, kerr.ClusterAuthorizationFailed, kerr.GroupAuthorizationFailed,
-		kerr.PolicyViolation:
-		return fmt.Errorf("%w: %w; have the topic created, and grant this user Describe, Read and Write on it "+
-			"and Read on the group", backend.ErrRefused, err)
-	case kerr.InvalidTopicException:
-		return fmt.Errorf("%w: %w; Kafka's names have up to 249 letters, digits, dots, dashes and underscores",
-			backend.ErrRefused, err)
-	case kerr.FencedInstanceID:
-		return fmt.Errorf("%w; give each replica an instance_id of its own", err)
-	case kerr.MessageTooLarge, kerr.RecordListTooLarge:
-		return fmt.Errorf("%w: %w", backend.ErrTooLarge, err)
-	default:
-		return c.url.Explain(err)
-	}
-}
+// RegisterSASL makes URLs with the option sasl=name log in with a mechanism of your own. Call it in main, before the service starts.
+func RegisterSASL(name string, mechanism sasl.Mechanism) { kafka.RegisterSASL(name, mechanism) }

@@ -1,5 +1,7 @@
-// Package sqlbroker is the PostgreSQL backend: watermill-sql over a log in the
-// service's own database.
+// Package sqlbroker makes sql:// known, which is watermill-sql over a log in the
+// service's own database. Import it for that effect:
+//
+//	import _ "example.com/millrace/pubsub/sqlbroker"
 package sqlbroker
 
 import (
@@ -32,13 +34,14 @@ type database struct {
 	poller *poller
 }
 
-// New returns the backend. The caller keeps the pool, and closes it.
-func New(u backend.URL, env backend.Env) (backend.Backend, error) {
+func init() {
+	storage := &backend.Storage{Schema: Schema, Connections: 1, Prune: Prune} // The connection holds the turns.
+	backend.Register(backend.Driver{Open: open, System: "postgresql", Storage: storage}, "sql")
+}
+
+func open(u backend.URL, env backend.Env) (backend.Backend, error) {
 	if len(u.Hosts) > 0 || u.User != "" || u.Path != "" || len(u.Options) > 0 {
 		return nil, errors.New("nothing follows sql://, which uses the service's own database")
-	}
-	if env.DB == nil {
-		return nil, errors.New("sql:// needs DATABASE_URL")
 	}
 	return &database{
 		Env:    env,

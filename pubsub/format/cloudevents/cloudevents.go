@@ -1,4 +1,8 @@
 // Package cloudevents reads CloudEvents 1.0 in both modes and nothing else, and writes one mode or the other.
+//
+// Importing it makes the format known by name:
+//
+//	import _ "example.com/millrace/pubsub/format/cloudevents"
 package cloudevents
 
 import (
@@ -9,6 +13,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/format"
 	"example.com/millrace/pubsub/internal/wire"
 )
 
@@ -17,6 +22,11 @@ var Structured = event.Format{Name: "cloudevents", Read: read, Write: writeStruc
 
 // Binary writes the data as the body, and the attributes as the ce_ headers of the Kafka binding.
 var Binary = event.Format{Name: "cloudevents-binary", Read: read, Write: writeBinary}
+
+func init() {
+	format.Register(Structured.Name, format.Always(Structured))
+	format.Register(Binary.Name, format.Always(Binary))
+}
 
 func read(_ context.Context, msg *message.Message, handled event.Handled) (event.Decoded, error) {
 	return event.ReadCloudEvent(msg, handled)
@@ -30,7 +40,7 @@ func attributes(e event.Outgoing, msg *message.Message) map[string]string {
 		"type":          e.Type,
 		"time":          wire.Timestamp(e.OccurredAt),
 		"partitionkey":  msg.Metadata[event.Key],
-		"correlationid": msg.Metadata["correlation_id"],
+		"correlationid": msg.Metadata[event.CorrelationID],
 		"traceparent":   msg.Metadata["traceparent"],
 	}
 	maps.DeleteFunc(all, func(_, value string) bool { return value == "" })

@@ -1,4 +1,8 @@
 // Package confluent reads and writes Avro, Protobuf and JSON Schema in Confluent's framing, through a schema registry.
+//
+// Importing it makes the format known by name:
+//
+//	import _ "example.com/millrace/pubsub/format/confluent"
 package confluent
 
 import (
@@ -18,10 +22,18 @@ import (
 	"github.com/twmb/franz-go/pkg/sr"
 
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/format"
 	"example.com/millrace/pubsub/format/internal/connect"
 	"example.com/millrace/pubsub/format/internal/gotype"
 	"example.com/millrace/pubsub/internal/wire"
 )
+
+func init() {
+	format.Register("confluent", func(topic string, s format.Settings) (event.Format, error) {
+		f, err := New(s.SchemaRegistryURL, s.TopicPrefix)
+		return ForTopic(f, topic), err
+	})
+}
 
 // New returns the format, and connects to nothing. It writes with the latest
 // schema of the subject TOPIC-value, and registers none.

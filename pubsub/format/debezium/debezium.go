@@ -1,4 +1,8 @@
 // Package debezium reads what Debezium's outbox event router writes, through Kafka Connect's JSON, string or registry converters.
+//
+// Importing it makes the format known by name:
+//
+//	import _ "example.com/millrace/pubsub/format/debezium"
 package debezium
 
 import (
@@ -7,12 +11,14 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"reflect"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/internal/jsonfield"
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/format"
 	"example.com/millrace/pubsub/format/internal/connect"
 	"example.com/millrace/pubsub/internal/wire"
 )
@@ -20,6 +26,20 @@ import (
 // Format takes the id from the router's id header. The router sends no type
 // unless it is told to, as with table.fields.additional.placement=type:header:eventType.
 var Format = WithRegistry(event.Format{Read: withoutRegistry})
+
+func init() { format.Register(Format.Name, forTopic) }
+
+// forTopic asks for Confluent's format by name, so that only a service with a schema registry has to link it.
+func forTopic(topic string, s format.Settings) (event.Format, error) {
+	if s.SchemaRegistryURL == "" {
+		return Format, nil
+	}
+	confluent, err := format.ForTopics(map[string]string{topic: "confluent"}, nil, s)
+	if err != nil {
+		return event.Format{}, fmt.Errorf("debezium with a schema registry: %w", err)
+	}
+	return WithRegistry(confluent[topic]), nil
+}
 
 // WithRegistry returns [Format] with a way to read values in Confluent's framing, such as Avro.
 func WithRegistry(confluent event.Format) event.Format {

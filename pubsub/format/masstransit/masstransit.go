@@ -1,4 +1,8 @@
 // Package masstransit reads and writes MassTransit's JSON envelope.
+//
+// Importing it makes the format known by name:
+//
+//	import _ "example.com/millrace/pubsub/format/masstransit"
 package masstransit
 
 import (
@@ -12,12 +16,17 @@ import (
 	"github.com/google/uuid"
 
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/format"
 	"example.com/millrace/pubsub/internal/wire"
 )
 
 // Format writes the type as Namespace:Type. If the event's name has no
 // namespace, it takes the topic's, or else the service's name.
 var Format = event.Format{Name: "masstransit", Read: read, Write: write}
+
+func init() {
+	format.Register(Format.Name, format.Always(Format))
+}
 
 const urnPrefix = "urn:message:"
 

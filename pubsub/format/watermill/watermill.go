@@ -1,6 +1,10 @@
 // Package watermill reads and writes the messages of Watermill's cqrs marshalers, for JSON and for Protobuf.
 //
 // A Protobuf message carries no schema. Import its generated package, which registers one.
+//
+// Importing it makes the format known by name:
+//
+//	import _ "example.com/millrace/pubsub/format/watermill"
 package watermill
 
 import (
@@ -16,6 +20,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/format"
 	"example.com/millrace/pubsub/format/internal/gotype"
 	"example.com/millrace/pubsub/format/internal/protodata"
 )
@@ -25,6 +30,11 @@ var (
 	JSON     = event.Format{Name: "watermill", Read: read, Write: writeJSON}
 	Protobuf = event.Format{Name: "watermill-protobuf", Read: read, Write: writeProtobuf}
 )
+
+func init() {
+	format.Register(JSON.Name, format.Always(JSON))
+	format.Register(Protobuf.Name, format.Always(Protobuf))
+}
 
 const nameHeader = "name"
 
