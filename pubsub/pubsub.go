@@ -53,14 +53,11 @@ type Broker struct {
 // Open checks the URL. It does not connect.
 func Open(cfg Config) (*Broker, error) {
 	b, err := open(cfg)
-	if err != nil && !errors.Is(err, backend.ErrNotLinked) && !errors.Is(err, ErrNoDatabase) {
+	if err != nil && !errors.Is(err, backend.ErrNotLinked) && !errors.Is(err, backend.ErrNoDatabase) {
 		return nil, fmt.Errorf("%w; write it like kafka://localhost:9092, amqp://guest:guest@localhost:5672 or sql://", err)
 	}
 	return b, err
 }
-
-// ErrNoDatabase is the error of [Open] for a broker that keeps its messages in [Config.DB], if that is nil.
-var ErrNoDatabase = errors.New("this broker keeps its messages in the service's database, and there is none")
 
 func open(cfg Config) (*Broker, error) {
 	u, err := backend.ParseURL(cfg.URL)
@@ -70,9 +67,6 @@ func open(cfg Config) (*Broker, error) {
 	driver, err := driverFor(u.Scheme)
 	if err != nil {
 		return nil, err
-	}
-	if driver.Storage != nil && cfg.DB == nil {
-		return nil, ErrNoDatabase
 	}
 	b := &Broker{
 		driver:    driver,

@@ -23,7 +23,7 @@ func (s *Service) openBrokers() error {
 			URL: url, TopicPrefix: s.config.TopicPrefix, DB: s.pools.broker, Log: s.config.Log,
 			Reporter: brokerReports{s, BrokerSettings[i]},
 		})
-		if errors.Is(err, pubsub.ErrNoDatabase) {
+		if errors.Is(err, backend.ErrNoDatabase) {
 			return ErrNoDatabase
 		} else if err != nil {
 			return fmt.Errorf("%s: %w", BrokerSettings[i], err)

@@ -56,6 +56,9 @@ func Drivers() map[string]Driver {
 	return maps.Clone(drivers)
 }
 
+// ErrNoDatabase is the error of a driver that has [Storage], and is opened without a database.
+var ErrNoDatabase = errors.New("this broker keeps its messages in the service's database, and needs DATABASE_URL")
+
 // ErrNotLinked marks a setting that needs a package which the program does not import.
 var ErrNotLinked = errors.New("needs a package that is not linked")
 

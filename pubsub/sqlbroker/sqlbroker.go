@@ -43,6 +43,9 @@ func open(u backend.URL, env backend.Env) (backend.Backend, error) {
 	if len(u.Hosts) > 0 || u.User != "" || u.Path != "" || len(u.Options) > 0 {
 		return nil, errors.New("nothing follows sql://, which uses the service's own database")
 	}
+	if env.DB == nil {
+		return nil, backend.ErrNoDatabase
+	}
 	return &database{
 		Env:    env,
 		turns:  &turns{db: env.DB, held: map[feed]*sql.Conn{}},
