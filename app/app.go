@@ -20,7 +20,7 @@ import (
 
 	core "example.com/millrace/app/service"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/admin"
+	"example.com/millrace/internal/printable"
 	"example.com/millrace/internal/service"
 	"example.com/millrace/internal/settings"
 )
@@ -85,7 +85,7 @@ func Run(config Config) {
 		if handlers.SQLState(err) == "42P01" { // undefined_table
 			err = fmt.Errorf("%w; if this database is new, run migrate", err)
 		}
-		fmt.Fprintln(os.Stderr, config.Name+":", admin.Printable(strings.ReplaceAll(err.Error(), "\n", "; ")))
+		fmt.Fprintln(os.Stderr, config.Name+":", printable.Text(strings.ReplaceAll(err.Error(), "\n", "; ")))
 		os.Exit(1)
 	}
 }

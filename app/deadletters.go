@@ -9,8 +9,9 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"example.com/millrace/internal/admin"
-	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/app/operator"
+	"example.com/millrace/internal/operate"
+	"example.com/millrace/internal/printable"
 )
 
 type deadLettersCmd struct {
@@ -26,8 +27,8 @@ type letterFilter struct {
 	Cause    string `placeholder:"TEXT" help:"Those whose cause holds this text."`
 }
 
-func (f letterFilter) filter(o *admin.Operator, limit uint16) deadletter.Filter {
-	return deadletter.Filter{Consumer: o.Meant(f.Consumer), Cause: f.Cause, Limit: int(limit)}
+func (f letterFilter) filter(limit uint16) operator.Filter {
+	return operator.Filter{Consumer: f.Consumer, Cause: f.Cause, Limit: int(limit)}
 }
 
 type listCmd struct {
@@ -38,17 +39,17 @@ type listCmd struct {
 }
 
 func (cmd listCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error {
-		filter := cmd.Which.filter(o, cmd.Limit)
+	return c.operate(func(o *operator.Operator) error {
+		filter := cmd.Which.filter(cmd.Limit)
 		filter.After = cmd.After
-		letters, err := deadletter.List(ctx, o.DB, filter)
+		letters, err := o.DeadLetters(ctx, filter)
 		if err != nil {
 			return err
 		}
 		return show(cmd.Format, letters, func(w io.Writer) {
 			row(w, "ID", "CONSUMER", "EVENT ID", "PARKED", "ATTEMPTS", "CAUSE")
 			for _, l := range letters {
-				row(w, l.ID, l.Consumer, admin.Clip(40, l.MessageID), l.ParkedAt, l.Attempts, admin.Clip(120, l.Reason))
+				row(w, l.ID, l.Consumer, printable.Clip(40, l.MessageID), l.ParkedAt, l.Attempts, printable.Clip(120, l.Reason))
 			}
 			if n := len(letters); n > 0 && n == int(cmd.Limit) {
 				fmt.Fprintf(w, "For more, add --after %d\n", letters[n-1].ID)
@@ -64,8 +65,8 @@ type causesCmd struct {
 }
 
 func (cmd causesCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error {
-		groups, err := deadletter.Groups(ctx, o.DB, cmd.Which.filter(o, cmd.Limit))
+	return c.operate(func(o *operator.Operator) error {
+		groups, err := o.Causes(ctx, cmd.Which.filter(cmd.Limit))
 		if err != nil {
 			return err
 		}
@@ -84,18 +85,18 @@ type showCmd struct {
 }
 
 func (cmd showCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error {
-		l, msg, err := deadletter.Get(ctx, o.Runtime.DB, cmd.ID)
+	return c.operate(func(o *operator.Operator) error {
+		l, msg, err := o.DeadLetter(ctx, cmd.ID)
 		if err != nil {
 			return err
 		}
 		decoded := o.Decode(ctx, l, msg)
 		return show(cmd.Format, struct {
-			deadletter.Letter
-			Headers message.Metadata    `json:"headers"`
-			Body    string              `json:"body"`
-			Exact   []byte              `json:"bodyBase64"` // body cannot hold what is not UTF-8
-			Decoded *admin.DecodedEvent `json:"decoded,omitempty"`
+			operator.Letter
+			Headers message.Metadata       `json:"headers"`
+			Body    string                 `json:"body"`
+			Exact   []byte                 `json:"bodyBase64"` // body cannot hold what is not UTF-8
+			Decoded *operator.DecodedEvent `json:"decoded,omitempty"`
 		}{l, msg.Metadata, string(msg.Payload), msg.Payload, decoded}, func(w io.Writer) {
 			row(w, "consumer", l.Consumer)
 			row(w, "event id", l.MessageID)
@@ -109,7 +110,7 @@ func (cmd showCmd) Run(ctx context.Context, c *cli) error {
 			if decoded != nil {
 				row(w, "decoded", decoded.Type+" "+string(decoded.Data))
 			}
-			fmt.Fprintf(w, "\n%s\n", admin.Lines(string(msg.Payload)))
+			fmt.Fprintf(w, "\n%s\n", operate.Lines(string(msg.Payload)))
 		})
 	})
 }

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/term"
 
-	"example.com/millrace/internal/admin"
-	"example.com/millrace/internal/erase"
+	"example.com/millrace/app/erase"
+	"example.com/millrace/app/operator"
 	"example.com/millrace/internal/input"
 	"example.com/millrace/internal/service"
 )
@@ -34,17 +34,14 @@ func (cmd eraseCmd) Run(ctx context.Context, c *cli) error {
 		}
 		cmd.Text = string(line)
 	}
-	text, err := erase.NewText(cmd.Text)
-	if err != nil {
-		return err
-	}
 	return c.with(func(s *service.Service) error {
-		found, err := cmd.search(ctx, s, text)
+		eraser := erase.New(s.Operator)
+		found, err := eraser.Search(ctx, erase.Request{Text: cmd.Text, AlsoUnsure: cmd.AlsoUnsure, AlsoUnread: cmd.AlsoUnread, Topics: cmd.Topic})
 		if err != nil {
 			return fmt.Errorf("%w; nothing was erased", err)
 		}
 		if !cmd.DryRun {
-			if err := cmd.erase(ctx, s.Operator, found); err != nil {
+			if err := cmd.erase(ctx, eraser, found); err != nil {
 				return err
 			}
 		}
@@ -56,21 +53,14 @@ func (cmd eraseCmd) Run(ctx context.Context, c *cli) error {
 	})
 }
 
-func (cmd eraseCmd) search(ctx context.Context, s *service.Service, text erase.Text) (*erase.Search, error) {
-	if err := s.CheckEnvironment(ctx); err != nil {
-		return nil, err
-	}
-	return s.Operator.Search(ctx, admin.Erasure{Text: text, AlsoUnsure: cmd.AlsoUnsure, AlsoUnread: cmd.AlsoUnread, Topics: cmd.Topic})
-}
-
-func (cmd eraseCmd) erase(ctx context.Context, o *admin.Operator, found *erase.Search) error {
+func (cmd eraseCmd) erase(ctx context.Context, eraser *erase.Eraser, found *erase.Search) error {
 	if !cmd.Yes && term.IsTerminal(int(os.Stdin.Fd())) {
 		printFindings(os.Stderr, found, false)
 		if !confirmed(ctx, "What is erased cannot be brought back.") {
-			return admin.ErrDeclined
+			return operator.ErrDeclined
 		}
 	}
-	return o.Erase(ctx, found)
+	return eraser.Erase(ctx, found)
 }
 
 func printFindings(w io.Writer, found *erase.Search, erased bool) {

@@ -5,7 +5,8 @@ import (
 	"io"
 	"os"
 
-	"example.com/millrace/internal/admin"
+	"example.com/millrace/app/operator"
+	"example.com/millrace/internal/printable"
 )
 
 type lookupCmd struct {
@@ -14,7 +15,7 @@ type lookupCmd struct {
 }
 
 func (cmd lookupCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error {
+	return c.operate(func(o *operator.Operator) error {
 		found, err := o.Lookup(ctx, cmd.ID)
 		if err != nil {
 			return err
@@ -27,14 +28,14 @@ func (cmd lookupCmd) Run(ctx context.Context, c *cli) error {
 			for _, e := range story {
 				row(w, e.State, e.Where, e.At, e.Detail)
 				if decoded := found.Decoded[e.Letter]; decoded != nil {
-					row(w, "", "", "", decoded.Type+" "+admin.Clip(500, string(decoded.Data)))
+					row(w, "", "", "", decoded.Type+" "+printable.Clip(500, string(decoded.Data)))
 				}
 			}
 			if found.More {
-				row(w, admin.OnlyTheLatest)
+				row(w, operator.OnlyTheLatest)
 			}
 			if len(story) == 0 {
-				row(w, admin.NothingFound)
+				row(w, operator.NothingFound)
 				row(w, found.Unsearched())
 			}
 		})
@@ -49,7 +50,7 @@ type actionsCmd struct {
 }
 
 func (cmd actionsCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error {
+	return c.operate(func(o *operator.Operator) error {
 		actions, err := o.Actions(ctx, cmd.Of, cmd.Before, int(cmd.Limit))
 		if err != nil {
 			return err

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/term"
 
-	"example.com/millrace/internal/admin"
+	"example.com/millrace/internal/printable"
 )
 
 type format struct {
@@ -37,7 +37,7 @@ func row(w io.Writer, cells ...any) {
 		if t, ok := cell.(time.Time); ok {
 			cell = t.UTC().Format(time.RFC3339)
 		}
-		texts[i] = admin.Printable(fmt.Sprint(cell))
+		texts[i] = printable.Text(fmt.Sprint(cell))
 	}
 	fmt.Fprintln(w, strings.Join(texts, "\t"))
 }

@@ -39,7 +39,7 @@ func (p publishCmd) Run(ctx context.Context, c *cli) error {
 		c.Settings.TopicFormats = append(c.Settings.TopicFormats, p.Topic+"="+p.Format)
 	}
 	return c.with(func(s *service.Service) error {
-		consumed := slices.ContainsFunc(s.Operator.Consumers, func(c handlers.Consumer) bool { return c.Topic == p.Topic })
+		consumed := slices.ContainsFunc(s.Runtime.Consumers, func(c handlers.Consumer) bool { return c.Topic == p.Topic })
 		if _, named := s.Runtime.Formats[p.Topic]; !named && !consumed {
 			if err := event.CheckName(p.Topic); err != nil {
 				return fmt.Errorf("the topic %w, or give --format", err)
@@ -164,7 +164,7 @@ func (p publishCmd) send(ctx context.Context, s *service.Service, msgs []*messag
 			return err
 		}
 	}
-	for _, consumer := range s.Operator.Consumers {
+	for _, consumer := range s.Runtime.Consumers {
 		if consumer.Topic == p.Topic {
 			if err := broker.Declare(ctx, p.Topic, s.Group(consumer)); err != nil {
 				return fmt.Errorf("BROKER_URL: %w", err)

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/term"
 
-	"example.com/millrace/internal/admin"
-	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/app/operator"
+	"example.com/millrace/internal/printable"
 )
 
 type replayCmd struct {
@@ -21,7 +21,7 @@ type replayCmd struct {
 }
 
 func (cmd replayCmd) Run(ctx context.Context, c *cli) error {
-	return cmd.Which.run(ctx, c, admin.Bulk{Force: cmd.Force})
+	return cmd.Which.run(ctx, c, operator.Bulk{Force: cmd.Force})
 }
 
 type discardCmd struct {
@@ -29,7 +29,7 @@ type discardCmd struct {
 }
 
 func (cmd discardCmd) Run(ctx context.Context, c *cli) error {
-	return cmd.Which.run(ctx, c, admin.Bulk{Discard: true})
+	return cmd.Which.run(ctx, c, operator.Bulk{Discard: true})
 }
 
 type selection struct {
@@ -40,11 +40,11 @@ type selection struct {
 }
 
 // run goes on after a failure, and reports on every letter.
-func (s selection) run(ctx context.Context, c *cli, b admin.Bulk) error {
+func (s selection) run(ctx context.Context, c *cli, b operator.Bulk) error {
 	if (len(s.IDs) == 0) == (s.Matching == letterFilter{}) {
 		return errors.New("give either ids, or --consumer NAME, --cause TEXT or both")
 	}
-	return c.operate(func(o *admin.Operator) (err error) {
+	return c.operate(func(o *operator.Operator) (err error) {
 		results := &results{format: s.Format}
 		b.Each = results.add
 		if len(s.IDs) == 0 {
@@ -56,30 +56,32 @@ func (s selection) run(ctx context.Context, c *cli, b admin.Bulk) error {
 	})
 }
 
-func (s selection) onEach(ctx context.Context, o *admin.Operator, b admin.Bulk) error {
+func (s selection) onEach(ctx context.Context, o *operator.Operator, b operator.Bulk) error {
 	for _, id := range s.IDs {
 		if ctx.Err() != nil {
 			return ctx.Err()
 		}
+		var a operator.Action
+		var err error
 		if b.Discard {
-			b.Each(id, "discarded", o.Discard(ctx, id))
-			continue
+			a, err = o.Discard(ctx, id)
+		} else {
+			a, err = o.Replay(ctx, id, b.Force)
 		}
-		outcome, err := o.Replay(ctx, id, b.Force)
-		b.Each(id, string(outcome), err)
+		b.Each(id, a.Result, err)
 	}
 	return nil
 }
 
-func (s selection) onAll(ctx context.Context, o *admin.Operator, b admin.Bulk) error {
-	b.Filter = s.Matching.filter(o, 0)
-	count, last, err := deadletter.Count(ctx, o.DB, b.Filter)
+func (s selection) onAll(ctx context.Context, o *operator.Operator, b operator.Bulk) error {
+	b.Filter = s.Matching.filter(0)
+	count, last, err := o.CountDeadLetters(ctx, b.Filter)
 	if err != nil || count == 0 {
 		return err
 	}
 	b.Filter.UpTo = last
 	if !s.Yes && !confirmed(ctx, fmt.Sprintf("Dead letters that match: %d.", count)) {
-		return admin.ErrDeclined
+		return operator.ErrDeclined
 	}
 	if term.IsTerminal(int(os.Stderr.Fd())) {
 		b.Each = withProgress(b.Each, count)
@@ -125,7 +127,7 @@ func (r *results) add(id int64, outcome string, err error) {
 		defer r.flush()
 	}
 	if !r.format.JSON {
-		fmt.Fprintf(&r.page, "%d  %s  %s\n", id, result.Outcome, admin.Printable(result.Error))
+		fmt.Fprintf(&r.page, "%d  %s  %s\n", id, result.Outcome, printable.Text(result.Error))
 		return
 	}
 	separator := ","

@@ -7,7 +7,8 @@ import (
 	"os"
 	"time"
 
-	"example.com/millrace/internal/admin"
+	"example.com/millrace/app/history"
+	"example.com/millrace/app/operator"
 )
 
 type reprocessCmd struct {
@@ -20,13 +21,13 @@ type reprocessCmd struct {
 }
 
 func (cmd reprocessCmd) Run(ctx context.Context, c *cli) (err error) {
-	r := admin.Reprocess{Consumer: cmd.Consumer, ByProducerTime: cmd.ByProducerTime, Tell: progress}
+	r := history.Reprocess{Consumer: cmd.Consumer, ByProducerTime: cmd.ByProducerTime, Tell: progress}
 	if !cmd.All {
 		if r.Since, err = parseSince(cmd.Since); err != nil {
 			return err
 		}
 	}
-	return c.operate(func(o *admin.Operator) error { return tell(o.Reprocess(ctx, r)) })
+	return c.operate(func(o *operator.Operator) error { return tell(history.New(o).Reprocess(ctx, r)) })
 }
 
 func parseSince(text string) (time.Time, error) {
@@ -52,9 +53,9 @@ type rebuildCmd struct {
 }
 
 func (cmd rebuildCmd) Run(ctx context.Context, c *cli) error {
-	r := admin.Rebuild{Consumer: cmd.Consumer, Partial: cmd.Partial, WithoutErased: cmd.WithoutErased, Unordered: cmd.Unordered, Tell: progress}
+	r := history.Rebuild{Consumer: cmd.Consumer, Partial: cmd.Partial, WithoutErased: cmd.WithoutErased, Unordered: cmd.Unordered, Tell: progress}
 	r.Confirm = func() bool { return cmd.Yes || confirmed(ctx, "It cannot be undone.") }
-	return c.operate(func(o *admin.Operator) error { return tell(o.Rebuild(ctx, r)) })
+	return c.operate(func(o *operator.Operator) error { return tell(history.New(o).Rebuild(ctx, r)) })
 }
 
 func progress(text string) { row(os.Stderr, text) }

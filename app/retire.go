@@ -3,7 +3,8 @@ package app
 import (
 	"context"
 
-	"example.com/millrace/internal/admin"
+	"example.com/millrace/app/operator"
+	"example.com/millrace/internal/printable"
 )
 
 type retireCmd struct {
@@ -13,9 +14,9 @@ type retireCmd struct {
 }
 
 func (cmd retireCmd) Run(ctx context.Context, c *cli) error {
-	confirm := func(plan string) bool { return cmd.Yes || confirmed(ctx, admin.Printable(plan)) }
-	return c.operate(func(o *admin.Operator) error {
-		return tell(o.Retire(ctx, admin.Retirement{Consumer: cmd.Consumer, Force: cmd.Force, Confirm: confirm}))
+	confirm := func(plan string) bool { return cmd.Yes || confirmed(ctx, printable.Text(plan)) }
+	return c.operate(func(o *operator.Operator) error {
+		return tell(o.Retire(ctx, operator.Retirement{Consumer: cmd.Consumer, Force: cmd.Force, Confirm: confirm}))
 	})
 }
 
@@ -24,5 +25,5 @@ type forgetCmd struct {
 }
 
 func (cmd forgetCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error { return tell(o.Forget(ctx, cmd.Consumer)) })
+	return c.operate(func(o *operator.Operator) error { return tell(o.Forget(ctx, cmd.Consumer)) })
 }

@@ -8,13 +8,14 @@ import (
 	"strings"
 	"time"
 
-	"example.com/millrace/internal/admin"
+	"example.com/millrace/app/operator"
+	"example.com/millrace/internal/printable"
 	"example.com/millrace/internal/service"
 )
 
 // operate runs do for a command that needs the database.
-func (c *cli) operate(do func(*admin.Operator) error) error {
-	return c.withOperator(func(o *admin.Operator) error {
+func (c *cli) operate(do func(*operator.Operator) error) error {
+	return c.withOperator(func(o *operator.Operator) error {
 		if err := o.Ping(context.Background()); err != nil {
 			return err
 		}
@@ -22,7 +23,7 @@ func (c *cli) operate(do func(*admin.Operator) error) error {
 	})
 }
 
-func (c *cli) withOperator(do func(*admin.Operator) error) error {
+func (c *cli) withOperator(do func(*operator.Operator) error) error {
 	if c.Settings.DatabaseURL == "" {
 		return service.ErrNoDatabase
 	}
@@ -34,7 +35,7 @@ type statusCmd struct {
 }
 
 func (cmd statusCmd) Run(ctx context.Context, c *cli) error {
-	return c.withOperator(func(o *admin.Operator) error {
+	return c.withOperator(func(o *operator.Operator) error {
 		status, err := o.Status(ctx)
 		if err != nil {
 			printBacklogs(status)
@@ -49,7 +50,7 @@ func (cmd statusCmd) Run(ctx context.Context, c *cli) error {
 }
 
 // printBacklogs tells what is known without the database.
-func printBacklogs(s admin.Status) {
+func printBacklogs(s operator.Status) {
 	for _, c := range s.Consumers {
 		for _, b := range c.Backlogs {
 			if b.Messages != nil {
@@ -59,7 +60,7 @@ func printBacklogs(s admin.Status) {
 	}
 }
 
-func printFigures(w io.Writer, s admin.Status) {
+func printFigures(w io.Writer, s operator.Status) {
 	heads := []any{"CONSUMER"}
 	for _, broker := range s.Brokers {
 		heads = append(heads, "BACKLOG "+broker)
@@ -80,7 +81,7 @@ func printFigures(w io.Writer, s admin.Status) {
 	}
 }
 
-func printRemarks(w io.Writer, s admin.Status) {
+func printRemarks(w io.Writer, s operator.Status) {
 	for _, c := range s.Consumers {
 		if len(c.Replicas) > 0 {
 			say(w, "%s is run by %s", c.Name, strings.Join(c.Replicas, ", "))
@@ -100,14 +101,14 @@ func printRemarks(w io.Writer, s admin.Status) {
 	}
 }
 
-func printAlerts(w io.Writer, s admin.Status) {
+func printAlerts(w io.Writer, s operator.Status) {
 	fmt.Fprintln(w)
 	alerts := s.Alerts()
 	if len(alerts)+len(s.Unchecked) == 0 {
 		row(w, "Nothing is wrong.")
 	}
 	for _, alert := range alerts {
-		row(w, admin.Clip(1000, alert.Text))
+		row(w, printable.Clip(1000, alert.Text))
 		if alert.Since != nil {
 			say(w, "  since %s", alert.Since.UTC().Format(time.RFC3339))
 		}

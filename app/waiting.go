@@ -5,9 +5,8 @@ import (
 	"io"
 	"os"
 
-	"example.com/millrace/internal/admin"
-	"example.com/millrace/internal/store/timers"
-	"example.com/millrace/internal/store/waiting"
+	"example.com/millrace/app/operator"
+	"example.com/millrace/internal/printable"
 )
 
 type waitingCmd struct {
@@ -36,15 +35,15 @@ type waitingListCmd struct {
 }
 
 func (cmd waitingListCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error {
-		keys, err := waiting.List(ctx, o.DB, o.Meant(cmd.Consumer), int(cmd.Page.Skip), int(cmd.Page.Limit))
+	return c.operate(func(o *operator.Operator) error {
+		keys, err := o.WaitingKeys(ctx, cmd.Consumer, int(cmd.Page.Skip), int(cmd.Page.Limit))
 		if err != nil {
 			return err
 		}
 		return show(cmd.Format, keys, func(w io.Writer) {
 			row(w, "CONSUMER", "KEY", "MESSAGES", "SINCE", "STATE", "CAUSE")
 			for _, k := range keys {
-				row(w, k.Consumer, k.Key, k.Messages, k.Since, k.State(), admin.Clip(120, k.Cause))
+				row(w, k.Consumer, k.Key, k.Messages, k.Since, k.State(), printable.Clip(120, k.Cause))
 			}
 			cmd.Page.tellOfMore(w, len(keys))
 		})
@@ -59,7 +58,7 @@ type showKeyCmd struct {
 }
 
 func (cmd showKeyCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error {
+	return c.operate(func(o *operator.Operator) error {
 		k, err := o.ShowKey(ctx, cmd.Consumer, cmd.Key, int(cmd.Page.Skip), int(cmd.Page.Limit))
 		if err != nil {
 			return err
@@ -68,7 +67,7 @@ func (cmd showKeyCmd) Run(ctx context.Context, c *cli) error {
 			say(w, "%s in %s: %d waiting, %s", k.Key.Key, k.Consumer, k.Messages, k.State())
 			row(w, "PLACE", "EVENT ID", "STORED", "STATE", "BODY")
 			for _, m := range k.Line {
-				row(w, m.Place, m.EventID, m.StoredAt, admin.Clip(120, k.StateOf(m)), admin.Clip(500, m.Body))
+				row(w, m.Place, m.EventID, m.StoredAt, printable.Clip(120, k.StateOf(m)), printable.Clip(500, m.Body))
 			}
 			cmd.Page.tellOfMore(w, len(k.Line))
 		})
@@ -81,13 +80,13 @@ type runNowCmd struct {
 }
 
 func (cmd runNowCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error { return tell(o.RunKey(ctx, cmd.Consumer, cmd.Key)) })
+	return c.operate(func(o *operator.Operator) error { return tell(o.RunKey(ctx, cmd.Consumer, cmd.Key)) })
 }
 
 type cancelKeyCmd runNowCmd
 
 func (cmd cancelKeyCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error { return tell(o.CancelKey(ctx, cmd.Consumer, cmd.Key)) })
+	return c.operate(func(o *operator.Operator) error { return tell(o.CancelKey(ctx, cmd.Consumer, cmd.Key)) })
 }
 
 type timersCmd struct {
@@ -102,8 +101,8 @@ type timersListCmd struct {
 }
 
 func (cmd timersListCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error {
-		pending, err := timers.List(ctx, o.DB, int(cmd.Page.Skip), int(cmd.Page.Limit))
+	return c.operate(func(o *operator.Operator) error {
+		pending, err := o.Timers(ctx, int(cmd.Page.Skip), int(cmd.Page.Limit))
 		if err != nil {
 			return err
 		}
@@ -122,13 +121,13 @@ type runTimerCmd struct {
 }
 
 func (cmd runTimerCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error { return tell(o.RunTimer(ctx, timers.Timer{Name: cmd.Name})) })
+	return c.operate(func(o *operator.Operator) error { return tell(o.RunTimer(ctx, operator.Timer{Name: cmd.Name})) })
 }
 
 type cancelTimerCmd runTimerCmd
 
 func (cmd cancelTimerCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error { return tell(o.CancelTimer(ctx, timers.Timer{Name: cmd.Name})) })
+	return c.operate(func(o *operator.Operator) error { return tell(o.CancelTimer(ctx, operator.Timer{Name: cmd.Name})) })
 }
 
 type pauseCmd struct {
@@ -136,16 +135,16 @@ type pauseCmd struct {
 }
 
 func (cmd pauseCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error { return tell(o.SetPaused(ctx, cmd.Consumer, true)) })
+	return c.operate(func(o *operator.Operator) error { return tell(o.Pause(ctx, cmd.Consumer)) })
 }
 
 type resumeCmd pauseCmd
 
 func (cmd resumeCmd) Run(ctx context.Context, c *cli) error {
-	return c.operate(func(o *admin.Operator) error { return tell(o.SetPaused(ctx, cmd.Consumer, false)) })
+	return c.operate(func(o *operator.Operator) error { return tell(o.Resume(ctx, cmd.Consumer)) })
 }
 
-func tell(a admin.Action, err error) error {
+func tell(a operator.Action, err error) error {
 	if err == nil {
 		row(os.Stdout, a.Sentence())
 	}

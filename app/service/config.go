@@ -29,6 +29,9 @@ type Config struct {
 	// Its tables are in the first schema of the pool's search path. Give each service a schema of its own.
 	DB *sql.DB
 
+	// DatabaseName is what an operator's errors call the database, such as its host and name.
+	DatabaseName string
+
 	// BrokerURL is like kafka://localhost:9092. Import the broker's package to make its scheme known.
 	BrokerURL string
 

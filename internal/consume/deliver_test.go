@@ -21,7 +21,7 @@ import (
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/modules"
-	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
@@ -87,18 +87,27 @@ func (b *bench) notes() string {
 	return testenv.Value[string](b.t, b.DB, `SELECT coalesce(string_agg(text, ' ' ORDER BY text), '') FROM notes`)
 }
 
-func (b *bench) letters() []deadletter.Letter {
-	letters, err := deadletter.List(b.t.Context(), b.DB, deadletter.Filter{Limit: 100})
+type parked struct {
+	MessageID, Reason string
+	Attempts, Times   int
+	headers           string
+	body              []byte
+}
+
+func (b *bench) letters() []parked {
+	letters, err := postgres.Select(b.t.Context(), b.DB,
+		func(l *parked) []any {
+			return []any{&l.MessageID, &l.Reason, &l.Attempts, &l.Times, &l.headers, &l.body}
+		},
+		`SELECT message_id, reason, attempts, times, headers, body FROM millrace_dead_letters ORDER BY id`)
 	require.NoError(b.t, err)
 	return letters
 }
 
-func (b *bench) onlyLetter() (deadletter.Letter, *message.Message) {
+func (b *bench) onlyLetter() (parked, *message.Message) {
 	letters := b.letters()
 	require.Len(b.t, letters, 1)
-	letter, msg, err := deadletter.Get(b.t.Context(), b.DB, letters[0].ID)
-	require.NoError(b.t, err)
-	return letter, msg
+	return letters[0], event.Unpack(letters[0].headers, letters[0].body)
 }
 
 func TestWhatSpendsAnAttempt(t *testing.T) {

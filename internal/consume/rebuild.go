@@ -4,7 +4,6 @@ import (
 	"context"
 	"database/sql"
 	"slices"
-	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
@@ -13,29 +12,21 @@ import (
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
-	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/internal/store/waiting"
 	"example.com/millrace/pubsub/event"
 )
 
-// Reset empties a consumer's read model, and takes the consumer from the replicas. All of that commits, or none.
-// What was waiting is parked, since the rebuild must come to it in its turn, and not before its key's earlier messages.
-func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer) (resetAt time.Time, err error) {
+// Reset runs begin, and then the consumer's option Reset, in one transaction.
+func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer, begin func(*sql.Tx) error) error {
 	timeout := rt.withDefaults(spec).Timeout
 	tx, err := rt.DB.BeginTx(postgres.WithTimeout(ctx, timeout), &sql.TxOptions{Isolation: sql.LevelReadCommitted})
 	if err != nil {
-		return resetAt, err
+		return err
 	}
 	defer tx.Rollback()
-	if resetAt, err = readmodel.Reset(ctx, tx, spec.Name, spec.PresentName); err != nil {
-		return resetAt, err
-	}
-	if err := waiting.ParkAll(ctx, tx, spec.Name); err != nil {
-		return resetAt, err
-	}
-	if err := deadletter.Unblock(ctx, tx, spec.Name); err != nil {
-		return resetAt, err
+	if err := begin(tx); err != nil {
+		return err
 	}
 	reset := handlers.Plain("", "", func(ctx context.Context, tx *handlers.Tx, _ handlers.NoBody) error {
 		return spec.Options.Reset(ctx, tx)
@@ -44,9 +35,9 @@ func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer) (resetAt t
 		return apply(ctx, &reset.Handlers[0], []*job.Job{{Event: handlers.NoBody{}}})
 	})
 	if err != nil {
-		return resetAt, err
+		return err
 	}
-	return resetAt, tx.Commit()
+	return tx.Commit()
 }
 
 // BetweenRebuilds runs feed, which gives the consumer its messages, until ctx ends. When a rebuild begins

@@ -164,8 +164,7 @@ func (k *knownTypes) countUnhandled(ctx context.Context, c *Consumer) (_ int64, 
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if time.Since(k.countedAt) > 3*time.Second {
-		filter := deadletter.Filter{Consumer: c.spec.Name, Cause: deadletter.Unhandled}
-		if k.unhandled, _, err = deadletter.Count(ctx, c.db, filter); err != nil {
+		if k.unhandled, err = deadletter.CountUnhandled(ctx, c.db, c.spec.Name); err != nil {
 			return 0, err
 		}
 		k.countedAt = time.Now()

@@ -7,9 +7,9 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"example.com/millrace/app/operator"
 	"example.com/millrace/internal/demo/edits"
 	"example.com/millrace/internal/pause"
-	"example.com/millrace/internal/store/deadletter"
 )
 
 // build is what a replica of the chaos test has been made from.
@@ -93,7 +93,7 @@ func (c *chaos) replace(ctx context.Context, r *replica, b build) (*process, err
 // replayBadBuilds does the one thing that is left to an operator.
 func (c *chaos) replayBadBuilds(ctx context.Context) {
 	// What fails here is tried again a moment later, or fails the audit.
-	letters, _ := deadletter.List(ctx, c.stage.db, deadletter.Filter{Cause: errBadBuild.Error(), Limit: 1000})
+	letters, _ := c.stage.service.Operator.DeadLetters(ctx, operator.Filter{Cause: errBadBuild.Error(), Limit: 1000})
 	for _, letter := range letters {
 		if _, err := c.stage.service.Operator.Replay(ctx, letter.ID, false); err == nil {
 			c.replayed++

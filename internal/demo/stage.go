@@ -91,7 +91,7 @@ func (s *stage) close() {
 	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
 	defer cancel()
 	groups := map[string][]string{}
-	for _, c := range s.service.Operator.Consumers {
+	for _, c := range s.service.Runtime.Consumers {
 		if c.Schedule != nil {
 			continue
 		}
@@ -202,7 +202,7 @@ func (s *stage) waiting(ctx context.Context, except string) (total int64, err er
 	if err != nil {
 		return 0, err
 	}
-	for _, c := range s.service.Operator.Consumers {
+	for _, c := range s.service.Runtime.Consumers {
 		if c.Name != except && c.Schedule == nil {
 			n, err := s.broker.Backlog(ctx, c.Topic, s.service.Group(c))
 			if err != nil {

@@ -12,8 +12,8 @@ import (
 	"slices"
 	"time"
 
-	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/web"
 )
 
 //go:embed page
@@ -24,7 +24,7 @@ type webCmd struct {
 }
 
 func (cmd webCmd) Run(ctx context.Context, parent *Command, settings service.Settings) error {
-	if host, _, err := net.SplitHostPort(cmd.Addr); err != nil || !admin.IsLoopback(host) {
+	if host, _, err := net.SplitHostPort(cmd.Addr); err != nil || !web.IsLoopback(host) {
 		return errors.New("--addr must be on loopback, like 127.0.0.1:8090: the page starts and kills processes")
 	}
 	listener, err := net.Listen("tcp", cmd.Addr)
@@ -52,10 +52,10 @@ func (cmd webCmd) Run(ctx context.Context, parent *Command, settings service.Set
 	}
 	mux := http.NewServeMux()
 	mux.Handle("GET /", http.FileServerFS(files))
-	mux.HandleFunc("GET /style.css", admin.Stylesheet)
+	mux.HandleFunc("GET /style.css", web.Stylesheet)
 	mux.HandleFunc("GET /state", b.serveState)
 	mux.HandleFunc("POST /actions/{name}", b.serveAction)
-	server := &http.Server{Handler: admin.ProtectLocal(mux), ReadHeaderTimeout: 10 * time.Second}
+	server := &http.Server{Handler: web.ProtectLocal(mux), ReadHeaderTimeout: 10 * time.Second}
 	context.AfterFunc(ctx, func() { server.Close() })
 	fmt.Printf("Open http://%s (Ctrl-C stops it).\n", listener.Addr())
 	if err := server.Serve(listener); ctx.Err() == nil {

@@ -5,23 +5,23 @@ import (
 	"slices"
 )
 
-// history is versions in the order of their latest start.
-type history []Version
+// History is versions in the order of their latest start.
+type History []Version
 
-func (past history) where(keep func(Version) bool) history {
+func (past History) where(keep func(Version) bool) History {
 	return slices.DeleteFunc(slices.Clone(past), func(v Version) bool { return !keep(v) })
 }
 
-func (past history) of(consumer string) history {
+func (past History) of(consumer string) History {
 	return past.where(func(v Version) bool { return v.Consumer == consumer })
 }
 
-func (past history) remembered() history {
+func (past History) remembered() History {
 	return past.where(func(v Version) bool { return !v.Forgotten })
 }
 
 // latest returns the zero Version for a consumer that has none.
-func (past history) latest(consumer string) Version {
+func (past History) latest(consumer string) Version {
 	for _, v := range slices.Backward(past) {
 		if v.Consumer == consumer {
 			return v
@@ -31,7 +31,7 @@ func (past history) latest(consumer string) Version {
 }
 
 // lastHandler returns the handler that last had a type in this spelling, or else in another.
-func (past history) lastHandler(eventType string) (_ Handler, forgotten, found bool) {
+func (past History) lastHandler(eventType string) (_ Handler, forgotten, found bool) {
 	exactly := func(h Handler) bool { return slices.Contains(h.Types, eventType) }
 	loosely := func(h Handler) bool { return h.takes(eventType) }
 	for _, takes := range []func(Handler) bool{exactly, loosely} {
@@ -44,12 +44,12 @@ func (past history) lastHandler(eventType string) (_ Handler, forgotten, found b
 	return Handler{}, false, false
 }
 
-func (past history) handled(eventType string) bool {
+func (past History) handled(eventType string) bool {
 	return slices.ContainsFunc(past, func(v Version) bool { return v.handles(eventType) })
 }
 
-// typesBeyond returns those of v's types that none of these versions has.
-func (past history) typesBeyond(v Version) (types []string) {
+// TypesBeyond returns those of v's types that none of these versions has.
+func (past History) TypesBeyond(v Version) (types []string) {
 	for _, h := range v.Handlers {
 		for _, eventType := range h.Types {
 			if !past.handled(eventType) {
@@ -62,7 +62,7 @@ func (past history) typesBeyond(v Version) (types []string) {
 
 // inherit returns v's handlers, each with what it inherits from the one that last took any of its types. So its
 // markers go on when its event is renamed, or it moves into a group. Markers that were joined or split could not.
-func (past history) inherit(v Version) (heirs Handlers, err error) {
+func (past History) inherit(v Version) (heirs Handlers, err error) {
 	for _, h := range v.Handlers {
 		heir := h
 		var firstName string
@@ -93,7 +93,7 @@ func (past history) inherit(v Version) (heirs Handlers, err error) {
 }
 
 // firstNames takes a type that is added to a handler for a new name of the one that it had.
-func (past history) firstNames(types []string, had string) map[string]string {
+func (past History) firstNames(types []string, had string) map[string]string {
 	names := map[string]string{}
 	for _, eventType := range types {
 		first := had

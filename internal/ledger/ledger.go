@@ -7,6 +7,7 @@ import (
 	"database/sql"
 	"embed"
 	"encoding/json"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -26,11 +27,11 @@ var Schema = postgres.Schema{Name: "ledger", Files: migrations}
 type Ledger struct {
 	db      *sql.DB
 	service string
-	build   history
+	build   History
 	emits   []handlers.Emission
 
 	// accepted is the build, with what it has inherited from earlier versions. It is nil until that is known.
-	accepted atomic.Pointer[history]
+	accepted atomic.Pointer[History]
 
 	// recorded has the id of each of the build's versions that is in the table, by consumer.
 	recorded sync.Map
@@ -51,7 +52,7 @@ func (l *Ledger) Check(ctx context.Context) error {
 	return err
 }
 
-func (l *Ledger) check(ctx context.Context) (past history, err error) {
+func (l *Ledger) check(ctx context.Context) (past History, err error) {
 	var hasMarkers, hasLedger bool
 	err = l.db.QueryRowContext(ctx, `
 		SELECT to_regclass('processed_messages') IS NOT NULL, to_regclass('millrace_consumer_versions') IS NOT NULL`).
@@ -59,7 +60,7 @@ func (l *Ledger) check(ctx context.Context) (past history, err error) {
 	switch {
 	case err != nil:
 	case hasLedger:
-		past, err = read(ctx, l.db)
+		past, err = Read(ctx, l.db)
 	case hasMarkers: // This is what the migration will record.
 		past, err = postgres.Select(ctx, l.db, func(v *Version) []any { return []any{&v.Consumer} }, `
 			SELECT consumer FROM processed_messages WHERE strpos(consumer, ' ') = 0
@@ -87,7 +88,7 @@ func (l *Ledger) Admit(ctx context.Context) (mayEmit bool, err error) {
 	}
 	past = past.where(func(v Version) bool { return !v.Retired && !v.isUndescribed() })
 	for _, v := range l.build {
-		if own := past.of(v.Consumer); len(own) > 0 && len(own.typesBeyond(v)) > 0 {
+		if own := past.of(v.Consumer); len(own) > 0 && len(own.TypesBeyond(v)) > 0 {
 			return false, nil
 		}
 	}
@@ -121,7 +122,7 @@ func (l *Ledger) enter(ctx context.Context, chosen func(Version) bool, deployed 
 	if _, err := tx.ExecContext(ctx, `SELECT pg_advisory_xact_lock(hashtextextended(current_schema() || ' ledger', 0))`); err != nil {
 		return err
 	}
-	past, err := read(ctx, tx)
+	past, err := Read(ctx, tx)
 	if err != nil {
 		return err
 	}
@@ -176,8 +177,8 @@ func (l *Ledger) recordEmits(ctx context.Context) error {
 	return err
 }
 
-// read takes the column forgotten from the row as a whole, since check runs before the migration that adds it.
-func read(ctx context.Context, db postgres.Querier) (history, error) {
+// Read returns all versions. It takes the column forgotten from the row as a whole, since check runs before the migration that adds it.
+func Read(ctx context.Context, db postgres.Querier) (History, error) {
 	return postgres.Select(ctx, db, func(v *Version) []any {
 		return []any{&v.ID, &v.Consumer, &v.Service, &v.Topic, &v.Cron, &v.Handlers, &v.Retired, &v.Forgotten}
 	}, `
@@ -201,14 +202,6 @@ func (l *Ledger) Handlers(consumer string) []Handler {
 	return l.accepted.Load().latest(consumer).Handlers
 }
 
-// KeyPrefixes returns all that any handler has put before its business keys.
-func (l *Ledger) KeyPrefixes(ctx context.Context) (prefixes []string, err error) {
-	err = l.db.QueryRowContext(ctx, `
-		SELECT ARRAY(SELECT DISTINCT h->>'keyPrefix' FROM millrace_consumer_versions, jsonb_array_elements(handlers) h WHERE h ? 'keyPrefix')`).
-		Scan(pq.Array(&prefixes))
-	return prefixes, err
-}
-
 // Types is what the ledger knows of the types on one consumer's topic.
 type Types struct {
 	Own               Handlers // those of any version of the consumer
@@ -226,4 +219,17 @@ func (l *Ledger) Types(ctx context.Context, consumer, topic string) (t Types, er
 		       ARRAY(SELECT type FROM millrace_consumer_emits WHERE service = $1 AND topic = $3)`,
 		l.service, consumer, topic).Scan(&t.Own, pq.Array(&t.Handled), pq.Array(&t.Declared))
 	return t, err
+}
+
+// Lacks reports whether v is of a consumer of this service that the build does not have.
+func (l *Ledger) Lacks(v Version) bool {
+	return (v.isUndescribed() || v.Service == l.service) && len(l.build.of(v.Consumer)) == 0
+}
+
+// IsRefusedFor reports whether the build may not start because it would take over a consumer's work.
+func (l *Ledger) IsRefusedFor(past History, consumer string) bool {
+	return slices.ContainsFunc(l.build, func(v Version) bool {
+		own := past.of(v.Consumer)
+		return !own.includes(v) && past.of(consumer).remembered().checkTakeover(v, own, l.build) != nil
+	})
 }

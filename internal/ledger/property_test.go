@@ -17,6 +17,7 @@ import (
 
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/ledger"
+	"example.com/millrace/internal/ledger/retire"
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
@@ -132,11 +133,11 @@ func (d *deploys) deploy(b buildModel) error {
 	}
 	d.audit(b)
 
-	gone, err := l.Gone(ctx)
+	gone, err := retire.Gone(ctx, d.db, l)
 	require.NoError(t, err)
 	if len(gone) > 0 && d.IntN(2) == 0 {
 		d.story = append(d.story, "retire "+gone[0].Consumer)
-		require.NoError(t, l.Retire(ctx, gone[0].Consumer))
+		require.NoError(t, retire.Consumer(ctx, d.db, l, gone[0].Consumer))
 	}
 	return nil
 }

@@ -10,7 +10,7 @@ import (
 //
 // A build is compared with every version that was not forgotten, of any consumer and any service, and not only
 // with the one that runs. A version that was rolled back long ago has left its markers and its effects all the same.
-func (past history) judge(build history) (accepted history, err error) {
+func (past History) judge(build History) (accepted History, err error) {
 	var reasons []error
 	for _, v := range build {
 		own := past.of(v.Consumer)
@@ -28,7 +28,7 @@ func (past history) judge(build history) (accepted history, err error) {
 }
 
 // includes reports whether v has run before, which makes it a restart or a rollback.
-func (past history) includes(v Version) bool {
+func (past History) includes(v Version) bool {
 	return slices.ContainsFunc(past, func(old Version) bool {
 		return v.Service == old.Service && v.Topic == old.Topic &&
 			slices.EqualFunc(v.Handlers, old.Handlers, func(a, b Handler) bool {
@@ -44,7 +44,7 @@ func onPurpose(consumer string) string {
 
 // checkChanges compares a consumer with its own earlier versions. Each type
 // is compared with the last version that handled it, which was compared with those before it.
-func (past history) checkChanges(v Version) error {
+func (past History) checkChanges(v Version) error {
 	for _, old := range past {
 		switch {
 		case old.isUndescribed():
@@ -85,7 +85,7 @@ func (h Handler) key() string {
 }
 
 // checkTakeover looks for work that v takes over from another consumer, whose markers it does not have.
-func (past history) checkTakeover(v Version, own, build history) error {
+func (past History) checkTakeover(v Version, own, build History) error {
 	for _, old := range slices.Backward(past) {
 		if old.Consumer == v.Consumer {
 			continue
@@ -120,7 +120,7 @@ func (past history) checkTakeover(v Version, own, build history) error {
 //
 // Two handlers that have been accepted for one type, or take it in the same build,
 // do different work. So v may also take the other names that old has had for that type.
-func (v Version) takesFrom(old Version, own history, now Version) string {
+func (v Version) takesFrom(old Version, own History, now Version) string {
 	own = own.where(func(earlier Version) bool { return earlier.isUndescribed() || earlier.Topic == v.Topic })
 	for _, h := range v.Handlers {
 		bothTake := func(name string) bool { return h.takes(name) && (now.handles(name) || own.handled(name)) }

@@ -29,13 +29,14 @@ func Text(s string) string {
 
 // Line is [Text] for up to 1,000 characters, with semicolons in place of line breaks.
 func Line(s string) string {
-	return Text(strings.ReplaceAll(cut(1000, s), "\n", "; "))
+	return Text(strings.ReplaceAll(Shorten(1000, s), "\n", "; "))
 }
 
 // Clip is [Text] for at most limit characters, with an ellipsis if there are more.
-func Clip(limit int, s string) string { return Text(cut(limit, s)) }
+func Clip(limit int, s string) string { return Text(Shorten(limit, s)) }
 
-func cut(limit int, s string) string {
+// Shorten cuts s as [Clip] does, and escapes nothing.
+func Shorten(limit int, s string) string {
 	if start := fmt.Sprintf("%.*s", limit, s); len(start) < len(s) {
 		return start + "…"
 	}

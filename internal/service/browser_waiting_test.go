@@ -163,7 +163,7 @@ func TestWhatRabbitMQHasHandedOverIsBacklog(t *testing.T) {
 	f := browse(t, testenv.URL(t, "rabbitmq"))
 	database := f.proxyDatabase()
 	r := f.start()
-	_, err := r.Operator.SetPaused(t.Context(), "first", true)
+	_, err := r.Operator.Pause(t.Context(), "first")
 	require.NoError(t, err)
 	f.send(800)
 	page := browsertest.Open(t, r.admin)

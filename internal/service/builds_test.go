@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/internal/testenv"
 )
@@ -203,19 +203,19 @@ func newTopicRename(t *testing.T) (payouts, replica) {
 
 func TestRetiringIsRefusedWhileAnythingIsOnItsWayToATopicThatNobodyWouldRead(t *testing.T) {
 	p, r := newTopicRename(t)
-	_, err := r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "fire"})
+	_, err := r.Operator.Retire(t.Context(), operator.Retirement{Consumer: "fire"})
 	require.ErrorContains(t, err, "timers: 1")
 
 	testenv.Exec(t, p.db, `UPDATE millrace_timers SET due_at = now()`)
 	testenv.AwaitValue(t, p.db, 0, `SELECT (SELECT count(*) FROM millrace_timers) + (SELECT count(*) FROM millrace_outbox)`)
-	_, err = r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "fire"})
+	_, err = r.Operator.Retire(t.Context(), operator.Retirement{Consumer: "fire"})
 	require.ErrorContains(t, err, "unread on sql://: 1")
 
 	back := p.with(handlers.Plain("fire", "old", pay[Payout])).start()
 	testenv.AwaitValue(t, p.db, 1, `SELECT count(*) FROM paid`)
 	back.awaitStatus(t, isDrained)
 	back.stop()
-	_, err = r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "fire"})
+	_, err = r.Operator.Retire(t.Context(), operator.Retirement{Consumer: "fire"})
 	require.NoError(t, err)
 }
 
@@ -227,13 +227,13 @@ func TestRetiringNeedsForceOnlyIfItCannotCount(t *testing.T) {
 		p.with(kept, payer).start().stop()
 		r := p.with(kept).start()
 		require.NoError(t, p.broker.Delete(t.Context(), "payouts", p.settings.ServiceName+".pay"))
-		_, err := r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "pay"})
+		_, err := r.Operator.Retire(t.Context(), operator.Retirement{Consumer: "pay"})
 		require.NoError(t, err, "a topic that is gone holds nothing")
 
 		testenv.Exec(t, p.db, `INSERT INTO millrace_consumer_versions (consumer) VALUES ('ancient')`)
-		_, err = r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "ancient"})
+		_, err = r.Operator.Retire(t.Context(), operator.Retirement{Consumer: "ancient"})
 		require.ErrorContains(t, err, "--force")
-		a, err := r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "ancient", Force: true})
+		a, err := r.Operator.Retire(t.Context(), operator.Retirement{Consumer: "ancient", Force: true})
 		require.NoError(t, err)
 		assert.Contains(t, a.Result, "not counted")
 	})
@@ -245,7 +245,7 @@ func TestRetiringAConsumerDoesNotLetALaterOneRepeatItsWork(t *testing.T) {
 	p := newPayouts(t, "sql://")
 	kept := handlers.Plain("kept", "others", pay[Transfer])
 	p.with(kept, payer).start().stop()
-	_, err := p.with(kept).start().Operator.Retire(t.Context(), admin.Retirement{Consumer: "pay"})
+	_, err := p.with(kept).start().Operator.Retire(t.Context(), operator.Retirement{Consumer: "pay"})
 	require.NoError(t, err)
 
 	output, err := p.with(kept, handlers.Plain("pay", "payouts", pay[Payout], byID)).check()
@@ -269,7 +269,7 @@ func TestRetiringWithTheBuildThatReplacesAConsumerLetsThatStart(t *testing.T) {
 	p.with(payer).start().stop()
 	command := p.with(handlers.Plain("send", "payouts", pay[Payout])).build(p.settings)
 	defer command.Close()
-	_, err := command.Operator.Retire(t.Context(), admin.Retirement{Consumer: "pay"})
+	_, err := command.Operator.Retire(t.Context(), operator.Retirement{Consumer: "pay"})
 	require.NoError(t, err)
 	p.start()
 }

@@ -9,7 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/internal/admin"
+	"example.com/millrace/app/operator"
 )
 
 // BenchmarkConsole loads each page with 100,000 dead letters, 100,000 waiting messages and 5 million markers,
@@ -47,7 +47,7 @@ func BenchmarkConsole(b *testing.B) {
 
 	var peak uint64
 	started := time.Now()
-	done, err := r.Operator.RunBulk(b.Context(), admin.Bulk{Each: func(letter int64, _ string, _ error) {
+	done, err := r.Operator.RunBulk(b.Context(), operator.Bulk{Each: func(letter int64, _ string, _ error) {
 		if letter%5000 == 0 {
 			runtime.GC()
 			var memory runtime.MemStats

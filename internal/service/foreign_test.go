@@ -13,9 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
 )
@@ -43,13 +42,13 @@ func TestAReplayAppliesAMessageOnceItsFormatIsSwitchedOn(t *testing.T) {
 
 		f.settings.TopicFormats = []string{" in = debezium"}
 		r = f.start()
-		letters, err := deadletter.List(t.Context(), f.db, deadletter.Filter{Limit: 2})
+		letters, err := f.operator().DeadLetters(t.Context(), operator.Filter{Limit: 2})
 		require.NoError(t, err)
 		awaitPage(t, fmt.Sprint(r.admin, "/dead-letters/", letters[0].ID), "<pre id=\"decoded\">{\n  &#34;key&#34;: &#34;k&#34;\n}</pre>")
 		for _, letter := range letters {
-			outcome, err := r.Operator.Replay(t.Context(), letter.ID, false)
+			replay, err := r.Operator.Replay(t.Context(), letter.ID, false)
 			require.NoError(t, err)
-			assert.Equal(t, consume.Applied, outcome)
+			assert.Equal(t, "applied", replay.Result)
 		}
 		assert.Zero(t, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_dead_letters`))
 	})

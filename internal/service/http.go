@@ -10,16 +10,17 @@ import (
 	"sync/atomic"
 	"time"
 
+	"example.com/millrace/app/console"
 	"example.com/millrace/idempotency"
-	"example.com/millrace/internal/admin"
+	"example.com/millrace/internal/web"
 )
 
-type web struct {
+type listeners struct {
 	api, admin *http.Server
 	migrated   atomic.Bool
 }
 
-func (s *Service) serveHTTP() (*web, error) {
+func (s *Service) serveHTTP() (*listeners, error) {
 	if err := s.settings.CheckAddresses(); err != nil {
 		return nil, err
 	}
@@ -33,7 +34,7 @@ func (s *Service) serveHTTP() (*web, error) {
 		return nil, err
 	}
 
-	state, routes := &web{}, s.Handler()
+	state, routes := &listeners{}, s.Handler()
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
@@ -52,8 +53,8 @@ func (s *Service) serveHTTP() (*web, error) {
 		routes.ServeHTTP(w, r)
 	})
 	state.api = s.serve(apiListener, mux)
-	tokens := admin.Tokens{Admin: s.settings.AdminToken, Metrics: s.settings.MetricsToken}
-	state.admin = s.serve(adminListener, admin.Handler(s.Operator, s.registry, tokens))
+	tokens := console.Tokens{Admin: s.settings.AdminToken, Metrics: s.settings.MetricsToken}
+	state.admin = s.serve(adminListener, console.Handler(s.Operator, s.registry, tokens))
 	return state, nil
 }
 
@@ -62,7 +63,7 @@ func (s *Service) requireToken(next http.Handler) http.Handler {
 		switch {
 		case s.settings.APIToken == "":
 			next.ServeHTTP(w, r)
-		case admin.HasBearer(r, s.settings.APIToken):
+		case web.HasBearer(r, s.settings.APIToken):
 			next.ServeHTTP(w, idempotency.WithSharedToken(r))
 		default:
 			w.Header().Set("WWW-Authenticate", "Bearer")
@@ -82,13 +83,13 @@ func (s *Service) serve(listener net.Listener, handler http.Handler) *http.Serve
 }
 
 // shutdown lets the API's running requests finish, for as long as the consumers may drain.
-func (w *web) shutdown(ctx context.Context) {
+func (w *listeners) shutdown(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 20*time.Second)
 	defer cancel()
 	_ = w.api.Shutdown(ctx) // close ends the rest
 }
 
-func (w *web) close() {
+func (w *listeners) close() {
 	w.api.Close()
 	w.admin.Close()
 }

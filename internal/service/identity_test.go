@@ -14,7 +14,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
 )
@@ -99,7 +98,7 @@ func TestTwoTypesUnderOneIDAreParkedAndDiscardedApart(t *testing.T) {
 	f.send("Shipped")
 	f.await("applied: Shipped; waiting: 0; parked: 1")
 
-	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`)))
+	discard(t, r.Operator, testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`))
 	testenv.Exec(t, f.db, `TRUNCATE processed_messages, log`)
 	f.paidFails.Store(nil)
 	f.send("Paid", "Shipped")
@@ -133,7 +132,7 @@ func TestALetterAndADiscardOfAnUntypedDigestStillCount(t *testing.T) {
 	f.await("applied: Shipped Paid; waiting: 0; parked: 0")
 
 	parkAsReleased()
-	require.NoError(t, deadletter.Discard(t.Context(), f.db, testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`)))
+	discard(t, f.operator(), testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`))
 	testenv.Exec(t, f.db, `TRUNCATE processed_messages, log`)
 	f.send("Paid")
 	f.await("applied: ; waiting: 0; parked: 0")

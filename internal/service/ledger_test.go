@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
@@ -198,16 +198,16 @@ func TestAConsumerThatIsGoneShowsUntilItIsRetired(t *testing.T) {
 		p := newPayouts(t, url)
 		kept := handlers.Plain("kept", "others", pay[Transfer])
 		old := p.with(kept, payer).start()
-		_, err := old.Operator.SetPaused(t.Context(), "pay", true)
+		_, err := old.Operator.Pause(t.Context(), "pay")
 		require.NoError(t, err)
 		r := p.with(kept).start()
-		_, err = r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "pay"})
+		_, err = r.Operator.Retire(t.Context(), operator.Retirement{Consumer: "pay"})
 		require.ErrorContains(t, err, "still running")
 		old.stop()
 		r.awaitStatusOf(t, 1, hasProblem("retire pay"))
 
 		testenv.Await(t, func() error {
-			_, err := r.Operator.Retire(t.Context(), admin.Retirement{Consumer: "pay"})
+			_, err := r.Operator.Retire(t.Context(), operator.Retirement{Consumer: "pay"})
 			return err
 		})
 		status, err := r.Operator.Status(t.Context())

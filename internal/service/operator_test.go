@@ -16,9 +16,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/admin"
-	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
 )
@@ -29,7 +28,7 @@ func TestADiscardedEventStaysDiscarded(t *testing.T) {
 		f := newFleet(t, url)
 		r := f.start()
 		f.parkSome(1, "a bug")
-		require.NoError(t, r.Operator.Discard(t.Context(), 1))
+		discard(t, r.Operator, 1)
 		r.stop()
 
 		r = f.start()
@@ -79,7 +78,7 @@ func TestActionsThatRaceHaveOneWinner(t *testing.T) {
 				if i%2 == 0 {
 					_, errs[i] = r.Operator.Replay(t.Context(), id, false)
 				} else {
-					errs[i] = r.Operator.Discard(t.Context(), id)
+					_, errs[i] = r.Operator.Discard(t.Context(), id)
 				}
 			})
 		}
@@ -175,12 +174,12 @@ func TestABulkReplayIsCountedAndCanBeStopped(t *testing.T) {
 	commandLine := f.build(f.settings)
 	defer commandLine.Close()
 
-	b := admin.Bulk{Filter: deadletter.Filter{Cause: "a bug"}}
+	b := operator.Bulk{Filter: operator.Filter{Cause: "a bug"}}
 	b.Each = func(letter int64, _ string, _ error) {
 		if letter != 10 {
 			return
 		}
-		_, err := r.Operator.RunBulk(t.Context(), admin.Bulk{Filter: b.Filter, Discard: true})
+		_, err := r.Operator.RunBulk(t.Context(), operator.Bulk{Filter: b.Filter, Discard: true})
 		assert.ErrorContains(t, err, "action 1 is still working")
 		assert.Regexp(t, "^200", fetch(t, "POST", r.admin+"/actions/1/stop"))
 		// One heartbeat reads the request to stop. More follow, since this letter is still at work.
@@ -236,7 +235,10 @@ func TestALookupOfAnOrderFollowsItsFlowToWhatWaitsOrWasDiscarded(t *testing.T) {
 	})}
 	r := f.start()
 	require.NoError(t, f.broker.Publish("in", counted("a", 1), counted("b", 2)))
-	testenv.Await(t, func() error { return r.Operator.Discard(t.Context(), 1) })
+	testenv.Await(t, func() error {
+		_, err := r.Operator.Discard(t.Context(), 1)
+		return err
+	})
 	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_waiting_messages`)
 	assert.Regexp(t, "^applied in first.*discarded in receipt", story(t, r, "order_1"))
 	assert.Regexp(t, "^applied in first.*waiting in receipt", story(t, r, "order_2"))

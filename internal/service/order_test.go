@@ -78,7 +78,7 @@ func TestMessagesWithNoKeyKeepTheirOrderThroughAWait(t *testing.T) {
 		require.Equal(t, 20, testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_waiting_messages`))
 
 		mended.Store(true)
-		require.NoError(t, waiting.RunNow(t.Context(), f.db, "first", testenv.Value[string](t, f.db, `SELECT key FROM millrace_waiting_keys`)))
+		f.runKey(testenv.Value[string](t, f.db, `SELECT key FROM millrace_waiting_keys`))
 		f.sendKeyless("stream", 1, 40, 60)
 		f.awaitOnceInOrder()
 	})
@@ -179,6 +179,6 @@ func TestWhatIsStoredUnderARoutingKeyIsNotOvertaken(t *testing.T) {
 	}
 
 	f.start().awaitStatus(t, hasProblem("stored under its routing key"))
-	require.NoError(t, waiting.RunNow(t.Context(), f.db, "first", "order.created"))
+	f.runKey("order.created")
 	f.awaitOnceInOrder()
 }

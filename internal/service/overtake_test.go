@@ -15,14 +15,14 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kadm"
 
+	"example.com/millrace/app/history"
+	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/admin"
-	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/testenv"
 )
 
-func reprocess(ctx context.Context, o *admin.Operator, consumer string, since time.Time) (string, error) {
-	a, err := o.Reprocess(ctx, admin.Reprocess{Consumer: consumer, Since: since, Tell: quietly})
+func reprocess(ctx context.Context, o *operator.Operator, consumer string, since time.Time) (string, error) {
+	a, err := history.New(o).Reprocess(ctx, history.Reprocess{Consumer: consumer, Since: since, Tell: quietly})
 	return a.Result, err
 }
 
@@ -55,7 +55,7 @@ func TestReprocessingLeavesTheBacklogToTheConsumer(t *testing.T) {
 		f.send(50)
 		f.consumeAll(t)
 		o := f.operator()
-		_, err := o.SetPaused(t.Context(), "first", true)
+		_, err := o.Pause(t.Context(), "first")
 		require.NoError(t, err)
 		f.start()
 		f.send(50)
@@ -65,7 +65,7 @@ func TestReprocessingLeavesTheBacklogToTheConsumer(t *testing.T) {
 		result, err := reprocess(t.Context(), o, "first", since)
 		require.NoError(t, err)
 		assert.Equal(t, "0 applied; 50 more are in its backlog, and are left to it", result)
-		_, err = o.SetPaused(t.Context(), "first", false)
+		_, err = o.Resume(t.Context(), "first")
 		require.NoError(t, err)
 		f.awaitOnceInOrder()
 	})
@@ -110,7 +110,7 @@ func TestTwoReprocessingsAtOnceCallNoProviderTwice(t *testing.T) {
 	calls.Store(0)
 
 	var commands sync.WaitGroup
-	for _, o := range []*admin.Operator{f.operator(), f.operator()} {
+	for _, o := range []*operator.Operator{f.operator(), f.operator()} {
 		commands.Go(func() {
 			_, err := reprocess(t.Context(), o, "caller", time.Now().Add(-time.Hour))
 			assert.NoError(t, err)
@@ -152,7 +152,7 @@ func TestReprocessingDoesNotTrustAProducersClock(t *testing.T) {
 	require.ErrorContains(t, err, "50 messages with no marker are dated earlier")
 	assert.Zero(t, f.count("log WHERE consumer = 'first'"))
 
-	a, err := o.Reprocess(t.Context(), admin.Reprocess{Consumer: "first", Since: since, ByProducerTime: true, Tell: quietly})
+	a, err := history.New(o).Reprocess(t.Context(), history.Reprocess{Consumer: "first", Since: since, ByProducerTime: true, Tell: quietly})
 	require.NoError(t, err)
 	assert.Equal(t, "50 applied", a.Result)
 
@@ -184,7 +184,7 @@ func TestACancelledKeyIsHeldUntilAllItsLettersAreGone(t *testing.T) {
 	assert.Equal(t, 1, f.count("millrace_waiting_messages"))
 
 	for _, end := range []string{"max", "min"} {
-		require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT `+end+`(id) FROM millrace_dead_letters`)))
+		discard(t, r.Operator, testenv.Value[int64](t, f.db, `SELECT `+end+`(id) FROM millrace_dead_letters`))
 		assert.Equal(t, 1, f.count("millrace_waiting_keys WHERE held_by = (SELECT min(id) FROM millrace_dead_letters)"))
 	}
 	assert.Equal(t, map[string]int64{"applied": 2}, r.replayAll(t))
@@ -216,14 +216,14 @@ func TestACancelledMessageIsFoundByItsFlow(t *testing.T) {
 	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_waiting_messages`)
 	_, err := r.Operator.CancelKey(t.Context(), "first", "k")
 	require.NoError(t, err)
-	parked, err := deadletter.Find(t.Context(), f.db, []string{"ticket/7"}, 10)
+	found, err := r.Operator.Lookup(t.Context(), "ticket/7")
 	require.NoError(t, err)
-	require.Len(t, parked, 1)
+	require.Len(t, found.Parked, 1)
 
-	require.NoError(t, r.Operator.Discard(t.Context(), parked[0].ID))
-	discarded, err := deadletter.FindDiscarded(t.Context(), f.db, []string{"ticket/7"}, 10)
+	discard(t, r.Operator, found.Parked[0].ID)
+	found, err = r.Operator.Lookup(t.Context(), "ticket/7")
 	require.NoError(t, err)
-	assert.Len(t, discarded, 1)
+	assert.Len(t, found.Discarded, 1)
 }
 
 func TestRestoredWorkThatTheBrokerHasDroppedFailsAReprocessing(t *testing.T) {
@@ -260,16 +260,16 @@ func TestAnyMixOfAnOperatorsActionsKeepsEachKeysOrder(t *testing.T) {
 			return nil
 		}
 		r := f.start()
-		commands := []func(o *admin.Operator, key string){
-			func(o *admin.Operator, _ string) { _, _ = rebuild(t.Context(), o) },
-			func(o *admin.Operator, _ string) {
+		commands := []func(o *operator.Operator, key string){
+			func(o *operator.Operator, _ string) { _, _ = rebuild(t.Context(), o) },
+			func(o *operator.Operator, _ string) {
 				_, _ = reprocess(t.Context(), o, "first", time.Now().Add(-time.Hour))
 			},
-			func(o *admin.Operator, _ string) { _, _ = o.RunBulk(t.Context(), admin.Bulk{}) },
-			func(o *admin.Operator, key string) { _, _ = o.CancelKey(t.Context(), "first", key) },
-			func(o *admin.Operator, key string) { _, _ = o.RunKey(t.Context(), "first", key) },
+			func(o *operator.Operator, _ string) { _, _ = o.RunBulk(t.Context(), operator.Bulk{}) },
+			func(o *operator.Operator, key string) { _, _ = o.CancelKey(t.Context(), "first", key) },
+			func(o *operator.Operator, key string) { _, _ = o.RunKey(t.Context(), "first", key) },
 		}
-		operators := []*admin.Operator{f.operator(), f.operator()}
+		operators := []*operator.Operator{f.operator(), f.operator()}
 		random := rand.New(rand.NewPCG(28, 0))
 		for n := range testenv.Long(16, 150) {
 			if random.IntN(4) == 0 {

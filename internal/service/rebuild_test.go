@@ -15,8 +15,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"example.com/millrace/app/history"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/backend"
 )
@@ -152,9 +152,9 @@ func TestARebuildRefusesKeysThatAddedPartitionsHaveSplit(t *testing.T) {
 	f.produce(f.kafkaClient(), 100, time.Now())
 	f.consumeAll(t)
 	f.mustRefuseToRebuild("more than one partition")
-	_, err = f.operator().Rebuild(t.Context(), admin.Rebuild{Consumer: "first", Partial: true, Tell: quietly})
+	_, err = history.New(f.operator()).Rebuild(t.Context(), history.Rebuild{Consumer: "first", Partial: true, Tell: quietly})
 	require.ErrorContains(t, err, "add --unordered")
-	_, err = f.operator().Rebuild(t.Context(), admin.Rebuild{Consumer: "first", Unordered: true, Tell: quietly})
+	_, err = history.New(f.operator()).Rebuild(t.Context(), history.Rebuild{Consumer: "first", Unordered: true, Tell: quietly})
 	require.NoError(t, err)
 	f.awaitOnce()
 }
@@ -192,7 +192,7 @@ func TestACopyThatWasSetAsideDoesNotHideAnAppliedMessageFromARebuild(t *testing.
 	f.mustRefuseToRebuild("discarded or unreadable")
 
 	invalidKeys.Delete(key)
-	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`)))
+	discard(t, r.Operator, testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`))
 	f.mustRefuseToRebuild("discarded or unreadable")
 }
 
@@ -210,7 +210,7 @@ func TestARebuildRefusesToSkipWhatWasDiscardedAsTooOld(t *testing.T) {
 	publish()
 	r := f.start()
 	testenv.AwaitValue(t, f.db, 1, `SELECT count(*) FROM millrace_dead_letters`)
-	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`)))
+	discard(t, r.Operator, testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`))
 	f.mustRefuseToRebuild("discarded as too old")
 }
 
@@ -224,7 +224,7 @@ func TestAMessageThatWasAlwaysInvalidDoesNotStopARebuild(t *testing.T) {
 	r := f.start()
 	testenv.AwaitValue(t, f.db, 2, `SELECT count(*) FROM millrace_dead_letters`)
 	r.awaitStatus(t, isDrained)
-	require.NoError(t, r.Operator.Discard(t.Context(), testenv.Value[int64](t, f.db, `SELECT min(id) FROM millrace_dead_letters`)))
+	discard(t, r.Operator, testenv.Value[int64](t, f.db, `SELECT min(id) FROM millrace_dead_letters`))
 	assert.Equal(t, "1 applied, 1 discarded, 1 parked", f.mustRebuild())
 	assert.True(t, f.caughtUp())
 }

@@ -16,9 +16,10 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"example.com/millrace/app/history"
+	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
-	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/service"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/sqlbroker"
@@ -44,16 +45,27 @@ func (f *fleet) asReadModel() *fleet {
 }
 
 // operator stands for a command, which has a process of its own.
-func (f *fleet) operator() *admin.Operator {
+func (f *fleet) operator() *operator.Operator {
 	s := f.build(f.settings)
 	f.t.Cleanup(s.Close)
 	return s.Operator
 }
 
+func (f *fleet) runKey(key string) {
+	_, err := f.operator().RunKey(f.t.Context(), "first", key)
+	require.NoError(f.t, err)
+}
+
+func discard(t *testing.T, o *operator.Operator, letter int64) {
+	t.Helper()
+	_, err := o.Discard(t.Context(), letter)
+	require.NoError(t, err)
+}
+
 func quietly(string) {}
 
-func rebuild(ctx context.Context, o *admin.Operator) (string, error) {
-	a, err := o.Rebuild(ctx, admin.Rebuild{Consumer: "first", Tell: quietly})
+func rebuild(ctx context.Context, o *operator.Operator) (string, error) {
+	a, err := history.New(o).Rebuild(ctx, history.Rebuild{Consumer: "first", Tell: quietly})
 	return a.Result, err
 }
 
@@ -99,7 +111,7 @@ func TestReprocessingAppliesWhatWasIgnored(t *testing.T) {
 		f.send(200)
 		r.awaitStatus(t, func(c consumerStatus) bool { return c.Ignored == 200 && isDrained(c) })
 		ignoring.Store(false)
-		_, err := r.Operator.SetPaused(t.Context(), "first", true)
+		_, err := r.Operator.Pause(t.Context(), "first")
 		require.NoError(t, err)
 
 		since := time.Now().Add(-time.Hour)
@@ -224,14 +236,23 @@ func TestNoWorkIsCarriedAcrossARebuild(t *testing.T) {
 	testenv.Receive(t, frozen)
 	f.awaitProgress(50)
 
-	_, err := command.Runtime.Reset(t.Context(), command.Consumers[0])
-	require.NoError(t, err)
+	// This rebuild empties the model, and is interrupted at its first message.
+	interrupted, interrupt := context.WithCancel(t.Context())
+	f.options.Middleware = []message.HandlerMiddleware{func(message.HandlerFunc) message.HandlerFunc {
+		return func(msg *message.Message) ([]*message.Message, error) {
+			interrupt()
+			<-msg.Context().Done()
+			return nil, msg.Context().Err()
+		}
+	}}
+	_, err := rebuild(interrupted, f.operator())
+	require.ErrorIs(t, err, context.Canceled)
 	close(thaw)
 	testenv.Receive(t, woke)
 	assert.Zero(t, f.count("log WHERE consumer = 'first'"))
 	assert.False(t, f.caughtUp())
 
-	testenv.Exec(t, f.db, `UPDATE millrace_consumer_rebuilds SET running_until = now()`) // Its command has died.
+	testenv.Exec(t, f.db, `UPDATE millrace_consumer_rebuilds SET running_until = now()`) // as if its command had died
 	r.awaitStatus(t, hasProblem("its rebuild was interrupted"))
 	assert.False(t, f.caughtUp())
 	_, err = reprocess(t.Context(), command, "first", time.Now())
@@ -300,7 +321,7 @@ func TestARebuildRefusesATopicThatLacksItsStart(t *testing.T) {
 		f.awaitOnceInOrder()
 		assert.True(t, f.caughtUp())
 
-		a, err := f.operator().Rebuild(t.Context(), admin.Rebuild{Consumer: "first", Partial: true, Tell: quietly})
+		a, err := history.New(f.operator()).Rebuild(t.Context(), history.Rebuild{Consumer: "first", Partial: true, Tell: quietly})
 		require.NoError(t, err)
 		assert.Equal(t, "50 applied", a.Result)
 
@@ -415,7 +436,7 @@ func TestALookupFindsAKeysEventsInOrderAndAFlowThroughEveryConsumer(t *testing.T
 	}
 	r := f.start()
 	f.awaitOnceInOrder()
-	trail := func(id string) (found admin.Lookup, flows map[string][]string) {
+	trail := func(id string) (found operator.Lookup, flows map[string][]string) {
 		found, err := r.Operator.Lookup(t.Context(), id)
 		require.NoError(t, err)
 		flows = map[string][]string{}

@@ -18,11 +18,12 @@ import (
 
 	"example.com/millrace/app/check"
 	"example.com/millrace/app/crashwatch"
+	"example.com/millrace/app/erase"
+	"example.com/millrace/app/operator"
 	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/erase"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub"
@@ -34,7 +35,7 @@ type Service struct {
 	*service.Service
 
 	Runtime  *consume.Runtime
-	Operator *admin.Operator
+	Operator *operator.Operator
 	Brokers  []*pubsub.Broker
 
 	// Dev is nil unless the dev command runs the replica.
@@ -53,7 +54,7 @@ var ErrNoDatabase, ErrNoBroker = service.ErrNoDatabase, service.ErrNoBroker
 func extras() []handlers.Module {
 	return []handlers.Module{
 		crashwatch.Module(),
-		{Name: "millrace_erase", Migrations: erase.Schema.Files},
+		erase.Module(),
 		{Name: "millrace_admin", Migrations: admin.Schema.Files},
 	}
 }
@@ -79,6 +80,7 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger, middlewar
 		Name:              settings.ServiceName,
 		Modules:           slices.Concat(extras(), owned),
 		DB:                s.db,
+		DatabaseName:      postgres.Name(settings.DatabaseURL),
 		BrokerURL:         settings.BrokerURL,
 		Log:               log,
 		Metrics:           s.registry,
@@ -102,17 +104,8 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger, middlewar
 	}
 	parts := s.Parts()
 	s.Runtime, s.Brokers = parts.Runtime, parts.Brokers
-	s.Operator = &admin.Operator{
-		Runtime:      parts.Runtime,
-		Consumers:    parts.Consumers,
-		Brokers:      parts.Brokers,
-		Group:        s.Group,
-		Modules:      owned,
-		DB:           parts.DB,
-		DatabaseName: postgres.Name(settings.DatabaseURL),
-		Health:       parts.Runtime.Health,
-	}
-	s.registry.MustRegister(admin.Gauges(s.Operator), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	s.Operator = operator.New(s.Service)
+	s.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return s, nil
 }
 
@@ -132,11 +125,11 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	if len(s.Brokers) == 0 {
 		return ErrNoBroker
 	}
-	web, err := s.serveHTTP()
+	listeners, err := s.serveHTTP()
 	if err != nil {
 		return err
 	}
-	defer web.close()
+	defer listeners.close()
 
 	mustNotShare := func(err error) bool { return postgres.IsFinal(err) && !errors.Is(err, errDevRuns) }
 	if err := pause.Await(ctx, s.log, s.keepDevApart, mustNotShare); err != nil || ctx.Err() != nil {
@@ -148,7 +141,7 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	for _, fault := range check.Database(ctx, s.Service) {
 		s.log.Warn("see the check command", "error", fault)
 	}
-	web.migrated.Store(true)
+	listeners.migrated.Store(true)
 
 	ended := make(chan error, 1)
 	go func() { ended <- s.Service.Run(ctx) }()
@@ -157,34 +150,19 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 		return err
 	case <-s.Started():
 	}
-	s.log.Info("ready", "broker", s.Brokers[0].String(), "api", web.api.Addr, "admin", web.admin.Addr, "settings", s.settings)
+	s.log.Info("ready", "broker", s.Brokers[0].String(), "api", listeners.api.Addr, "admin", listeners.admin.Addr, "settings", s.settings)
 	if ready != nil {
 		ready()
 	}
 	go s.recoverCommits(ctx)
 	<-ctx.Done()
-	web.shutdown(ctx)
+	listeners.shutdown(ctx)
 	return <-ended
 }
 
 // Check prints what the check command does. ofProcess are further checks of the settings.
 func (s *Service) Check(ctx context.Context, out io.Writer, ofProcess ...func() error) error {
 	return check.Run(ctx, s.Service, out, ofProcess...)
-}
-
-// CheckEnvironment fails unless both URLs are set, and the database answers and belongs to this TOPIC_PREFIX.
-// Under another prefix, a command would look at other topics than the service's.
-func (s *Service) CheckEnvironment(ctx context.Context) error {
-	if s.db == nil {
-		return ErrNoDatabase
-	}
-	if len(s.Brokers) == 0 {
-		return ErrNoBroker
-	}
-	if err := s.Operator.Ping(ctx); err != nil {
-		return err
-	}
-	return s.CheckPrefix(ctx)
 }
 
 // Close disconnects.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"example.com/millrace/internal/admin"
+	"example.com/millrace/internal/web"
 )
 
 // Settings come from flags or the environment.
@@ -77,7 +77,7 @@ func checkAddress(setting, addr, tokenSetting, token string) error {
 	if err != nil {
 		return fmt.Errorf("%s must be host:port, like 127.0.0.1:8080", setting)
 	}
-	if token == "" && !admin.IsLoopback(host) {
+	if token == "" && !web.IsLoopback(host) {
 		return fmt.Errorf("%s=%s listens beyond loopback, so %s must be set, "+
 			"to a secret such as the output of: openssl rand -hex 16", setting, addr, tokenSetting)
 	}

@@ -15,11 +15,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
 	"example.com/millrace/handlers/provider"
-	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/postgres"
-	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
 )
@@ -47,7 +46,7 @@ func (f *fleet) count(table string) int {
 }
 
 func (r replica) replayAll(t *testing.T) map[string]int64 {
-	action, err := r.Operator.RunBulk(t.Context(), admin.Bulk{})
+	action, err := r.Operator.RunBulk(t.Context(), operator.Bulk{})
 	require.NoError(t, err)
 	return action.Outcomes
 }
@@ -249,7 +248,7 @@ func TestAReplayKeepsEachKeysOrder(t *testing.T) {
 	testenv.AwaitValue(t, f.db, 3, `SELECT count(*) FROM millrace_waiting_messages`)
 	_, err := r.Operator.CancelKey(t.Context(), "first", "0")
 	require.NoError(t, err)
-	letters, err := deadletter.List(t.Context(), f.db, deadletter.Filter{Limit: 3})
+	letters, err := r.Operator.DeadLetters(t.Context(), operator.Filter{Limit: 3})
 	require.NoError(t, err)
 	assert.Contains(t, letters[0].Reason, "a bug")
 

@@ -11,10 +11,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -117,7 +115,7 @@ func TestAParkedMessageHoldsItsKeyUntilItIsDiscarded(t *testing.T) {
 		testenv.AwaitValue(t, f.db, fmt.Sprint("1 parked, ", behind, " behind it, 0 applied"), `
 			SELECT format('%s parked, %s behind it, %s applied', (SELECT count(*) FROM millrace_dead_letters),
 				(SELECT count(*) FROM millrace_waiting_messages), (SELECT count(*) FROM log WHERE key = '0'))`)
-		require.NoError(t, deadletter.Discard(t.Context(), f.db, testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`)))
+		discard(t, f.operator(), testenv.Value[int64](t, f.db, `SELECT id FROM millrace_dead_letters`))
 	}
 	testenv.AwaitValue(t, f.db, "2 3", `SELECT coalesce(string_agg(n::text, ' ' ORDER BY id), '') FROM log WHERE key = '0' AND consumer = 'first'`)
 }

@@ -4,7 +4,6 @@ package outbox
 
 import (
 	"context"
-	"database/sql"
 	"embed"
 	"fmt"
 	"strings"
@@ -72,22 +71,4 @@ func joinPayloads(msgs []*message.Message) (joined []byte, starts, sizes pq.Int6
 		joined = append(joined, msg.Payload...)
 	}
 	return joined, starts, sizes
-}
-
-// Waiting describes one topic's unsent rows.
-type Waiting struct {
-	Topic         string  `json:"topic"`
-	Rows          int64   `json:"rows"`
-	OldestSeconds float64 `json:"oldestSeconds"`
-	Failed        int64   `json:"failed"` // rows whose last send failed
-	Error         string  `json:"error,omitempty"`
-}
-
-// Inspect lists the topics that have unsent rows.
-func Inspect(ctx context.Context, db *sql.DB) ([]Waiting, error) {
-	columns := func(w *Waiting) []any { return []any{&w.Topic, &w.Rows, &w.OldestSeconds, &w.Failed, &w.Error} }
-	return postgres.Select(ctx, db, columns, `
-		SELECT topic, count(*), greatest(extract(epoch FROM now() - min(created_at)), 0),
-			count(last_error), coalesce(min(last_error), '')
-		FROM millrace_outbox GROUP BY topic ORDER BY topic`)
 }

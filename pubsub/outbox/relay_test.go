@@ -108,9 +108,7 @@ func TestNothingOvertakesARowThatTheBrokerRefuses(t *testing.T) {
 	b.relay(b.db, b.broker)
 	assert.Equal(t, "b1", nextOther())
 	testenv.AwaitValue(t, b.db, "2 rows, 1 failed", `SELECT format('%s rows, %s failed', count(*), count(last_error)) FROM millrace_outbox`)
-	waiting, err := outbox.Inspect(t.Context(), b.db)
-	require.NoError(t, err)
-	assert.Contains(t, waiting[0].Error, "refuse")
+	assert.Contains(t, testenv.Value[string](t, b.db, `SELECT min(last_error) FROM millrace_outbox`), "refuse")
 
 	testenv.Exec(t, b.db, `ALTER TABLE millrace_broker_messages DROP CONSTRAINT refuse`)
 	assert.Equal(t, "a1 a2", next()+" "+next())

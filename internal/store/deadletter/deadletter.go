@@ -11,7 +11,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/lib/pq"
@@ -26,36 +25,20 @@ var migrations embed.FS
 // Schema creates the millrace_dead_letters table.
 var Schema = postgres.Schema{Name: "deadletter", Files: migrations}
 
-// ErrNotFound is the error for an id that is not parked.
-var ErrNotFound = errors.New("no such dead letter; it may have been replayed or discarded")
-
 // Unhandled begins the reason of a letter whose type nobody has decided about.
 const Unhandled = "unhandled: the consumer does not handle the type"
 
-// Letter describes a parked message.
+// Letter describes a message to park.
 type Letter struct {
-	ID        int64     `json:"id"`
-	Consumer  string    `json:"consumer"`
-	MessageID string    `json:"messageId"`
-	Reason    string    `json:"reason"`
-	Attempts  int       `json:"attempts"`
-	Times     int       `json:"times"`
-	ParkedAt  time.Time `json:"parkedAt"`
-	Digest    string    `json:"-"` // as bytes
+	Consumer, MessageID, Reason string
+	Attempts                    int
 
-	// These are only written. A letter that blocks is replayed before the later ones of its ordering key.
-	Key    string `json:"-"`
-	Blocks bool   `json:"-"`
-}
-
-const columns = `id, consumer, message_id, reason, attempts, times, parked_at, digest`
-
-func (l *Letter) columns() []any {
-	return []any{&l.ID, &l.Consumer, &l.MessageID, &l.Reason, &l.Attempts, &l.Times, &l.ParkedAt, &l.Digest}
+	// A letter that blocks is replayed before the later ones of its ordering key.
+	Key    string
+	Blocks bool
 }
 
 // Store parks msg under its digest, with more names to be found by, and returns its row's id. Parking it again updates that row.
-// It reads the letter's Consumer, MessageID, Reason, Attempts, Key and Blocks.
 // It returns [ErrDiscarded] for a message that has been.
 func Store(
 	ctx context.Context, db *sql.DB, l Letter, digest []byte, msg *message.Message, names ...string,
@@ -73,8 +56,8 @@ func Store(
 		    attempts = greatest(d.attempts, excluded.attempts), times = d.times + 1,
 		    key = coalesce(d.key, excluded.key), blocks = excluded.blocks
 		RETURNING id`,
-		l.Consumer, text(l.MessageID), digest, event.PackHeaders(msg), append([]byte{}, msg.Payload...),
-		text(l.Reason), l.Attempts, causeOf(l.Reason), texts(names), l.Key, l.Blocks).Scan(&id); err != nil {
+		l.Consumer, Text(l.MessageID), digest, event.PackHeaders(msg), append([]byte{}, msg.Payload...),
+		Text(l.Reason), l.Attempts, causeOf(l.Reason), Texts(names), l.Key, l.Blocks).Scan(&id); err != nil {
 		return 0, err
 	}
 	// The insert has waited for a discard that was under way, so this sees it.
@@ -89,7 +72,7 @@ var particulars = regexp.MustCompile(`[\w.:+/#-]*\d[\w.:+/#-]*\b`)
 
 // causeOf leaves out of a reason what differs from one message to the next. Short numbers, such as a status code, stay.
 func causeOf(reason string) string {
-	return particulars.ReplaceAllStringFunc(fmt.Sprintf("%.300s", text(reason)), func(word string) string {
+	return particulars.ReplaceAllStringFunc(fmt.Sprintf("%.300s", Text(reason)), func(word string) string {
 		if _, err := strconv.Atoi(word); err == nil && len(word) <= 3 || word == "UTF-8" {
 			return word
 		}
@@ -97,14 +80,15 @@ func causeOf(reason string) string {
 	})
 }
 
-// text makes s fit a text column.
-func text(s string) string {
+// Text makes s fit a text column.
+func Text(s string) string {
 	return strings.ToValidUTF8(strings.ReplaceAll(s[:min(len(s), 2000)], "\x00", "\ufffd"), "\ufffd")
 }
 
-func texts(all []string) (fitting pq.StringArray) {
+// Texts is [Text] for an array.
+func Texts(all []string) (fitting pq.StringArray) {
 	for _, s := range all {
-		fitting = append(fitting, text(s))
+		fitting = append(fitting, Text(s))
 	}
 	return fitting
 }
@@ -127,17 +111,29 @@ func Release(ctx context.Context, tx postgres.Querier, consumer string, digests 
 	return some, err
 }
 
-// Get returns a letter, and its message as it arrived.
-func Get(ctx context.Context, db *sql.DB, id int64) (Letter, *message.Message, error) {
-	var (
-		l       Letter
-		headers string
-		body    []byte
-	)
-	err := db.QueryRowContext(ctx, `SELECT `+columns+`, headers, body FROM millrace_dead_letters WHERE id = $1`, id).
-		Scan(append(l.columns(), &headers, &body)...)
-	if errors.Is(err, sql.ErrNoRows) {
-		err = ErrNotFound
+// TakeBack deletes letters that a rebuild has taken out of their keys' order.
+// Call it in the transaction that stores their messages to wait.
+func TakeBack(ctx context.Context, tx postgres.Execer, consumer string, digests [][]byte) error {
+	_, err := tx.ExecContext(ctx, `DELETE FROM millrace_dead_letters`+these+` AND NOT blocks`, consumer, pq.ByteaArray(digests))
+	return err
+}
+
+// ErrDiscarded is the error for a message that an operator has discarded.
+var ErrDiscarded = errors.New("an operator has discarded this message")
+
+// CheckDiscarded returns [ErrDiscarded] if any of the messages has been.
+func CheckDiscarded(ctx context.Context, db postgres.Querier, consumer string, digests ...[]byte) error {
+	found, err := postgres.Select(ctx, db, func(id *int64) []any { return []any{id} },
+		`SELECT letter FROM millrace_discarded_letters WHERE consumer = $1 AND digest = ANY($2)`, consumer, pq.ByteaArray(digests))
+	if len(found) > 0 {
+		return ErrDiscarded
 	}
-	return l, event.Unpack(headers, body), err
+	return err
+}
+
+// CountUnhandled counts a consumer's letters whose type nobody has decided about.
+func CountUnhandled(ctx context.Context, db *sql.DB, consumer string) (letters int64, err error) {
+	err = db.QueryRowContext(ctx, `SELECT count(*) FROM millrace_dead_letters WHERE consumer = $1 AND strpos(reason, $2) > 0`,
+		consumer, Unhandled).Scan(&letters)
+	return letters, err
 }

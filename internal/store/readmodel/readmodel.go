@@ -33,8 +33,8 @@ const Behind = `FROM millrace_consumer_rebuilds WHERE (unfinished OR running_unt
 // Two indexes have this very condition.
 const IsHole = `strpos('&' || headers, '&` + event.Finished + `=') > 0`
 
-// holes selects a row for each of those that belong to the rebuild r.
-const holes = `
+// Holes selects a row for each of those that belong to the rebuild r.
+const Holes = `
 	SELECT FROM millrace_dead_letters WHERE consumer = r.consumer COLLATE "default" AND ` + IsHole + `
 	UNION ALL SELECT FROM millrace_waiting_messages WHERE consumer = r.consumer AND ` + IsHole
 
@@ -43,20 +43,12 @@ func CaughtUp(ctx context.Context, db postgres.Querier, consumer string) (caught
 	err = db.QueryRowContext(ctx, `
 		SELECT NOT EXISTS (
 			SELECT FROM millrace_consumer_rebuilds r
-			WHERE $1 IN (consumer, present_name) AND (unfinished OR running_until > now() OR EXISTS (`+holes+`)))`, consumer).Scan(&caughtUp)
+			WHERE $1 IN (consumer, present_name) AND (unfinished OR running_until > now() OR EXISTS (`+Holes+`)))`, consumer).Scan(&caughtUp)
 	return caughtUp, err
 }
 
-// Holes counts the messages that had been applied, and that wait or are parked since a rebuild.
-func Holes(ctx context.Context, db postgres.Querier, consumer string) (count int64, err error) {
-	err = db.QueryRowContext(ctx, `SELECT count(*) FROM millrace_consumer_rebuilds r, LATERAL (`+holes+`) hole WHERE consumer = $1`, consumer).Scan(&count)
-	return count, err
-}
-
-const (
-	lock  = `hashtextextended(current_schema() || ' read model ' || $1, 0)`
-	lease = `clock_timestamp() + interval '10 seconds'`
-)
+// Lock is the advisory lock of the consumer $1. Its transactions share it, and a reset takes it alone.
+const Lock = `hashtextextended(current_schema() || ' read model ' || $1, 0)`
 
 // State is a consumer's row. It is zero if there has been no rebuild.
 type State struct {
@@ -77,7 +69,7 @@ func Get(ctx context.Context, db postgres.Querier, consumer string) (s State, er
 // Enter keeps any reset waiting until tx ends, and fails unless the last one was at resetAt.
 // It deletes those of the markers that are from before then, and returns their ids.
 func Enter(ctx context.Context, tx *sql.Tx, consumer string, resetAt time.Time, markerIDs ...string) (void []string, err error) {
-	if _, err := tx.ExecContext(ctx, `SELECT pg_advisory_xact_lock_shared(`+lock+`)`, consumer); err != nil {
+	if _, err := tx.ExecContext(ctx, `SELECT pg_advisory_xact_lock_shared(`+Lock+`)`, consumer); err != nil {
 		return nil, err
 	}
 	// This is a statement of its own, so that it sees a reset that the lock has waited for.
@@ -92,45 +84,4 @@ func Enter(ctx context.Context, tx *sql.Tx, consumer string, resetAt time.Time, 
 		err = ErrReset
 	}
 	return void, err
-}
-
-// Reset waits for the transactions that have entered, and begins a rebuild once tx commits.
-// None of the markers that count from now on has been pruned, so the consumer's horizon goes.
-func Reset(ctx context.Context, tx *sql.Tx, consumer, presentName string) (resetAt time.Time, err error) {
-	if _, err := tx.ExecContext(ctx, `SELECT pg_advisory_xact_lock(`+lock+`)`, consumer); err != nil {
-		return resetAt, err
-	}
-	err = tx.QueryRowContext(ctx, `
-		WITH horizon AS (DELETE FROM millrace_prune_horizons WHERE consumer = $1)
-		INSERT INTO millrace_consumer_rebuilds VALUES ($1, $2, clock_timestamp(), true, `+lease+`)
-		ON CONFLICT (consumer) DO UPDATE
-		SET present_name = $2, reset_at = excluded.reset_at, unfinished = true, running_until = excluded.running_until
-		RETURNING reset_at`, consumer, presentName).Scan(&resetAt)
-	return resetAt, err
-}
-
-// Renew says that the rebuild is still running.
-func Renew(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time) error {
-	return update(ctx, db, consumer, resetAt, `running_until = `+lease)
-}
-
-// Finish gives the consumer back to the replicas.
-func Finish(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time) error {
-	return update(ctx, db, consumer, resetAt, `unfinished = false, running_until = `+lease)
-}
-
-// End says that the rebuild is no longer running, whether or not it has finished.
-func End(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time) error {
-	return update(ctx, db, consumer, resetAt, `running_until = '-infinity'`)
-}
-
-func update(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time, assignments string) error {
-	result, err := db.ExecContext(ctx, `UPDATE millrace_consumer_rebuilds SET `+assignments+` WHERE consumer = $1 AND reset_at = $2`, consumer, resetAt)
-	if err != nil {
-		return err
-	}
-	if n, err := result.RowsAffected(); n > 0 || err != nil {
-		return err
-	}
-	return ErrReset
 }

@@ -58,8 +58,8 @@ func beginByIndex(ctx context.Context, db *sql.DB) (*sql.Tx, error) {
 	return tx, nil
 }
 
-// ofKey selects a key's messages. With key = $2, the index on id alone would give their order too.
-const ofKey = `FROM millrace_waiting_messages WHERE consumer = $1 AND key BETWEEN $2 AND $2 ORDER BY key, id`
+// OfKey selects a key's messages. With key = $2, the index on id alone would give their order too.
+const OfKey = `FROM millrace_waiting_messages WHERE consumer = $1 AND key BETWEEN $2 AND $2 ORDER BY key, id`
 
 // Renew extends the lease.
 func (t Turn) Renew(ctx context.Context, db *sql.DB) error {
@@ -95,7 +95,7 @@ func (t Turn) Page(ctx context.Context, db *sql.DB) ([]Stored, error) {
 	}, `
 		SELECT id, attempts, coalesce(extract(epoch FROM now() - failing_since) * 1e9, 0)::bigint, horizon, headers, body
 		FROM (SELECT *, sum(length(body)) OVER (ORDER BY key, id) - length(body) AS bytes_before
-		      FROM (SELECT * `+ofKey+` LIMIT 500) first) page
+		      FROM (SELECT * `+OfKey+` LIMIT 500) first) page
 		WHERE bytes_before < 262144 ORDER BY key, id`, t.Consumer, t.Key)
 	page := make([]Stored, len(rows))
 	for i, r := range rows {
@@ -134,7 +134,7 @@ func (t Turn) Finish(ctx context.Context, db *sql.DB, done []int64, next int64, 
 	// With held_by IS NULL, the planner might search the index of all keys that are due.
 	if _, err := tx.ExecContext(ctx, `
 		DELETE FROM millrace_waiting_keys WHERE consumer = $1 AND key = $2 AND coalesce(held_by, 0) = 0
-		AND (SELECT id `+ofKey+` LIMIT 1) IS NULL`, t.Consumer, t.Key); err != nil {
+		AND (SELECT id `+OfKey+` LIMIT 1) IS NULL`, t.Consumer, t.Key); err != nil {
 		return err
 	}
 	return tx.Commit()
