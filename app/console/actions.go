@@ -14,7 +14,7 @@ type actionsPage struct {
 	Next    int64
 }
 
-func (c console) actions(r *http.Request) (p actionsPage, err error) {
+func (c *Console) actions(r *http.Request) (p actionsPage, err error) {
 	if id := r.PathValue("id"); id != "" {
 		if p.Whole, err = c.op.Action(r.Context(), number(id)); err != nil {
 			return p, err
@@ -25,7 +25,7 @@ func (c console) actions(r *http.Request) (p actionsPage, err error) {
 	return p, err
 }
 
-func (c console) stop(r *http.Request) (string, error) {
+func (c *Console) stop(r *http.Request) (string, error) {
 	id := number(r.PathValue("id"))
 	return fmt.Sprint("/actions/", id), c.op.StopBulk(r.Context(), id)
 }

@@ -53,7 +53,7 @@ type link struct {
 	sends        bool
 }
 
-func (c console) flow(w http.ResponseWriter, r *http.Request) {
+func (c *Console) flow(w http.ResponseWriter, r *http.Request) {
 	status, err := c.op.Status(r.Context())
 	var pending map[string]int64
 	if err == nil {

@@ -17,7 +17,7 @@ import (
 // place is the operator's filter and page in the list. Links and forms pass it on, so that an action leads back there.
 type place struct{ operator.Filter }
 
-func (c console) placeOf(r *http.Request) place {
+func (c *Console) placeOf(r *http.Request) place {
 	query := r.URL.Query()
 	return place{operator.Filter{
 		Consumer: c.svc.Meant(query.Get("consumer")),
@@ -42,7 +42,7 @@ type lettersPage struct {
 	Next        int64
 }
 
-func (c console) letters(r *http.Request) (p lettersPage, err error) {
+func (c *Console) letters(r *http.Request) (p lettersPage, err error) {
 	p = lettersPage{Place: c.placeOf(r), Consumers: c.svc.Consumers}
 	all := operator.Filter{Consumer: p.Place.Consumer, Cause: p.Place.Cause, Limit: 12}
 	if p.Count, p.Last, err = c.op.CountDeadLetters(r.Context(), all); err != nil {
@@ -67,7 +67,7 @@ type letterPage struct {
 	DecodedType, Decoded string
 }
 
-func (c console) letter(r *http.Request) (letterPage, error) {
+func (c *Console) letter(r *http.Request) (letterPage, error) {
 	letter, msg, err := c.op.DeadLetter(r.Context(), number(r.PathValue("id")))
 	if err != nil {
 		return letterPage{}, err
@@ -82,13 +82,13 @@ func (c console) letter(r *http.Request) (letterPage, error) {
 	return p, nil
 }
 
-func (c console) discard(r *http.Request) (string, error) {
+func (c *Console) discard(r *http.Request) (string, error) {
 	a, err := c.op.Discard(r.Context(), number(r.PathValue("id")))
 	return after(a, "/dead-letters", c.placeOf(r).query()), err
 }
 
 // replay leads back to the letter if that fails.
-func (c console) replay(r *http.Request) (string, error) {
+func (c *Console) replay(r *http.Request) (string, error) {
 	id := number(r.PathValue("id"))
 	a, err := c.op.Replay(r.Context(), id, r.PostFormValue("force") != "")
 	if errors.Is(err, operator.ErrStillParked) {
@@ -100,7 +100,7 @@ func (c console) replay(r *http.Request) (string, error) {
 var errMoreThanConfirmed = errors.New("more dead letters match than were confirmed; go back and reload")
 
 // onAll starts to replay or discard the letters whose number the operator has confirmed.
-func (c console) onAll(r *http.Request) (string, error) {
+func (c *Console) onAll(r *http.Request) (string, error) {
 	b := operator.Bulk{Filter: c.placeOf(r).Filter, Discard: path.Base(r.URL.Path) == "discard"}
 	b.Force = r.PostFormValue("force") != ""
 	b.Filter.After = 0

@@ -1,11 +1,11 @@
 package console
 
 import (
+	"cmp"
 	"context"
 	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
-	"database/sql"
 	"fmt"
 	"maps"
 	"net/http"
@@ -29,58 +29,60 @@ const (
 		"form-action 'self'; frame-ancestors 'none'"
 )
 
-// Tokens open the console. Metrics opens only /metrics.
-type Tokens struct{ Admin, Metrics string }
-
 // logins keeps the browsers' sessions. Any replica takes a session, until one has logged it out.
 type logins struct {
-	Tokens
-	db *sql.DB
+	*Console
+	token string
 
 	mu    sync.Mutex
 	known map[string]bool // whether a session was open when this replica last heard, for while the database is away
 }
 
-func (l *logins) require(next http.Handler) http.Handler {
+func (c *Console) requireLogin(token string, next http.Handler) http.Handler {
+	l := &logins{Console: c, token: token, known: map[string]bool{}}
+	c.Handle("POST", "/logout", http.HandlerFunc(l.logOut))
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		logsIn := r.Method == http.MethodPost && r.URL.Path == "/login"
-		switch {
-		case web.HasBearer(r, l.Admin), r.URL.Path == "/metrics" && web.HasBearer(r, l.Metrics), l.isOpen(r):
+		isLogin := c.pageOf(r) == "/login"
+		logsIn := isLogin && r.Method == http.MethodPost
+		switch open := web.HasBearer(r, token) || l.isOpen(r); {
+		case open && isLogin:
+			c.redirect(w, r, l.destination(r))
+		case open:
 			next.ServeHTTP(w, r)
-		case logsIn && web.Same(r.PostFormValue("token"), l.Admin):
+		case logsIn && web.Same(r.PostFormValue("token"), token):
 			session := fmt.Sprint(time.Now().Add(sessionLength).Unix(), "-", rand.Text())
 			l.remember(session, true)
-			setSession(w, r, l.sign(session), 0)
-			http.Redirect(w, r, destination(r), http.StatusSeeOther)
+			l.setSession(w, r, l.sign(session), 0)
+			c.redirect(w, r, l.destination(r))
 		default:
 			w.Header().Set("Content-Security-Policy", loginPolicy)
 			w.Header().Set("WWW-Authenticate", "Bearer")
-			render(w, http.StatusUnauthorized, "login", struct {
+			render(c, w, http.StatusUnauthorized, "login", struct {
 				Refused bool
 				Next    string
-			}{logsIn, destination(r)})
+			}{logsIn, l.destination(r)})
 		}
 	})
 }
 
 // sign makes a cookie of a session, so that the cookie need not hold the token.
+// It opens no other console, even one that has the same token.
 func (l *logins) sign(session string) string {
-	mac := hmac.New(sha256.New, []byte(l.Admin))
-	fmt.Fprint(mac, session)
+	mac := hmac.New(sha256.New, []byte(l.token))
+	fmt.Fprintln(mac, l.svc.Config.Name, l.base, session)
 	return fmt.Sprintf("%s.%x", session, mac.Sum(nil))
 }
 
-// sessionOf returns "" unless the request's cookie is signed and in date.
+// sessionOf returns "" unless one of the request's cookies is signed and in date.
+// A console under the path of another gets that one's cookie too.
 func (l *logins) sessionOf(r *http.Request) string {
-	cookie, err := r.Cookie(cookieName(r))
-	if err != nil {
-		return ""
+	for _, cookie := range r.CookiesNamed(cookieName(r)) {
+		session, _, _ := strings.Cut(cookie.Value, ".")
+		if !hasExpired(session) && web.Same(cookie.Value, l.sign(session)) {
+			return session
+		}
 	}
-	session, _, _ := strings.Cut(cookie.Value, ".")
-	if hasExpired(session) || !web.Same(cookie.Value, l.sign(session)) {
-		return ""
-	}
-	return session
+	return ""
 }
 
 func hasExpired(session string) bool {
@@ -96,7 +98,7 @@ func (l *logins) isOpen(r *http.Request) bool {
 	ctx, cancel := context.WithTimeout(r.Context(), time.Second)
 	defer cancel()
 	open, err := operate.Promptly(ctx, func(ctx context.Context) (open bool, err error) {
-		err = l.db.QueryRowContext(ctx, `SELECT NOT EXISTS (SELECT FROM millrace_operator_logouts WHERE session = $1)`, session).Scan(&open)
+		err = l.svc.DB.QueryRowContext(ctx, `SELECT NOT EXISTS (SELECT FROM millrace_operator_logouts WHERE session = $1)`, session).Scan(&open)
 		return open, err
 	})
 	if err == nil {
@@ -129,12 +131,12 @@ func (l *logins) logOut(w http.ResponseWriter, r *http.Request) {
 			}
 		})
 	}
-	setSession(w, r, "", -1)
-	http.Redirect(w, r, "/", http.StatusSeeOther)
+	l.setSession(w, r, "", -1)
+	l.redirect(w, r, "/")
 }
 
 func (l *logins) tellOthers(session string) error {
-	_, err := l.db.ExecContext(context.Background(), `
+	_, err := l.svc.DB.ExecContext(context.Background(), `
 		WITH expired AS (DELETE FROM millrace_operator_logouts WHERE expires < now())
 		INSERT INTO millrace_operator_logouts VALUES ($1, now() + make_interval(secs => $2)) ON CONFLICT DO NOTHING`, session, sessionLength.Seconds())
 	return err
@@ -143,12 +145,12 @@ func (l *logins) tellOthers(session string) error {
 var localPage = regexp.MustCompile(`^/([\w-]+/?)*(\?[[:graph:]]*)?$`)
 
 // destination returns the page to show after the login. It is always one of this console's.
-func destination(r *http.Request) string {
+func (l *logins) destination(r *http.Request) string {
 	var wanted string
-	if r.URL.Path == "/login" {
+	if l.pageOf(r) == "/login" {
 		wanted = r.URL.Query().Get("next")
 	} else if r.Method == http.MethodGet {
-		wanted = r.URL.RequestURI()
+		wanted = strings.TrimSuffix(l.pageOf(r)+"?"+r.URL.RawQuery, "?")
 	}
 	if !localPage.MatchString(wanted) {
 		return "/"
@@ -159,11 +161,11 @@ func destination(r *http.Request) string {
 // cookieName has the port in it, because browsers send one host's cookies to all of its ports.
 func cookieName(r *http.Request) string { return "millrace_session" + (&url.URL{Host: r.Host}).Port() }
 
-func setSession(w http.ResponseWriter, r *http.Request, value string, maxAge int) {
+func (l *logins) setSession(w http.ResponseWriter, r *http.Request, value string, maxAge int) {
 	http.SetCookie(w, &http.Cookie{
 		Name:     cookieName(r),
 		Value:    value,
-		Path:     "/",
+		Path:     cmp.Or(l.base, "/"),
 		MaxAge:   maxAge,
 		HttpOnly: true,
 		SameSite: http.SameSiteStrictMode,

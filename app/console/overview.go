@@ -10,18 +10,18 @@ import (
 )
 
 // home is the overview, or with an id the search.
-func (c console) home(w http.ResponseWriter, r *http.Request) {
+func (c *Console) home(w http.ResponseWriter, r *http.Request) {
 	switch query := r.URL.Query(); {
 	case query.Get("id") != "":
 		page(c, "search", c.search)(w, r)
 	case query.Has("consumer") || query.Has("after"):
-		http.Redirect(w, r, "/dead-letters?"+query.Encode(), http.StatusSeeOther)
+		c.redirect(w, r, "/dead-letters?"+query.Encode())
 	default:
 		c.overview(w, r)
 	}
 }
 
-func (c console) overview(w http.ResponseWriter, r *http.Request) {
+func (c *Console) overview(w http.ResponseWriter, r *http.Request) {
 	s, err := c.op.Status(r.Context())
 	code, alerts := http.StatusOK, s.Alerts()
 	if err != nil {
@@ -40,12 +40,12 @@ type searchPage struct {
 	Nothing, OnlyTheLatest string
 }
 
-func (c console) search(r *http.Request) (searchPage, error) {
+func (c *Console) search(r *http.Request) (searchPage, error) {
 	found, err := c.op.Lookup(r.Context(), r.URL.Query().Get("id"))
 	return searchPage{found, operator.NothingFound, operator.OnlyTheLatest}, err
 }
 
-func (c console) onConsumer(do func(ctx context.Context, consumer string) (operator.Action, error)) http.Handler {
+func (c *Console) onConsumer(do func(ctx context.Context, consumer string) (operator.Action, error)) http.Handler {
 	return c.button(func(r *http.Request) (string, error) {
 		a, err := do(r.Context(), r.PathValue("name"))
 		return after(a, "/", url.Values{}), err

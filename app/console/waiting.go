@@ -30,7 +30,7 @@ type waitingPage struct {
 	Timers   part[operator.Timer]
 }
 
-func (c console) waiting(r *http.Request) (p waitingPage, err error) {
+func (c *Console) waiting(r *http.Request) (p waitingPage, err error) {
 	p.Consumer = c.svc.Meant(r.URL.Query().Get("consumer"))
 	p.Keys, err = partOf(r, "keys", func(skip, limit int) ([]operator.Key, error) {
 		return c.op.WaitingKeys(r.Context(), p.Consumer, skip, limit)
@@ -47,7 +47,7 @@ type keyPage struct {
 	Part part[operator.InLine]
 }
 
-func (c console) key(r *http.Request) (p keyPage, err error) {
+func (c *Console) key(r *http.Request) (p keyPage, err error) {
 	p.Part, err = partOf(r, "skip", func(skip, limit int) (_ []operator.InLine, err error) {
 		p.WaitingKey, err = c.op.ShowKey(r.Context(), r.URL.Query().Get("consumer"), r.URL.Query().Get("key"), skip, limit)
 		return p.Line, err
@@ -63,7 +63,7 @@ func seen(r *http.Request) time.Time {
 
 var errNotAsSeen = errors.New("the wait that the page showed has ended, and the key waits with other messages now; go back and reload")
 
-func (c console) onKey(do func(ctx context.Context, consumer, key string) (operator.Action, error)) http.Handler {
+func (c *Console) onKey(do func(ctx context.Context, consumer, key string) (operator.Action, error)) http.Handler {
 	return c.button(func(r *http.Request) (string, error) {
 		k, err := c.op.ShowKey(r.Context(), r.URL.Query().Get("consumer"), r.URL.Query().Get("key"), 0, 0)
 		if err != nil {
@@ -77,7 +77,7 @@ func (c console) onKey(do func(ctx context.Context, consumer, key string) (opera
 	})
 }
 
-func (c console) onTimer(do func(context.Context, operator.Timer) (operator.Action, error)) http.Handler {
+func (c *Console) onTimer(do func(context.Context, operator.Timer) (operator.Action, error)) http.Handler {
 	return c.button(func(r *http.Request) (string, error) {
 		a, err := do(r.Context(), operator.Timer{Name: r.URL.Query().Get("name"), DueAt: seen(r)})
 		return after(a, "/waiting", url.Values{}), err

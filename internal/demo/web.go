@@ -55,7 +55,7 @@ func (cmd webCmd) Run(ctx context.Context, parent *Command, settings service.Set
 	mux.HandleFunc("GET /style.css", web.Stylesheet)
 	mux.HandleFunc("GET /state", b.serveState)
 	mux.HandleFunc("POST /actions/{name}", b.serveAction)
-	server := &http.Server{Handler: web.ProtectLocal(mux), ReadHeaderTimeout: 10 * time.Second}
+	server := &http.Server{Handler: web.Protect(web.LocalNamesOnly(mux)), ReadHeaderTimeout: 10 * time.Second}
 	context.AfterFunc(ctx, func() { server.Close() })
 	fmt.Printf("Open http://%s (Ctrl-C stops it).\n", listener.Addr())
 	if err := server.Serve(listener); ctx.Err() == nil {

@@ -74,7 +74,9 @@ func TestEveryAlertHasItsMetricAndItsRunbookEntry(t *testing.T) {
 		assert.Contains(t, string(runbook), "### "+alert[1]+"\n")
 	}
 	for _, name := range regexp.MustCompile(`millrace_\w+`).FindAllString(string(rules)+string(runbook), -1) {
-		awaitPage(t, r.admin+"/metrics", "\n"+name)
+		if isTable := testenv.Value[bool](t, f.db, `SELECT to_regclass($1) IS NOT NULL`, name); !isTable {
+			awaitPage(t, r.admin+"/metrics", "\n"+name)
+		}
 	}
 }
 

@@ -6,9 +6,12 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"net/http/pprof"
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"example.com/millrace/app/console"
 	"example.com/millrace/idempotency"
@@ -22,6 +25,10 @@ type listeners struct {
 
 func (s *Service) serveHTTP() (*listeners, error) {
 	if err := s.settings.CheckAddresses(); err != nil {
+		return nil, err
+	}
+	adminRoutes, err := s.adminRoutes()
+	if err != nil {
 		return nil, err
 	}
 	apiListener, err := listen("HTTP_ADDR", s.settings.HTTPAddr)
@@ -53,9 +60,33 @@ func (s *Service) serveHTTP() (*listeners, error) {
 		routes.ServeHTTP(w, r)
 	})
 	state.api = s.serve(apiListener, mux)
-	tokens := console.Tokens{Admin: s.settings.AdminToken, Metrics: s.settings.MetricsToken}
-	state.admin = s.serve(adminListener, console.Handler(s.Operator, s.registry, tokens))
+	state.admin = s.serve(adminListener, adminRoutes)
 	return state, nil
+}
+
+// adminRoutes are the console, and behind its login the process's metrics and profiles. METRICS_TOKEN opens only /metrics.
+func (s *Service) adminRoutes() (http.Handler, error) {
+	config := console.Config{Token: s.settings.AdminToken}
+	if config.Token == "" { // Then ADMIN_ADDR is on loopback.
+		config.Guard = web.LocalNamesOnly
+	}
+	pages, err := console.New(s.Operator, config)
+	if err != nil {
+		return nil, err
+	}
+	metrics := promhttp.HandlerFor(s.registry, promhttp.HandlerOpts{})
+	pages.Handle("GET", "/metrics", metrics)
+	// pprof's cmdline is left out, because flags can hold passwords.
+	pages.Handle("GET", "/debug/pprof/", http.HandlerFunc(pprof.Index))
+	pages.Handle("GET", "/debug/pprof/profile", http.HandlerFunc(pprof.Profile))
+	pages.Handle("GET", "/debug/pprof/trace", http.HandlerFunc(pprof.Trace))
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/metrics" && web.HasBearer(r, s.settings.MetricsToken) {
+			metrics.ServeHTTP(w, r)
+			return
+		}
+		pages.ServeHTTP(w, r)
+	}), nil
 }
 
 func (s *Service) requireToken(next http.Handler) http.Handler {

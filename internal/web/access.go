@@ -36,14 +36,14 @@ func Protect(next http.Handler) http.Handler {
 	}))
 }
 
-// ProtectLocal guards pages that have no token. It refuses host names other than
+// LocalNamesOnly guards pages on loopback that have no token. It refuses host names other than
 // this machine's, under which another site could reach them through the user's browser.
-func ProtectLocal(next http.Handler) http.Handler {
-	return Protect(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+func LocalNamesOnly(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if !IsLoopback((&url.URL{Host: r.Host}).Hostname()) {
 			http.Error(w, "Without a token, this page answers only under localhost or 127.0.0.1.", http.StatusForbidden)
 			return
 		}
 		next.ServeHTTP(w, r)
-	}))
+	})
 }

@@ -8,7 +8,8 @@ if (address.searchParams.has("done")) {
 }
 
 // Reloading the answer to a button must not press it again.
-if (document.querySelector("#posted")) history.replaceState(null, "", "/actions");
+const answer = document.querySelector("[data-reloads]");
+if (answer) history.replaceState(null, "", answer.dataset.reloads);
 
 // The second half of a double click presses nothing, on this page or the next. Nor is a form sent twice.
 addEventListener("click", (event) => event.detail > 1 && event.target.closest("button, summary") && event.preventDefault());
