@@ -132,7 +132,7 @@ func TestCheckFindsARoleThatLacksARight(t *testing.T) {
 	for revoke, fault := range map[string]string{
 		`REVOKE INSERT ON notes FROM $role`:                                "lacks INSERT on the table notes",
 		`REVOKE UPDATE ON millrace_provider_calls FROM $role`:              "lacks UPDATE on the table millrace_provider_calls",
-		`REVOKE SELECT ON outbox_migrations FROM $role`:                    "outbox_migrations",
+		`REVOKE SELECT ON millrace_migrations FROM $role`:                  "millrace_migrations",
 		`REVOKE USAGE ON SEQUENCE notes_id_seq FROM $role`:                 "lacks USAGE on the sequence notes_id_seq",
 		`REVOKE ALL ON FUNCTION shout FROM $role, PUBLIC`:                  "lacks EXECUTE on the function shout",
 		`REVOKE ALL ON FUNCTION millrace_prune_horizon FROM $role, PUBLIC`: "lacks EXECUTE on the function millrace_prune_horizon",

@@ -46,7 +46,7 @@ func TestDevLeavesARealServicesOutboxAlone(t *testing.T) {
 	_, err := running.stop(syscall.SIGTERM)
 	require.NoError(t, err)
 	assert.Contains(t, dev.fail("", "dev", "--broker", "sql"), "Set BROKER_URL too")
-	assert.Zero(t, testenv.Value[int](t, db, `SELECT count(*) FROM dev_broker`))
+	assert.Zero(t, testenv.Value[int](t, db, `SELECT count(*) FROM millrace_dev_broker`))
 
 	served.runOnce("dev")
 	dev.runOnce("dev", "--own-database")
@@ -63,7 +63,7 @@ func TestDevRunsOnADevelopersDatabaseAgainAndAgain(t *testing.T) {
 		running := s.start("/readyz", "dev")
 		call(t, "POST", running.url+"/orders", key, `{"walletId":"w","amount":1}`)
 		testenv.AwaitValue(t, db, round+1, `SELECT count(*) FROM orders WHERE status = 'declined'`)
-		s.with("BROKER_URL=" + testenv.Value[string](t, db, `TABLE dev_broker`)).runOnce("serve") // a second replica
+		s.with("BROKER_URL=" + testenv.Value[string](t, db, `TABLE millrace_dev_broker`)).runOnce("serve") // a second replica
 		log, err := running.stop(syscall.SIGTERM)
 		require.NoError(t, err)
 		assert.NotContains(t, log, "were lost")

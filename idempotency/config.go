@@ -11,7 +11,8 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 )
 
-// Migrations creates this package's tables. The files are in goose's format.
+// Migrations creates this package's tables. Its files are in a folder named migrations, and suit goose,
+// golang-migrate and psql alike. Each is safe to apply again.
 //
 //go:embed migrations
 var Migrations embed.FS

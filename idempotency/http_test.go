@@ -7,7 +7,6 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
-	"testing/fstest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -132,17 +131,4 @@ func TestKeysThatWereStoredBeforeTheirRouteKnewItsCallersStillReplay(t *testing.
 	}
 	assert.Equal(t, http.StatusCreated, post(`"first"`))
 	assert.Equal(t, http.StatusAccepted, post(`"of another client"`))
-}
-
-func TestWebhookIDsFromBeforeAnUpgradeAreKeptForGood(t *testing.T) {
-	const first = "migrations/001_markers.sql"
-	source, err := idempotency.Migrations.ReadFile(first)
-	require.NoError(t, err)
-	url, db := testenv.Database(t, postgres.Schema{Name: "i", Files: fstest.MapFS{first: {Data: source}}})
-	testenv.Exec(t, db, `INSERT INTO processed_messages VALUES ('POST /hook', '1', '2020-01-01'), ('consumer', '1', '2020-01-01')`)
-
-	require.NoError(t, postgres.Migrate(t.Context(), url, false, postgres.Schema{Name: "i", Files: idempotency.Migrations}))
-	_, err = idempotency.Prune(t.Context(), db, time.Hour)
-	require.NoError(t, err)
-	assert.Equal(t, "POST /hook", testenv.Value[string](t, db, `SELECT string_agg(consumer, ',') FROM processed_messages`))
 }

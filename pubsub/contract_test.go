@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/event"
@@ -33,7 +34,7 @@ type client struct {
 func connect(t *testing.T, url string, topics ...string) client {
 	cfg := pubsub.Config{URL: url, TopicPrefix: testenv.Name() + ".", Log: slog.New(slog.DiscardHandler)}
 	if url == "sql://" {
-		_, cfg.DB = testenv.Database(t, sqlbroker.Schema)
+		_, cfg.DB = testenv.Database(t, store.Schema, sqlbroker.Schema)
 	}
 	broker, err := pubsub.Open(cfg)
 	require.NoError(t, err)

@@ -28,7 +28,7 @@ type Config struct {
 	TopicPrefix string
 	// DB is where sql:// keeps its messages. Each subscription then holds one of its connections,
 	// so it must be neither the handlers' pool nor the relay's. Other brokers can do without
-	// it. They use the tables of [backend.Schema] to see what was lost while no replica ran.
+	// it. They use the core's tables to see what was lost while no replica ran.
 	DB *sql.DB
 	// Log gets the outages. Default: slog's default.
 	Log *slog.Logger

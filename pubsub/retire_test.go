@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/backend"
@@ -20,7 +21,7 @@ func TestRetireRemovesOneGroupsPlaceAndNothingElse(t *testing.T) {
 	testenv.EachBroker(t, func(t *testing.T, url string) {
 		testenv.Slow(t)
 		ctx := t.Context()
-		_, db := testenv.Database(t, sqlbroker.Schema, backend.Schema)
+		_, db := testenv.Database(t, store.Schema, sqlbroker.Schema)
 		broker, err := pubsub.Open(pubsub.Config{URL: url, TopicPrefix: testenv.Name() + ".", DB: db, Log: slog.New(slog.DiscardHandler)})
 		require.NoError(t, err)
 		t.Cleanup(func() { broker.Close() })

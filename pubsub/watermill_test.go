@@ -11,6 +11,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/pubsub/tests"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/event"
@@ -36,7 +37,7 @@ func TestWatermillsSuite(t *testing.T) {
 		t.Run(backend, func(t *testing.T) {
 			cfg := pubsub.Config{URL: testenv.URL(t, backend)}
 			if backend == "sql" {
-				_, cfg.DB = testenv.Database(t, sqlbroker.Schema)
+				_, cfg.DB = testenv.Database(t, store.Schema, sqlbroker.Schema)
 			}
 			open := func(t *testing.T, group, key string) (message.Publisher, message.Subscriber) {
 				broker, err := pubsub.Open(cfg)

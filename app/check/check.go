@@ -5,6 +5,7 @@ package check
 
 import (
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"io"
@@ -17,6 +18,7 @@ import (
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/printable"
+	"example.com/millrace/internal/store"
 )
 
 // Run changes nothing, prints a line for each part, and ends with what it could not check.
@@ -28,8 +30,11 @@ func Run(ctx context.Context, svc *service.Service, out io.Writer, more ...func(
 	const rights, migrations, build = "this user's rights", "the migrations", "this build may follow those before it"
 	if s.Config.DB != nil && s.pingPrimary(ctx) == nil {
 		r.try(ctx, rights, func(ctx context.Context) []error { return s.checkRights(ctx, r) })
-		s.checkMigrations(ctx, r)
-		r.try(ctx, build, func(ctx context.Context) []error { return []error{s.Runtime.Ledger.Check(ctx)} })
+		if judged, causes := s.checkMigrations(ctx, r); judged {
+			r.try(ctx, build, func(context.Context) []error { return causes })
+		} else {
+			r.skip("whether %s: the core's migrations have not run", build)
+		}
 	} else {
 		r.failed = true
 		r.skip("%s, %s, and whether %s: the database does not answer, or takes no writes", rights, migrations, build)
@@ -114,7 +119,7 @@ func (r *report) end() error {
 }
 
 func (s checker) checkRights(ctx context.Context, r *report) (causes []error) {
-	lacks, err := postgres.Lacks(ctx, s.Config.DB, s.schemas()...)
+	lacks, err := lackingRights(ctx, s.Config.DB, s.schemas()...)
 	if err != nil {
 		return []error{postgres.ExplainSetting(err)}
 	}
@@ -136,15 +141,21 @@ func (s checker) checkRights(ctx context.Context, r *report) (causes []error) {
 	return causes
 }
 
-func (s checker) checkMigrations(ctx context.Context, r *report) {
+// checkMigrations also judges the build. That needs the core's tables, so while those are behind it is done inside the rehearsal.
+func (s checker) checkMigrations(ctx context.Context, r *report) (judged bool, againstBuild []error) {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	plan, err := postgres.Plan(ctx, s.Config.DB, s.schemas()...)
+	if behind, err := postgres.Pending(ctx, s.Config.DB, store.Schema); err == nil && len(behind) == 0 {
+		judged, againstBuild = true, []error{s.Runtime.Ledger.Check(ctx, s.Config.DB)}
+	}
+	plan, err := planMigrations(ctx, s.Config.DB, s.schemas())
 	if err == nil && len(plan) > 0 {
-		err = postgres.Rehearse(ctx, s.Config.DB, plan)
+		err = rehearse(ctx, s.Config.DB, plan, func(ctx context.Context, tx *sql.Tx) {
+			judged, againstBuild = true, []error{s.Runtime.Ledger.Check(ctx, tx), s.CheckPrefixOn(ctx, tx)}
+		})
 	}
 	switch {
-	case errors.As(err, new(postgres.Untried)):
+	case errors.As(err, new(untried)):
 		r.skip("%s", err)
 	case err != nil:
 		r.fail(postgres.ExplainSetting(err))
@@ -153,6 +164,7 @@ func (s checker) checkMigrations(ctx context.Context, r *report) {
 	default:
 		r.line("ok", "no migration is pending")
 	}
+	return judged, againstBuild
 }
 
 func (s checker) checkBrokers(ctx context.Context, r *report) {
@@ -219,6 +231,9 @@ func (s checker) checkDatabase(ctx context.Context) []error {
 		causes[i] = errors.New("DATABASE_URL: " + fault)
 	}
 	if err := s.CheckPrefix(ctx); err != nil {
+		causes = append(causes, err)
+	}
+	if err := s.CheckModules(ctx); err != nil {
 		causes = append(causes, err)
 	}
 	return slices.Concat(causes, s.checkClock(ctx), s.checkModules(ctx))

@@ -23,14 +23,17 @@ func (s *Service) claimSchema(ctx context.Context) error {
 
 // CheckPrefix fails if the schema belongs to another environment. The two would skip
 // each other's events as duplicates, and each would publish what the other had emitted.
-func (s *Service) CheckPrefix(ctx context.Context) error {
+func (s *Service) CheckPrefix(ctx context.Context) error { return s.CheckPrefixOn(ctx, s.pools.chores) }
+
+// CheckPrefixOn is [Service.CheckPrefix] in a transaction, such as one that tries the migrations.
+func (s *Service) CheckPrefixOn(ctx context.Context, q postgres.Querier) error {
 	var migrated bool
-	err := s.pools.chores.QueryRowContext(ctx, `SELECT to_regclass('millrace_broker_prefix') IS NOT NULL`).Scan(&migrated)
+	err := q.QueryRowContext(ctx, `SELECT to_regclass('millrace_broker_prefix') IS NOT NULL`).Scan(&migrated)
 	if err != nil || !migrated {
 		return postgres.ExplainSetting(err)
 	}
 	var owner string
-	err = s.pools.chores.QueryRowContext(ctx, `SELECT prefix FROM millrace_broker_prefix`).Scan(&owner)
+	err = q.QueryRowContext(ctx, `SELECT prefix FROM millrace_broker_prefix`).Scan(&owner)
 	if err != nil && !errors.Is(err, sql.ErrNoRows) {
 		return postgres.ExplainSetting(err)
 	}

@@ -5,7 +5,6 @@ package ledger
 import (
 	"context"
 	"database/sql"
-	"embed"
 	"encoding/json"
 	"slices"
 	"sync"
@@ -16,12 +15,6 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/postgres"
 )
-
-//go:embed migrations
-var migrations embed.FS
-
-// Schema creates the ledger's tables. It needs those of package idempotency.
-var Schema = postgres.Schema{Name: "ledger", Files: migrations}
 
 // Ledger is the ledger as one build sees it.
 type Ledger struct {
@@ -46,26 +39,14 @@ func New(db *sql.DB, service string, consumers []handlers.Consumer, emits []hand
 	return l
 }
 
-// Check returns why the build may not start, and changes nothing. It works before the tables have been migrated.
-func (l *Ledger) Check(ctx context.Context) error {
-	_, err := l.check(ctx)
+// Check returns why the build may not start, and changes nothing. It reads the ledger through q.
+func (l *Ledger) Check(ctx context.Context, q postgres.Querier) error {
+	_, err := l.check(ctx, q)
 	return err
 }
 
-func (l *Ledger) check(ctx context.Context) (past History, err error) {
-	var hasMarkers, hasLedger bool
-	err = l.db.QueryRowContext(ctx, `
-		SELECT to_regclass('processed_messages') IS NOT NULL, to_regclass('millrace_consumer_versions') IS NOT NULL`).
-		Scan(&hasMarkers, &hasLedger)
-	switch {
-	case err != nil:
-	case hasLedger:
-		past, err = Read(ctx, l.db)
-	case hasMarkers: // This is what the migration will record.
-		past, err = postgres.Select(ctx, l.db, func(v *Version) []any { return []any{&v.Consumer} }, `
-			SELECT consumer FROM processed_messages WHERE strpos(consumer, ' ') = 0
-			UNION SELECT consumer FROM millrace_prune_horizons WHERE strpos(consumer, ' ') = 0`)
-	}
+func (l *Ledger) check(ctx context.Context, q postgres.Querier) (History, error) {
+	past, err := Read(ctx, q)
 	if err != nil {
 		return nil, err
 	}
@@ -82,7 +63,7 @@ func (l *Ledger) check(ctx context.Context) (past History, err error) {
 // Its routes may emit meanwhile, unless the build gives a consumer a new type.
 // The replicas that run would not know that they must keep an event of that type for it.
 func (l *Ledger) Admit(ctx context.Context) (mayEmit bool, err error) {
-	past, err := l.check(ctx)
+	past, err := l.check(ctx, l.db)
 	if err != nil {
 		return false, err
 	}

@@ -112,7 +112,7 @@ func (d *deploys) deploy(b buildModel) error {
 	consumers, err := modules.Consumers(b.module())
 	require.NoError(t, err, "%s", d)
 	l := ledger.New(d.db, b.service, consumers, nil)
-	checked := l.Check(ctx)
+	checked := l.Check(ctx, d.db)
 	err = l.Enter(ctx)
 	require.Equal(t, checked, err, "check gave another verdict: %s", d)
 	d.story = append(d.story, fmt.Sprintf("  %v, accepted: %t", b, err == nil))

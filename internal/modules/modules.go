@@ -3,7 +3,6 @@ package modules
 
 import (
 	"cmp"
-	"embed"
 	"errors"
 	"fmt"
 	"reflect"
@@ -12,41 +11,16 @@ import (
 	"time"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/job"
-	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/postgres"
-	"example.com/millrace/internal/store/calls"
-	"example.com/millrace/internal/store/deadletter"
-	"example.com/millrace/internal/store/rates"
-	"example.com/millrace/internal/store/readmodel"
-	"example.com/millrace/internal/store/ticks"
-	"example.com/millrace/internal/store/waiting"
+	"example.com/millrace/internal/store"
 	"example.com/millrace/pubsub"
-	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
-	"example.com/millrace/pubsub/outbox"
 )
-
-//go:embed migrations
-var prefix embed.FS
 
 // Schemas lists the tables that the core and the modules need, in order.
 func Schemas(modules ...handlers.Module) []postgres.Schema {
-	schemas := []postgres.Schema{
-		{Name: "millrace_prefix", Files: prefix},
-		{Name: "idempotency", Files: idempotency.Migrations},
-		outbox.Schema,
-		deadletter.Schema,
-		waiting.Schema,
-		ticks.Schema,
-		calls.Schema,
-		rates.Schema,
-		readmodel.Schema,
-		ledger.Schema,
-		backend.Schema,
-	}
-	schemas = append(schemas, pubsub.Schemas()...)
+	schemas := append([]postgres.Schema{store.Schema}, pubsub.Schemas()...)
 	for _, m := range modules {
 		if m.Migrations != nil {
 			schemas = append(schemas, postgres.Schema{Name: "module_" + m.Name, Files: m.Migrations})

@@ -1,36 +1,21 @@
 package postgres
 
 import (
-	"cmp"
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
 	"io/fs"
 	"regexp"
+	"slices"
+	"testing/fstest"
 	"time"
 
+	"github.com/lib/pq"
 	"github.com/pressly/goose/v3"
 
 	"example.com/millrace/internal/pause"
 )
-
-// Schema is one package's tables.
-type Schema struct {
-	// Name keeps its versions apart, in the table NAME_migrations.
-	Name string
-	// Files holds goose files in a folder named migrations.
-	Files fs.FS
-}
-
-func (s Schema) versionTable() string { return s.Name + "_migrations" }
-
-func (s Schema) provider(dialect goose.Dialect, db *sql.DB, options ...goose.ProviderOption) (*goose.Provider, error) {
-	files, err := fs.Sub(s.Files, "migrations")
-	if err != nil {
-		return nil, err
-	}
-	return goose.NewProvider(dialect, db, files, options...)
-}
 
 // Migrate applies what is missing. Replicas that start together take turns.
 func Migrate(ctx context.Context, url string, pooler bool, schemas ...Schema) error {
@@ -39,30 +24,80 @@ func Migrate(ctx context.Context, url string, pooler bool, schemas ...Schema) er
 		return err
 	}
 	c.migrating = true
-	// A transaction soon gives up on a lock, since consumers queue behind it and it can be
-	// tried again. A statement outside one waits, since giving up would leave it half done.
 	c.timeouts["lock_timeout"] = "0"
 	db := c.open(4)
 	defer db.Close()
 	return MigrateOn(ctx, db, schemas...)
 }
 
-// MigrateOn is [Migrate] on a pool of the caller's.
+// limits are set in each transaction of a migration. It soon gives up on a lock, since consumers queue behind it
+// and it can be tried again. A statement outside a transaction waits, since giving up would leave it half done.
+const limits = "SET LOCAL lock_timeout = '5s';\nSET LOCAL statement_timeout = '1h';\nSET LOCAL idle_in_transaction_session_timeout = '1h';\n"
+
+// MigrateOn applies what is missing: Millrace's own files in one transaction, and then the others with goose.
+// Replicas that start together take turns. It leaves nothing in a session, so the pool may be anyone's.
 func MigrateOn(ctx context.Context, db *sql.DB, schemas ...Schema) error {
+	ctx = WithTimeout(ctx, time.Hour)
+	pending, err := Pending(ctx, db, schemas...)
+	if err != nil {
+		return err
+	}
+	others := slices.DeleteFunc(slices.Clone(pending), func(m Migration) bool { return m.Schema.IsOwn() })
+	own := slices.DeleteFunc(pending, func(m Migration) bool { return !m.Schema.IsOwn() })
+	if len(own) > 0 {
+		if err := applyOwn(ctx, db, own); err != nil {
+			return err
+		}
+	}
+	if len(others) > 0 {
+		return applyWithGoose(ctx, db, others)
+	}
+	return nil
+}
+
+// applyOwn need not ask again what is pending once its turn has come, since each file does.
+func applyOwn(ctx context.Context, db *sql.DB, pending []Migration) error {
 	turn, err := awaitTurn(ctx, db)
 	if err != nil {
 		return err
 	}
 	defer turn.Rollback()
-	for _, schema := range schemas {
-		if err := migrate(ctx, db, schema); err != nil {
-			return fmt.Errorf("migrate %s: %w", schema.Name, err)
+	for _, m := range pending {
+		source, err := m.Source()
+		if err != nil {
+			return err
+		}
+		if _, err := turn.ExecContext(ctx, source); err != nil {
+			return fmt.Errorf("migrate %s: %w", m.File, err)
+		}
+	}
+	return turn.Commit()
+}
+
+func applyWithGoose(ctx context.Context, db *sql.DB, pending []Migration) error {
+	if db.Stats().MaxOpenConnections == 1 {
+		return errors.New("a module's migrations need two connections, one for the lock and one for the work; raise SetMaxOpenConns")
+	}
+	turn, err := awaitTurn(ctx, db)
+	if err != nil {
+		return err
+	}
+	defer turn.Rollback()
+	for _, m := range pending {
+		if err := dropHalfBuiltIndexes(ctx, db, m); err != nil {
+			return fmt.Errorf("migrate %s: %w", m.Schema.Name, err)
+		}
+	}
+	for _, m := range slices.CompactFunc(pending, func(a, b Migration) bool { return a.Schema.Name == b.Schema.Name }) {
+		if err := up(ctx, db, m.Schema); err != nil {
+			return fmt.Errorf("migrate %s: %w", m.Schema.Name, err)
 		}
 	}
 	return nil
 }
 
-const tryTurn = `SELECT pg_try_advisory_xact_lock(hashtextextended(coalesce(current_schema(), '') || ' migrations', 0))`
+// TryTurn takes the lock under which migrations run, if it is free.
+const TryTurn = `SELECT pg_try_advisory_xact_lock(hashtextextended(coalesce(current_schema(), '') || ' migrations', 0))`
 
 // awaitTurn returns a transaction that holds the lock. It polls, since a statement that waited
 // would hold a snapshot, which CREATE INDEX CONCURRENTLY on the other replica would wait for in its turn.
@@ -74,36 +109,44 @@ func awaitTurn(ctx context.Context, db *sql.DB) (*sql.Tx, error) {
 			return nil, err
 		}
 		var myTurn bool
-		if err = tx.QueryRowContext(ctx, tryTurn).Scan(&myTurn); myTurn {
-			return tx, nil
+		err = tx.QueryRowContext(ctx, TryTurn).Scan(&myTurn)
+		if myTurn {
+			// This comes second because, on pgx, a query keeps its snapshot until the next statement.
+			if _, err = tx.ExecContext(ctx, limits); err == nil {
+				return tx, nil
+			}
 		}
 		tx.Rollback()
-		if err != nil || !pause.For(ctx, 50*time.Millisecond) {
-			return nil, fmt.Errorf("wait for another replica's migrations: %w", cmp.Or(err, ctx.Err()))
+		if err != nil {
+			return nil, fmt.Errorf("take the lock for migrations: %w", err)
+		}
+		if !pause.For(ctx, 50*time.Millisecond) {
+			return nil, fmt.Errorf("wait for another replica's migrations: %w", ctx.Err())
 		}
 	}
 }
 
-func migrate(ctx context.Context, db *sql.DB, schema Schema) error {
-	provider, err := schema.provider(goose.DialectPostgres, db, goose.WithTableName(schema.versionTable()))
-	if err != nil {
-		return err
-	}
-	migrations, err := provider.Status(ctx)
-	if err != nil {
-		return err
-	}
-	for _, migration := range migrations {
-		if migration.State != goose.StatePending || migration.Source.Type != goose.TypeSQL {
-			continue
-		}
-		source, err := fs.ReadFile(schema.Files, "migrations/"+migration.Source.Path)
+var (
+	upLine        = regexp.MustCompile(`(?im)^--\s*\+goose\s+Up\s*\n`)
+	noTransaction = regexp.MustCompile(`(?im)^--\s*\+goose\s+NO TRANSACTION`)
+)
+
+// up runs goose. That has no hook at the start of its transactions, so it gets files that begin with the limits.
+func up(ctx context.Context, db *sql.DB, schema Schema) error {
+	limited := fstest.MapFS{}
+	for _, path := range schema.paths() {
+		source, err := fs.ReadFile(schema.Files, path)
 		if err != nil {
 			return err
 		}
-		if err := dropHalfBuiltIndexes(ctx, db, string(source)); err != nil {
-			return err
+		if !noTransaction.Match(source) {
+			source = upLine.ReplaceAll(source, []byte("${0}"+limits))
 		}
+		limited[path] = &fstest.MapFile{Data: source}
+	}
+	provider, err := Schema{Files: limited}.Provider(goose.DialectPostgres, db, goose.WithTableName(schema.VersionTable()))
+	if err != nil {
+		return err
 	}
 	_, err = provider.Up(ctx)
 	return err
@@ -114,12 +157,16 @@ var concurrentIndex = regexp.MustCompile(
 
 // dropHalfBuiltIndexes removes what an interrupted run of a migration left. Otherwise
 // IF NOT EXISTS would accept the invalid index, and the migration would count as applied.
-func dropHalfBuiltIndexes(ctx context.Context, db *sql.DB, source string) error {
+func dropHalfBuiltIndexes(ctx context.Context, db *sql.DB, m Migration) error {
+	source, err := m.Source()
+	if err != nil {
+		return err
+	}
 	for _, match := range concurrentIndex.FindAllStringSubmatch(source, -1) {
 		index := match[1]
 		var invalid bool
 		err := db.QueryRowContext(ctx,
-			`SELECT EXISTS (SELECT FROM pg_index WHERE indexrelid = to_regclass($1) AND NOT indisvalid)`, index).Scan(&invalid)
+			`SELECT EXISTS (SELECT FROM pg_index WHERE indexrelid = to_regclass(`+pq.QuoteLiteral(index)+`) AND NOT indisvalid)`).Scan(&invalid)
 		if err == nil && invalid {
 			_, err = db.ExecContext(ctx, `DROP INDEX CONCURRENTLY `+index)
 		}

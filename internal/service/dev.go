@@ -18,12 +18,13 @@ type Dev struct {
 var signsOfUse = []string{
 	"millrace_outbox", "millrace_timers", "millrace_waiting_messages", "millrace_cron_ticks", "millrace_dead_letters",
 	"processed_messages", "millrace_idempotency_keys", "millrace_consumer_replicas", "millrace_broker_prefix",
+	"outbox_migrations", // An earlier release has run here, and its tables have yet to be taken over.
 }
 
 var errDevRuns = errors.New("dev is running on this database, and would send this replica's events " +
 	"to a throwaway broker; stop dev, or use the BROKER_URL that it printed")
 
-// keepDevApart keeps a real service's events from a throwaway broker. A row in dev_broker marks the database as a
+// keepDevApart keeps a real service's events from a throwaway broker. A row in millrace_dev_broker marks the database as a
 // developer's: dev writes it, and serve removes it. That table is no migration, since no real service has it.
 func (s *Service) keepDevApart(ctx context.Context) error {
 	if s.Dev == nil {
@@ -52,12 +53,12 @@ func (s *Service) mark(ctx context.Context) error {
 			return err
 		}
 	}
-	if _, err := s.db.ExecContext(ctx, `CREATE TABLE IF NOT EXISTS dev_broker (url text PRIMARY KEY)`); err != nil {
+	if _, err := s.db.ExecContext(ctx, `CREATE TABLE IF NOT EXISTS millrace_dev_broker (url text PRIMARY KEY)`); err != nil {
 		return err
 	}
 	_, err := s.db.ExecContext(ctx, `
-		WITH earlier AS (DELETE FROM dev_broker WHERE url <> $1)
-		INSERT INTO dev_broker VALUES ($1) ON CONFLICT DO NOTHING`, started)
+		WITH earlier AS (DELETE FROM millrace_dev_broker WHERE url <> $1)
+		INSERT INTO millrace_dev_broker VALUES ($1) ON CONFLICT DO NOTHING`, started)
 	return err
 }
 
@@ -71,7 +72,7 @@ func (s *Service) forgetBrokers(ctx context.Context) error {
 }
 
 func (s *Service) servedForReal(ctx context.Context) (bool, error) {
-	if marked, err := s.hasRows(ctx, "dev_broker"); marked || err != nil {
+	if marked, err := s.hasRows(ctx, "millrace_dev_broker"); marked || err != nil {
 		return false, err
 	}
 	for _, table := range signsOfUse {
@@ -84,7 +85,7 @@ func (s *Service) servedForReal(ctx context.Context) (bool, error) {
 
 // unmark leaves the mark if this replica only joins the server that dev started.
 func (s *Service) unmark(ctx context.Context) error {
-	marked, err := s.hasRows(ctx, "dev_broker")
+	marked, err := s.hasRows(ctx, "millrace_dev_broker")
 	if err != nil || !marked {
 		return err
 	}
@@ -97,7 +98,7 @@ func (s *Service) unmark(ctx context.Context) error {
 		return err
 	}
 	var started string
-	err = s.db.QueryRowContext(ctx, `SELECT coalesce(max(url), '') FROM dev_broker`).Scan(&started)
+	err = s.db.QueryRowContext(ctx, `SELECT coalesce(max(url), '') FROM millrace_dev_broker`).Scan(&started)
 	joins := started == s.settings.BrokerURL
 	switch {
 	case err != nil:
@@ -107,7 +108,7 @@ func (s *Service) unmark(ctx context.Context) error {
 	case !joins && started != "" && running:
 		return errDevRuns
 	}
-	_, err = s.db.ExecContext(ctx, `DELETE FROM dev_broker`)
+	_, err = s.db.ExecContext(ctx, `DELETE FROM millrace_dev_broker`)
 	return err
 }
 

@@ -120,7 +120,9 @@ func TestABuildThatWouldApplySomethingAgainIsRefused(t *testing.T) {
 			p.awaitPaid("1")
 			first.stop()
 			if c.beforeLedger {
-				testenv.Exec(t, p.db, `DROP TABLE millrace_consumer_versions, millrace_consumer_emits, ledger_migrations`)
+				testenv.Exec(t, p.db, `
+					DROP TABLE millrace_consumer_versions, millrace_consumer_emits; DROP FUNCTION millrace_pass_hold_on CASCADE;
+					DELETE FROM millrace_migrations WHERE name = 'millrace_service'`)
 			}
 
 			settings := p.settings

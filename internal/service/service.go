@@ -22,7 +22,6 @@ import (
 	"example.com/millrace/app/operator"
 	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/admin"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
@@ -55,7 +54,6 @@ func extras() []handlers.Module {
 	return []handlers.Module{
 		crashwatch.Module(),
 		erase.Module(),
-		{Name: "millrace_admin", Migrations: admin.Schema.Files},
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/testenv"
 )
@@ -122,7 +123,7 @@ func TestTheSQLBackendMendsItsOffsets(t *testing.T) {
 // PostgreSQL keeps one plan for all consumers, and makes it for the one that has the rows.
 func TestAConsumerDoesNotReadAnothersDeadLetters(t *testing.T) {
 	t.Parallel()
-	_, db := testenv.Database(t, deadletter.Schema)
+	_, db := testenv.Database(t, store.Schema)
 	testenv.Exec(t, db, `
 		INSERT INTO millrace_dead_letters (consumer, reason) SELECT 'broken', 'a bug' FROM generate_series(1, 2000);
 		INSERT INTO millrace_discarded_letters SELECT consumer, digest, id, message_id, names, reason FROM millrace_dead_letters;

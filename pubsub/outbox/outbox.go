@@ -4,7 +4,6 @@ package outbox
 
 import (
 	"context"
-	"embed"
 	"fmt"
 	"strings"
 
@@ -14,12 +13,6 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 )
-
-//go:embed migrations
-var migrations embed.FS
-
-// Schema creates the outbox table.
-var Schema = postgres.Schema{Name: "outbox", Files: migrations}
 
 // Add stores msgs, each for the topic in its metadata under event.Topic. Call
 // it after the transaction's other writes.

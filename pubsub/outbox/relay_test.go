@@ -15,9 +15,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
-	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/outbox"
 	"example.com/millrace/pubsub/sqlbroker"
@@ -33,7 +33,7 @@ type bench struct {
 
 func newBench(t *testing.T, brokerURL string) *bench {
 	b := &bench{t: t, prefix: testenv.Name() + "."}
-	b.url, b.db = testenv.Database(t, outbox.Schema, sqlbroker.Schema, backend.Schema)
+	b.url, b.db = testenv.Database(t, store.Schema, sqlbroker.Schema)
 	var err error
 	b.broker, err = pubsub.Open(pubsub.Config{URL: brokerURL, TopicPrefix: b.prefix, DB: b.db})
 	require.NoError(t, err)
@@ -164,7 +164,7 @@ func (r recording) Send(_ context.Context, _ string, msgs []*message.Message) []
 func TestNoEventIsSentBeforeTheStandbyHasIt(t *testing.T) {
 	t.Parallel()
 	primary, standby := testenv.Replicated(t)
-	require.NoError(t, postgres.Migrate(t.Context(), primary.URL, false, outbox.Schema))
+	require.NoError(t, postgres.Migrate(t.Context(), primary.URL, false, store.Schema))
 	b := &bench{t: t, db: testenv.Open(t, primary.URL)}
 	standby.Crash()
 	tx := b.add("t", "a1")

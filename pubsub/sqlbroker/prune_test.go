@@ -7,12 +7,13 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/sqlbroker"
 )
 
 func TestOnlyOldMessagesThatEveryGroupConsumedArePruned(t *testing.T) {
-	_, db := testenv.Database(t, sqlbroker.Schema)
+	_, db := testenv.Database(t, store.Schema, sqlbroker.Schema)
 	testenv.Exec(t, db, `
 		INSERT INTO millrace_broker_messages SELECT topic, n, '', '', now() - interval '1 day' * (topic <> 'recent')::int
 		FROM unnest(ARRAY['old', 'recent', 'unread']) topic, generate_series(1, 5000) n;

@@ -4,18 +4,11 @@ package calls
 import (
 	"context"
 	"database/sql"
-	"embed"
 	"time"
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/postgres"
 )
-
-//go:embed migrations
-var migrations embed.FS
-
-// Schema creates the table. It needs those of package waiting.
-var Schema = postgres.Schema{Name: "calls", Files: migrations}
 
 // Begin notes a call for the message with this marker. It returns the time since the
 // first such call, which is zero if this is the first. With afresh, it counts as the first.

@@ -5,7 +5,6 @@ package deadletter
 import (
 	"context"
 	"database/sql"
-	"embed"
 	"errors"
 	"fmt"
 	"regexp"
@@ -18,12 +17,6 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 )
-
-//go:embed migrations
-var migrations embed.FS
-
-// Schema creates the millrace_dead_letters table.
-var Schema = postgres.Schema{Name: "deadletter", Files: migrations}
 
 // Unhandled begins the reason of a letter whose type nobody has decided about.
 const Unhandled = "unhandled: the consumer does not handle the type"

@@ -4,17 +4,8 @@ package rates
 import (
 	"context"
 	"database/sql"
-	"embed"
 	"time"
-
-	"example.com/millrace/internal/postgres"
 )
-
-//go:embed migrations
-var migrations embed.FS
-
-// Schema creates the tables.
-var Schema = postgres.Schema{Name: "rates", Files: migrations}
 
 // Request asks for a turn.
 type Request struct {

@@ -7,13 +7,14 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/store/rates"
 	"example.com/millrace/internal/testenv"
 )
 
 func TestTurnsFollowEachOtherAndAConsumersReplicasSplitOne(t *testing.T) {
 	t.Parallel()
-	_, db := testenv.Database(t, rates.Schema)
+	_, db := testenv.Database(t, store.Schema)
 	take := func(name, consumer, holder string) string {
 		wait, calls, err := rates.Take(t.Context(), db,
 			rates.Request{Name: name, Consumer: consumer, Holder: holder, Interval: time.Hour, Wanted: 100, Most: 12})

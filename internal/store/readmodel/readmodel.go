@@ -7,7 +7,6 @@ package readmodel
 import (
 	"context"
 	"database/sql"
-	"embed"
 	"errors"
 	"time"
 
@@ -16,12 +15,6 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 )
-
-//go:embed migrations
-var migrations embed.FS
-
-// Schema creates the table.
-var Schema = postgres.Schema{Name: "readmodel", Files: migrations}
 
 // ErrReset is the error of work that began before the read model was last emptied.
 var ErrReset = errors.New("a rebuild has taken the consumer over")

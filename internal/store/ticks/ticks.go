@@ -8,7 +8,6 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
-	"embed"
 	"fmt"
 	"log/slog"
 	"time"
@@ -17,16 +16,9 @@ import (
 
 	"example.com/millrace/internal/cron"
 	"example.com/millrace/internal/pause"
-	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/store/waiting"
 )
-
-//go:embed migrations
-var migrations embed.FS
-
-// Schema adds to the table millrace_cron_ticks, so it comes after [waiting.Schema].
-var Schema = postgres.Schema{Name: "ticks", Files: migrations}
 
 const (
 	// key is the ordering key of every tick.

@@ -9,12 +9,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/cron"
-	"example.com/millrace/internal/postgres"
-	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/store/ticks"
-	"example.com/millrace/internal/store/waiting"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -26,8 +23,7 @@ type world struct {
 
 func newWorld(t *testing.T) world {
 	t.Parallel()
-	_, db := testenv.Database(t,
-		postgres.Schema{Name: "idempotency", Files: idempotency.Migrations}, deadletter.Schema, waiting.Schema, ticks.Schema)
+	_, db := testenv.Database(t, store.Schema)
 	return world{t, db}
 }
 

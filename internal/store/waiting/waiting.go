@@ -4,7 +4,6 @@ package waiting
 import (
 	"context"
 	"database/sql"
-	"embed"
 	"slices"
 	"strings"
 	"time"
@@ -16,12 +15,6 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 )
-
-//go:embed migrations
-var migrations embed.FS
-
-// Schema creates the tables. It needs millrace_dead_letters.
-var Schema = postgres.Schema{Name: "waiting", Files: migrations}
 
 // Message is a message to store.
 type Message struct {

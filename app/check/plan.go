@@ -1,4 +1,4 @@
-package postgres
+package check
 
 import (
 	"context"
@@ -10,42 +10,55 @@ import (
 
 	"github.com/pressly/goose/v3"
 	"github.com/pressly/goose/v3/database"
+
+	"example.com/millrace/internal/postgres"
 )
 
-// Pending is a migration that [Migrate] would apply.
-type Pending struct {
-	Schema     Schema
-	File       string
+// planned is a pending migration, with what it would send.
+type planned struct {
+	postgres.Migration
 	statements []string
 	inTx       bool
 }
 
-func (p Pending) String() string { return p.File + " of " + p.Schema.Name }
-
-// Plan returns what [Migrate] would apply, or the error with which it would refuse to. It only reads.
-//
-// goose has no dry run, and its parser is private. So it really runs here, on the versions that the database has,
-// but through a driver that only writes down what it is sent.
-func Plan(ctx context.Context, db *sql.DB, schemas ...Schema) (plan []Pending, err error) {
+// planMigrations returns what Migrate would apply, in its order, or the error with which it would refuse to. It only reads.
+func planMigrations(ctx context.Context, db *sql.DB, schemas []postgres.Schema) (plan []planned, err error) {
+	pending, err := postgres.Pending(ctx, db, schemas...)
+	if err != nil {
+		return nil, err
+	}
+	for _, m := range pending {
+		if !m.Schema.IsOwn() {
+			continue
+		}
+		source, err := m.Source()
+		if err != nil {
+			return nil, err
+		}
+		plan = append(plan, planned{m, []string{source}, true})
+	}
 	for _, schema := range schemas {
-		pending, err := schema.plan(ctx, db)
+		if schema.IsOwn() {
+			continue
+		}
+		ofGoose, err := planWithGoose(ctx, db, schema)
 		if err != nil {
 			return nil, fmt.Errorf("migrate %s: %w", schema.Name, err)
 		}
-		plan = append(plan, pending...)
+		plan = append(plan, ofGoose...)
 	}
 	return plan, nil
 }
 
-func (s Schema) plan(ctx context.Context, db *sql.DB) ([]Pending, error) {
-	store, err := database.NewStore(database.DialectPostgres, s.versionTable())
+// goose has no dry run, and its parser is private. So it really runs here, on the versions that the database has,
+// but through a driver that only writes down what it is sent.
+func planWithGoose(ctx context.Context, db *sql.DB, s postgres.Schema) ([]planned, error) {
+	store, err := database.NewStore(database.DialectPostgres, s.VersionTable())
 	if err != nil {
 		return nil, err
 	}
 	r := &recorder{Store: store, applied: []*database.ListMigrationsResult{{Version: 0, IsApplied: true}}}
-	var exists bool
-	err = db.QueryRowContext(ctx, `SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = current_schema() AND tablename = $1)`,
-		s.versionTable()).Scan(&exists)
+	exists, err := postgres.HasTable(ctx, db, s.VersionTable())
 	if err == nil && exists {
 		r.applied, err = store.ListMigrations(ctx, db)
 	}
@@ -56,7 +69,7 @@ func (s Schema) plan(ctx context.Context, db *sql.DB) ([]Pending, error) {
 	nowhere := sql.OpenDB(r)
 	defer nowhere.Close()
 	const step = "mend the file, or give it a number above all the others"
-	provider, err := s.provider(goose.DialectCustom, nowhere, goose.WithStore(r), goose.WithDisableGlobalRegistry(true))
+	provider, err := s.Provider(goose.DialectCustom, nowhere, goose.WithStore(r))
 	if err != nil {
 		return nil, fmt.Errorf("%w; %s", err, step)
 	}
@@ -75,8 +88,8 @@ type recorder struct {
 	database.Store // for the table's name
 	applied        []*database.ListMigrationsResult
 
-	current Pending
-	done    []Pending
+	current planned
+	done    []planned
 }
 
 func (r *recorder) ListMigrations(context.Context, database.DBTxConn) ([]*database.ListMigrationsResult, error) {
@@ -89,7 +102,7 @@ func (*recorder) GetLatestVersion(context.Context, database.DBTxConn) (int64, er
 // Insert ends each migration.
 func (r *recorder) Insert(context.Context, database.DBTxConn, database.InsertRequest) error {
 	r.done = append(r.done, r.current)
-	r.current = Pending{}
+	r.current = planned{}
 	return nil
 }
 

@@ -1,7 +1,12 @@
 -- +goose Up
+-- +goose StatementBegin
+DO $migration$ BEGIN
+INSERT INTO millrace_migrations (name) VALUES ('millrace_crashwatch') ON CONFLICT DO NOTHING;
+IF NOT FOUND THEN RETURN; END IF;
+
 -- After several crashes, a message has a row here while it runs. One that is left
 -- was running when a process died. Unlogged, because losing it only delays the verdict.
-CREATE UNLOGGED TABLE millrace_suspects (
+CREATE UNLOGGED TABLE IF NOT EXISTS millrace_suspects (
     consumer   text NOT NULL,
     digest     bytea NOT NULL,
     started_at timestamptz NOT NULL DEFAULT now(),
@@ -17,3 +22,6 @@ CREATE UNLOGGED TABLE millrace_suspects (
     cause      text NOT NULL DEFAULT '',
     PRIMARY KEY (consumer, digest)
 );
+
+END $migration$;
+-- +goose StatementEnd

@@ -1,4 +1,4 @@
-package postgres
+package check
 
 import (
 	"context"
@@ -9,10 +9,12 @@ import (
 	"strings"
 
 	"github.com/lib/pq"
+
+	"example.com/millrace/internal/postgres"
 )
 
-// Lack is a right that the user does not have.
-type Lack struct {
+// lack is a right that the user does not have.
+type lack struct {
 	What string // such as "INSERT on the table millrace_outbox"
 
 	// Needed is false of an object that no migration names, which may be another program's.
@@ -20,15 +22,16 @@ type Lack struct {
 	Needed bool
 }
 
-// lacks selects each table, sequence and function that the user cannot use in full, in the current schema or
+// selectLacks selects each table, sequence and function that the user cannot use in full, in the current schema or
 // named in $1. $2 names the tables on which a migration revokes rights.
-const lacks = `
+const selectLacks = `
 	WITH named AS (
 		SELECT parts[cardinality(parts)] AS name, coalesce(parts[cardinality(parts) - 1], current_schema()) AS home, revoked
 		FROM (SELECT unnest($1::text[]), false UNION SELECT unnest($2::text[]), true) AS given (identifier, revoked), parse_ident(identifier) parts),
 	relations AS (
 		SELECT c.oid, relkind, relrowsecurity, nspname, CASE WHEN nspname = current_schema() THEN relname ELSE nspname || '.' || relname END AS shown,
-		       EXISTS (SELECT FROM named WHERE (name, home) = (relname, nspname)) AS ours,
+		       EXISTS (SELECT FROM named WHERE (name, home) = (relname, nspname))
+		       OR nspname = current_schema() AND starts_with(relname, 'millrace_') AS ours,
 		       EXISTS (SELECT FROM named WHERE (name, home) = (relname, nspname) AND revoked) AS revoked
 		FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind IN ('r', 'p', 'v', 'm', 'S') AND NOT relispartition),
 	seen AS (SELECT * FROM relations WHERE ours OR nspname = current_schema())
@@ -68,14 +71,14 @@ var (
 	revokes = regexp.MustCompile(`(?i)\bREVOKE\s[\w\s,]+?\sON\s+(?:TABLE\s+)?` + identifier)
 )
 
-// Lacks lists all that the user may not use in the current schema, and of what the migrations have made elsewhere.
+// lackingRights lists all that the user may not use in the current schema, and of what the migrations have made elsewhere.
 //
 // PostgreSQL does not record which migration made what, so their texts say which objects are the service's.
 // One that is missed there is still listed, though not as needed.
-func Lacks(ctx context.Context, db *sql.DB, schemas ...Schema) ([]Lack, error) {
-	made, revoked, versions := pq.StringArray{twoPhases}, pq.StringArray{}, pq.StringArray{}
+func lackingRights(ctx context.Context, db *sql.DB, schemas ...postgres.Schema) ([]lack, error) {
+	made, revoked, versions := pq.StringArray{}, pq.StringArray{}, pq.StringArray{}
 	for _, schema := range schemas {
-		versions = append(versions, schema.versionTable())    // Plan and Rehearse try these.
+		versions = append(versions, schema.VersionTable())    // The plan and its rehearsal try these.
 		paths, _ := fs.Glob(schema.Files, "migrations/*.sql") // The pattern is valid.
 		for _, path := range paths {
 			source, err := fs.ReadFile(schema.Files, path)
@@ -92,8 +95,5 @@ func Lacks(ctx context.Context, db *sql.DB, schemas ...Schema) ([]Lack, error) {
 			}
 		}
 	}
-	return Select(ctx, db, func(l *Lack) []any { return []any{&l.What, &l.Needed} }, lacks, made, revoked, versions)
+	return postgres.Select(ctx, db, func(l *lack) []any { return []any{&l.What, &l.Needed} }, selectLacks, made, revoked, versions)
 }
-
-// twoPhases is the one table that no migration makes: see [inTwoPhases].
-const twoPhases = "millrace_two_phases"
