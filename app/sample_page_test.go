@@ -15,7 +15,6 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/chromedp/chromedp/kb"
 	"github.com/lib/pq"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -163,10 +162,10 @@ func TestTheDemoPageTakesAChoiceWhenItIsMadeAndGivesTrueReasons(t *testing.T) {
 	page.Await(`[...document.querySelectorAll(".tiles b")].every((b) => b.scrollWidth <= b.clientWidth && b.clientHeight < 25)`)
 	press(t, web, "none")
 	page.Focus("#left select")
-	page.Press(kb.ArrowDown + kb.ArrowDown + kb.ArrowDown + kb.ArrowUp + kb.ArrowUp)
+	page.Press(browsertest.ArrowDown + browsertest.ArrowDown + browsertest.ArrowDown + browsertest.ArrowUp + browsertest.ArrowUp)
 	page.AwaitText("#left .hint", "Press Enter to start over")
 	assert.Equal(t, 2, press(t, web, "none").Lanes[0].Checkouts)
-	page.Press(kb.Enter)
+	page.Press(browsertest.Enter)
 	page.AwaitText("#status", "Both lanes have started over")
 
 	assert.Equal(t, "in-memory", press(t, web, "crash-after-commit").Lanes[0].Mode)

@@ -1,29 +1,39 @@
 // Package browsertest drives headless Chromium, for the tests of the pages.
+// The library that speaks to the browser is in the program in driver/, a module of its own, so that no service requires it.
 package browsertest
 
 import (
 	"cmp"
-	"context"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"testing"
 	"time"
 
-	"github.com/chromedp/cdproto/emulation"
-	"github.com/chromedp/chromedp"
-	"github.com/chromedp/chromedp/kb"
 	"github.com/stretchr/testify/require"
+
+	"github.com/stretchr/testify/assert"
 
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/testenv"
 )
 
+// Keys, for [Page.Press]. The arrows are as the driver's library spells them.
+const (
+	Enter     = "\r"
+	ArrowDown = "\u0301"
+	ArrowUp   = "\u0304"
+)
+
 // Page is a browser's tab.
 type Page struct {
-	t   *testing.T
-	ctx context.Context
+	t        *testing.T
+	commands *json.Encoder
+	answers  *json.Decoder
 }
 
 // Open starts the browser named in TEST_BROWSER, or else chromium, and visits url.
@@ -34,25 +44,51 @@ func Open(t *testing.T, url string) Page {
 		const advice = "apt install chromium, or set TEST_BROWSER to Chrome's path"
 		testenv.Need(t, fmt.Errorf("a browser is %w (%s)", embedded.ErrNotInstalled, advice))
 	}
-	options := append(chromedp.DefaultExecAllocatorOptions[:],
-		chromedp.ExecPath(path),
-		chromedp.Flag("no-sandbox", os.Geteuid() == 0),
-		chromedp.Flag("disable-component-update", true),
-		chromedp.WSURLReadTimeout(testenv.Patience))
-	ctx, cancel := context.WithTimeout(t.Context(), 3*testenv.Patience)
-	t.Cleanup(cancel)
-	ctx, cancel = chromedp.NewExecAllocator(ctx, options...)
-	t.Cleanup(cancel)
-	ctx, cancel = chromedp.NewContext(ctx)
-	t.Cleanup(cancel)
-	require.NoError(t, chromedp.Do(ctx, chromedp.Navigate(url)))
-	return Page{t, ctx}
+	_, thisFile, _, _ := runtime.Caller(0)
+	driver := exec.Command("go", "run", "-C", filepath.Join(filepath.Dir(thisFile), "driver"), ".", path)
+	driver.Stderr = t.Output()
+	commands, err := driver.StdinPipe()
+	require.NoError(t, err)
+	answers, err := driver.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, driver.Start())
+	t.Cleanup(func() { assert.NoError(t, errors.Join(commands.Close(), driver.Wait())) })
+
+	p := Page{t, json.NewEncoder(commands), json.NewDecoder(answers)}
+	p.Visit(url)
+	return p
+}
+
+// command is one step for the driver, which says what each does.
+type command struct {
+	Do, Text string
+	X, Y     float64
+}
+
+// try runs a command, and reads its value into result unless that is nil.
+func (p Page) try(c command, result any) error {
+	p.t.Helper()
+	answer := struct {
+		Value any
+		Error string
+	}{Value: result}
+	require.NoError(p.t, p.commands.Encode(c))
+	require.NoError(p.t, p.answers.Decode(&answer))
+	if answer.Error != "" {
+		return errors.New(answer.Error)
+	}
+	return nil
+}
+
+func (p Page) do(c command) {
+	p.t.Helper()
+	require.NoError(p.t, p.try(c, nil))
 }
 
 // Visit goes to another address.
 func (p Page) Visit(url string) {
 	p.t.Helper()
-	require.NoError(p.t, chromedp.Do(p.ctx, chromedp.Navigate(url)))
+	p.do(command{Do: "visit", Text: url})
 }
 
 // Focus waits until an element can take the keyboard's focus, and gives it that.
@@ -66,25 +102,25 @@ func (p Page) Focus(selector string) {
 func (p Page) Enter(selector, text string) {
 	p.t.Helper()
 	p.Focus(selector)
-	require.NoError(p.t, chromedp.Do(p.ctx, chromedp.KeyEvent(text+kb.Enter)))
+	p.Press(text + Enter)
 }
 
 // Press presses keys, one after another.
 func (p Page) Press(keys string) {
 	p.t.Helper()
-	require.NoError(p.t, chromedp.Do(p.ctx, chromedp.KeyEvent(keys)))
+	p.do(command{Do: "press", Text: keys})
 }
 
 // Click clicks where an element is. After each gap it clicks there again, whatever has come under the pointer.
 func (p Page) Click(selector string, gaps ...time.Duration) {
 	p.t.Helper()
 	p.Focus(selector)
-	at, err := chromedp.Run(p.ctx, chromedp.Evaluate[[2]float64](
-		`(box => [box.x + box.width / 2, box.y + box.height / 2])(document.activeElement.getClientRects()[0])`))
-	require.NoError(p.t, err)
+	const middle = `(box => [box.x + box.width / 2, box.y + box.height / 2])(document.activeElement.getClientRects()[0])`
+	var at [2]float64
+	require.NoError(p.t, p.try(command{Do: "evaluate", Text: middle}, &at))
 	for _, gap := range append([]time.Duration{0}, gaps...) {
 		time.Sleep(gap) // This is a person's pace.
-		require.NoError(p.t, chromedp.Do(p.ctx, chromedp.MouseClickXY(at[0], at[1])))
+		p.do(command{Do: "click", X: at[0], Y: at[1]})
 	}
 }
 
@@ -92,13 +128,13 @@ func (p Page) Click(selector string, gaps ...time.Duration) {
 func (p Page) Reload() {
 	p.t.Helper()
 	p.Await(`document.readyState === "complete"`)
-	require.NoError(p.t, chromedp.Do(p.ctx, chromedp.Reload()))
+	p.do(command{Do: "reload"})
 }
 
 // Resize gives the window another size.
 func (p Page) Resize(width, height int64) {
 	p.t.Helper()
-	require.NoError(p.t, chromedp.Do(p.ctx, chromedp.EmulateViewport(width, height)))
+	p.do(command{Do: "resize", X: float64(width), Y: float64(height)})
 }
 
 // AwaitText waits until an element's text contains want.
@@ -111,7 +147,8 @@ func (p Page) AwaitText(selector, want string) {
 func (p Page) Await(expression string) {
 	p.t.Helper()
 	testenv.Await(p.t, func() error {
-		if holds, err := chromedp.Run(p.ctx, chromedp.Evaluate[bool](expression)); !holds {
+		var holds any
+		if err := p.try(command{Do: "evaluate", Text: expression}, &holds); holds != true {
 			return cmp.Or(err, fmt.Errorf("not true: %s", expression))
 		}
 		return nil
@@ -136,10 +173,7 @@ func (p Page) Look(name string, inView ...string) {
 }
 
 func (p Page) save(file, scheme string) {
-	_, err := chromedp.Call(p.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
-		Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: scheme}},
-	})
-	require.NoError(p.t, err)
-	picture, err := chromedp.Run(p.ctx, chromedp.FullScreenshot(100))
-	require.NoError(p.t, cmp.Or(err, os.WriteFile(file, picture, 0o600)))
+	var picture []byte
+	require.NoError(p.t, p.try(command{Do: "screenshot", Text: scheme}, &picture))
+	require.NoError(p.t, os.WriteFile(file, picture, 0o600))
 }
