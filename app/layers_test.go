@@ -27,7 +27,7 @@ var layers = []string{
 	"internal/store",
 	"pubsub",
 	"internal/order",
-	"idempotency internal/postgres",
+	"idempotency internal/postgres internal/connect app/pqdb",
 }
 
 // layerOf goes by the longest name that fits. The packages that no layer names are tools, which import nothing above the last.

@@ -3,7 +3,6 @@ package handlers
 import (
 	"cmp"
 	"context"
-	"database/sql"
 	"encoding/json"
 	"io"
 	"net/http"
@@ -12,6 +11,7 @@ import (
 
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/job"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -44,7 +44,7 @@ func (r Route) With(o RouteOptions) Route {
 
 // Get serves what handle returns. path is a net/http pattern such as /notes/{id}.
 func Get[Out any](path string, handle func(context.Context, SQL, *http.Request) (Out, error)) Route {
-	read := func(r *http.Request, db *sql.DB) (job.Answer, error) {
+	read := func(r *http.Request, db postgres.SQL) (job.Answer, error) {
 		out, err := handle(r.Context(), db, r)
 		if err != nil {
 			return job.Answer{}, err

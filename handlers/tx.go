@@ -30,7 +30,15 @@ type Tx struct {
 	emitter *emit.Emitter
 }
 
-func newTx(ctx context.Context, emitter *emit.Emitter) *Tx { return &Tx{idempotency.Tx(ctx), emitter} }
+func newTx(ctx context.Context, emitter *emit.Emitter) *Tx { return &Tx{sqlOf(ctx), emitter} }
+
+// sqlOf returns the context's transaction, as a handle that refuses to end it. One that the core has not begun has no such handle.
+func sqlOf(ctx context.Context) SQL {
+	if tx := postgres.TxOf(ctx); tx != nil {
+		return tx.Handle()
+	}
+	return idempotency.Tx(ctx)
+}
 
 // Emit publishes e once the transaction has committed. Events with one topic
 // and key keep their order; an empty key asks for none. An error fails the
@@ -80,7 +88,7 @@ type BatchTx struct {
 }
 
 func newBatchTx(ctx context.Context, jobs []*job.Job) *BatchTx {
-	return &BatchTx{idempotency.Tx(ctx), jobs}
+	return &BatchTx{sqlOf(ctx), jobs}
 }
 
 // Emit is [Tx.Emit] for the batch's event i.

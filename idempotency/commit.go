@@ -12,9 +12,11 @@ import (
 var ErrInDoubt = errors.New("the commit may or may not have happened")
 
 // Commit commits tx. Its error is [ErrInDoubt] unless the transaction is known to be rolled back.
-// A context's error does not show that, since pgx returns one from the middle of a commit.
-func Commit(tx *sql.Tx) error {
-	err := tx.Commit()
+func Commit(tx *sql.Tx) error { return CommitError(tx.Commit()) }
+
+// CommitError does that for the result of a commit that was made another way. A context's
+// error does not show that nothing was committed, since pgx returns one from the middle of a commit.
+func CommitError(err error) error {
 	if err == nil || errors.Is(err, sql.ErrTxDone) || isRefusal(err) {
 		return err
 	}

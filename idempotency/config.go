@@ -22,6 +22,9 @@ type Config struct {
 	// DB is PostgreSQL, with Migrations applied. Required.
 	DB *sql.DB
 
+	// Transact, if set, begins and ends each transaction in place of DB.
+	Transact Transact
+
 	// Consumer scopes the markers. Default: the handler's name on the router.
 	// Under a new name, every message is new again.
 	Consumer string

@@ -13,6 +13,7 @@ import (
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/testenv"
 )
 
 type PageVisited struct{ Page string }
@@ -23,7 +24,7 @@ func ExampleMiddleware_cqrs() {
 	ctx := context.Background()
 	server := must(embedded.Postgres(ctx))
 	defer server.Stop()
-	check(postgres.Migrate(ctx, server.URL, false, postgres.Schema{Name: "idempotency", Files: idempotency.Migrations}))
+	check(testenv.Migrate(ctx, server.URL, false, postgres.Schema{Name: "idempotency", Files: idempotency.Migrations}))
 	db := must(sql.Open("postgres", server.URL))
 	defer db.Close()
 	must(db.ExecContext(ctx, `CREATE TABLE visits (handler text, page text)`))

@@ -12,6 +12,7 @@ import (
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/testenv"
 )
 
 // The middleware alone, on a plain router with a stock subscriber.
@@ -19,7 +20,7 @@ func Example() {
 	ctx := context.Background()
 	server := must(embedded.Postgres(ctx))
 	defer server.Stop()
-	check(postgres.Migrate(ctx, server.URL, false, postgres.Schema{Name: "idempotency", Files: idempotency.Migrations}))
+	check(testenv.Migrate(ctx, server.URL, false, postgres.Schema{Name: "idempotency", Files: idempotency.Migrations}))
 	db := must(sql.Open("postgres", server.URL))
 	defer db.Close()
 	must(db.ExecContext(ctx, `CREATE TABLE visits (page text); CREATE TABLE my_outbox (payload text)`))

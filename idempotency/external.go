@@ -1,7 +1,10 @@
 package idempotency
 
 import (
+	"context"
+	"database/sql"
 	"database/sql/driver"
+	"errors"
 	"fmt"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -51,14 +54,22 @@ func External(cfg Config) message.HandlerMiddleware {
 	}
 }
 
+// errUndo is returned by work that has not failed, but must not be committed.
+var errUndo = errors.New("there is nothing to commit")
+
 // peek claims the marker and takes the claim back.
 func (c Config) peek(msg *message.Message) (fresh bool, err error) {
 	one := []*message.Message{msg}
-	ctx, tx, rollBack, err := c.begin(one)
-	if err != nil {
-		return false, err
+	err = c.inTx(one, func(ctx context.Context, tx *sql.Tx) error {
+		claimed, err := c.claim(ctx, tx, one)
+		if err != nil {
+			return err
+		}
+		fresh = claimed[0]
+		return errUndo
+	})
+	if errors.Is(err, errUndo) {
+		return fresh, nil
 	}
-	defer rollBack()
-	claimed, err := c.claim(ctx, tx, one)
-	return err == nil && claimed[0], err
+	return false, err
 }

@@ -25,6 +25,9 @@ type Requests struct {
 	// DB is PostgreSQL, with Migrations applied. Required.
 	DB *sql.DB
 
+	// Transact, if set, begins and ends each transaction in place of DB.
+	Transact Transact
+
 	// Admit, if set, is asked once the body has been read. A refusal is answered with 503.
 	Admit Admit
 
@@ -71,7 +74,7 @@ func (q Requests) Middleware(next http.Handler) http.Handler {
 			return
 		}
 		reply := &answer{header: http.Header{}}
-		if err := q.answerOnce(next, reply, r, newRequest(r, key, q.Caller(r.Context()), body)); err != nil {
+		if err := q.answerOnce(next, reply, r, body, newRequest(r, key, q.Caller(r.Context()), body)); err != nil {
 			q.Fail(w, r, err)
 			return
 		}
@@ -83,6 +86,10 @@ func (q Requests) Middleware(next http.Handler) http.Handler {
 
 func fail(w http.ResponseWriter, r *http.Request, err error) {
 	slog.ErrorContext(r.Context(), "request failed", "route", r.Pattern, "error", err)
+	if errors.Is(err, ErrTxEnded) {
+		WriteProblem(w, http.StatusInternalServerError, "The request failed. The cause is in the service's log.")
+		return
+	}
 	if isRefusal(err) {
 		WriteProblem(w, http.StatusInternalServerError, "Nothing was changed. The cause is in the service's log.")
 		return
@@ -90,19 +97,31 @@ func fail(w http.ResponseWriter, r *http.Request, err error) {
 	WriteProblem(w, http.StatusServiceUnavailable, "The request may or may not have taken effect. Repeat it with the same Idempotency-Key.")
 }
 
-func (q Requests) answerOnce(next http.Handler, reply *answer, r *http.Request, req request) error {
+func (q Requests) answerOnce(next http.Handler, reply *answer, r *http.Request, body []byte, req request) error {
 	ctx, done, err := q.Admit.enter(r.Context())
 	if err != nil {
 		WriteProblem(reply, http.StatusServiceUnavailable, "The service is too busy. Try again shortly.")
 		return nil
 	}
 	defer done()
-	tx, err := q.DB.BeginTx(ctx, readCommitted)
-	if err != nil {
+	var committing bool
+	err = q.Transact.orOn(q.DB)(ctx, func(ctx context.Context, tx *sql.Tx) error {
+		*reply = answer{header: http.Header{}}
+		r.Body = io.NopCloser(bytes.NewReader(body))
+		err := q.answerIn(ctx, tx, next, reply, r, req)
+		committing = err == nil
 		return err
+	})
+	switch {
+	case errors.Is(err, errUndo):
+		return nil
+	case committing:
+		return CommitError(err)
 	}
-	defer tx.Rollback()
+	return err
+}
 
+func (q Requests) answerIn(ctx context.Context, tx *sql.Tx, next http.Handler, reply *answer, r *http.Request, req request) error {
 	// A lock, not a row, marks a running request, so a crash leaves nothing to clean up.
 	const tryLock = `SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' key ' || $1, 0))`
 	var alone bool
@@ -129,7 +148,7 @@ func (q Requests) answerOnce(next http.Handler, reply *answer, r *http.Request, 
 		reply.header.Set("Idempotent-Replayed", "true")
 		return q.confirm(ctx, tx, stored.key)
 	}
-	return nil
+	return errUndo
 }
 
 // confirm returns when a stored answer may be given. Locking its row is a write, so the commit waits until the standby has it too.
@@ -142,7 +161,7 @@ func (q Requests) confirm(ctx context.Context, tx *sql.Tx, key string) error {
 			return fmt.Errorf("%w: %w", ErrInDoubt, err)
 		}
 	}
-	return Commit(tx)
+	return nil
 }
 
 // storedAnswer is a row of millrace_idempotency_keys.
@@ -174,11 +193,16 @@ func (req request) runAndStore(ctx context.Context, tx *sql.Tx, next http.Handle
 	if _, err := tx.ExecContext(ctx, `SAVEPOINT handler`); err != nil {
 		return err
 	}
-	ctx = context.WithValue(WithTx(ctx, tx), requestKey{}, fmt.Sprintf("%x %s", req.fingerprint, req.key))
-	next.ServeHTTP(reply, r.WithContext(ctx))
+	err := Protect(context.WithValue(ctx, requestKey{}, fmt.Sprintf("%x %s", req.fingerprint, req.key)), tx, func(ctx context.Context) error {
+		next.ServeHTTP(reply, r.WithContext(ctx))
+		return nil
+	})
+	if err != nil {
+		return err
+	}
 	reply.WriteHeader(http.StatusOK) // This is for a handler that wrote nothing.
 	if reply.invitesRetry() {
-		return nil
+		return errUndo
 	}
 	if reply.status >= 400 {
 		if _, err := tx.ExecContext(ctx, `ROLLBACK TO handler`); err != nil {
@@ -192,12 +216,10 @@ func (req request) runAndStore(ctx context.Context, tx *sql.Tx, next http.Handle
 	_, err = tx.ExecContext(ctx, `
 		INSERT INTO millrace_idempotency_keys (key, fingerprint, credentials, status, headers, body) VALUES ($1, $2, $3, $4, $5, $6)`,
 		req.key, req.fingerprint, req.proof(req.key), reply.status, string(headers), append([]byte{}, reply.body...))
-	if sqlState(err) == "25P02" {
+	if sqlState(err) == failedTransaction {
 		return fmt.Errorf("the route ignored the error of one of its statements: %w", err)
-	} else if err != nil {
-		return err
 	}
-	return Commit(tx)
+	return err
 }
 
 type requestKey struct{}

@@ -95,7 +95,7 @@ func TestOldKeysArePruned(t *testing.T) {
 func TestNoAnswerComesBeforeTheStandbyHasIt(t *testing.T) {
 	t.Parallel()
 	primary, standby := testenv.Replicated(t)
-	require.NoError(t, postgres.Migrate(t.Context(), primary.URL, false, postgres.Schema{Name: "i", Files: idempotency.Migrations}))
+	require.NoError(t, testenv.Migrate(t.Context(), primary.URL, false, postgres.Schema{Name: "i", Files: idempotency.Migrations}))
 	b := &bench{Config: idempotency.Config{DB: testenv.Open(t, primary.URL)}, t: t}
 	testenv.Exec(t, b.DB, `CREATE TABLE effects (id bytea)`)
 	standby.Crash()

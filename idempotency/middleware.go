@@ -5,6 +5,7 @@ package idempotency
 
 import (
 	"context"
+	"database/sql"
 	"slices"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -33,34 +34,32 @@ func Middleware(cfg Config) message.HandlerMiddleware {
 // itself a duplicate. A failure rolls the markers back with the rest. If the reply
 // to the commit is lost, the next try learns from the markers what happened.
 func (c Config) transact(msgs []*message.Message, handle BatchFunc) error {
-	ctx, tx, rollBack, err := c.begin(msgs)
-	if err != nil {
-		return err
-	}
-	defer rollBack()
-
-	fresh, err := c.claim(ctx, tx, msgs)
-	if err != nil {
-		return err
-	}
-	if c.OnDuplicate != nil && slices.Contains(fresh, false) {
-		if err := c.OnDuplicate(ctx); err != nil {
-			return err
-		}
-	}
-	if news := onlyFresh(msgs, fresh); len(news) > 0 {
-		emitted, err := handle(WithTx(ctx, tx), news)
+	return c.inTx(msgs, func(ctx context.Context, tx *sql.Tx) error {
+		fresh, err := c.claim(ctx, tx, msgs)
 		if err != nil {
 			return err
 		}
-		if err := c.emit(ctx, tx, emitted); err != nil {
-			return err
+		if c.OnDuplicate != nil && slices.Contains(fresh, false) {
+			if err := c.OnDuplicate(ctx); err != nil {
+				return err
+			}
 		}
-	}
-	if c.BeforeCommit != nil {
-		if err := c.BeforeCommit(ctx, tx, msgs, fresh); err != nil {
-			return err
+		if news := onlyFresh(msgs, fresh); len(news) > 0 {
+			var emitted []*message.Message
+			err := Protect(ctx, tx, func(ctx context.Context) (err error) {
+				emitted, err = handle(ctx, news)
+				return err
+			})
+			if err != nil {
+				return err
+			}
+			if err := c.emit(ctx, tx, emitted); err != nil {
+				return err
+			}
 		}
-	}
-	return tx.Commit()
+		if c.BeforeCommit != nil {
+			return c.BeforeCommit(ctx, tx, msgs, fresh)
+		}
+		return nil
+	})
 }

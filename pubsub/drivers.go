@@ -2,7 +2,6 @@ package pubsub
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"time"
 
@@ -41,7 +40,7 @@ func Schemas() (schemas []postgres.Schema) {
 }
 
 // Prune deletes from those tables what has been consumed, and is older than retention. That goes on after a swap to another broker.
-func Prune(ctx context.Context, db *sql.DB, retention time.Duration) (err error) {
+func Prune(ctx context.Context, db *postgres.DB, retention time.Duration) (err error) {
 	for _, driver := range backend.Drivers() {
 		if driver.Storage != nil {
 			err = errors.Join(err, driver.Storage.Prune(ctx, db, retention))

@@ -17,6 +17,7 @@ import (
 	"sync"
 	"time"
 
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
 )
 
@@ -77,7 +78,7 @@ func open(cfg Config) (*Broker, error) {
 	}
 	b.log = cmp.Or(cfg.Log, slog.Default()).With("broker", b.name)
 	b.report = reporter{cfg.Reporter, b.prefix, b.log}
-	if b.backend, err = driver.Open(u, backend.Env{Prefix: b.prefix, DB: cfg.DB, Log: b.log, Report: b.report}); err != nil {
+	if b.backend, err = driver.Open(u, backend.Env{Prefix: b.prefix, DB: postgres.New(cfg.DB), Log: b.log, Report: b.report}); err != nil {
 		return nil, err
 	}
 	return b, nil

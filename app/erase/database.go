@@ -3,7 +3,6 @@ package erase
 import (
 	"cmp"
 	"context"
-	"database/sql"
 	"fmt"
 	"maps"
 	"slices"
@@ -13,6 +12,7 @@ import (
 
 	"example.com/millrace/app/erase/internal/match"
 	"example.com/millrace/internal/operate"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -90,7 +90,15 @@ type content struct {
 }
 
 // page reads the rows after a key, or the first rows for nil.
-func (p place) page(ctx context.Context, db *sql.DB, after []any) (page []content, err error) {
+func (p place) page(ctx context.Context, db *postgres.DB, after []any) (page []content, err error) {
+	err = db.Read(ctx, func(ctx context.Context, db postgres.SQL) (err error) {
+		page, err = p.readPage(ctx, db, after)
+		return err
+	})
+	return page, err
+}
+
+func (p place) readPage(ctx context.Context, db postgres.SQL, after []any) (page []content, err error) {
 	where := cmp.Or(p.where, "true")
 	if after != nil {
 		where += " AND " + p.compareKey(">")

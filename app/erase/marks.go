@@ -2,13 +2,13 @@ package erase
 
 import (
 	"context"
-	"database/sql"
 	"embed"
 	"fmt"
 
 	"example.com/millrace/app/erase/internal/match"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/operate"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
 )
 
@@ -26,7 +26,7 @@ type mark struct {
 	digest operate.Digest
 }
 
-func (m mark) store(ctx context.Context, db *sql.DB) error {
+func (m mark) store(ctx context.Context, db *postgres.DB) error {
 	_, err := db.ExecContext(ctx, `INSERT INTO millrace_erased_records VALUES ($1, $2) ON CONFLICT DO NOTHING`, m.topic, m.digest[:])
 	return err
 }

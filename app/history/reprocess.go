@@ -3,7 +3,6 @@ package history
 import (
 	"cmp"
 	"context"
-	"database/sql"
 	"errors"
 	"fmt"
 	"slices"
@@ -79,7 +78,7 @@ func (h *History) Reprocess(ctx context.Context, r Reprocess) (operator.Action, 
 // The turn is a transaction's lock, so it ends with the process, and the server takes it from one that is frozen.
 func (h *History) awaitTurn(ctx context.Context, c handlers.Consumer, tell Progress) (_ context.Context, release func(), _ error) {
 	const try = `SELECT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' reprocess ' || $1, 0))`
-	tx, err := h.svc.DB.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	tx, err := h.svc.DB.Begin(ctx)
 	if err != nil {
 		return nil, nil, h.svc.Explain(err)
 	}

@@ -2,7 +2,6 @@ package history
 
 import (
 	"context"
-	"database/sql"
 	"time"
 
 	"example.com/millrace/handlers"
@@ -14,7 +13,7 @@ import (
 // reset empties a consumer's read model, and takes the consumer from the replicas. All of that commits, or none.
 // What was waiting is parked, since the rebuild must come to it in its turn, and not before its key's earlier messages.
 func (h *History) reset(ctx context.Context, c handlers.Consumer) (resetAt time.Time, err error) {
-	err = h.svc.Runtime.Reset(ctx, c, func(tx *sql.Tx) (err error) {
+	err = h.svc.Runtime.Reset(ctx, c, func(tx postgres.SQL) (err error) {
 		if resetAt, err = markReset(ctx, tx, c.Name, c.PresentName); err != nil {
 			return err
 		}
@@ -36,7 +35,7 @@ const lease = `clock_timestamp() + interval '10 seconds'`
 
 // markReset waits for the transactions that have entered, and begins a rebuild once tx commits.
 // None of the markers that count from now on has been pruned, so the consumer's horizon goes.
-func markReset(ctx context.Context, tx *sql.Tx, consumer, presentName string) (resetAt time.Time, err error) {
+func markReset(ctx context.Context, tx postgres.SQL, consumer, presentName string) (resetAt time.Time, err error) {
 	if _, err := tx.ExecContext(ctx, `SELECT pg_advisory_xact_lock(`+readmodel.Lock+`)`, consumer); err != nil {
 		return resetAt, err
 	}
@@ -51,26 +50,26 @@ func markReset(ctx context.Context, tx *sql.Tx, consumer, presentName string) (r
 
 // countHoles counts the messages that had been applied, and that wait or are parked since a rebuild.
 func countHoles(ctx context.Context, db postgres.Querier, consumer string) (count int64, err error) {
-	err = db.QueryRowContext(ctx, `SELECT count(*) FROM millrace_consumer_rebuilds r, LATERAL (`+readmodel.Holes+`) hole WHERE consumer = $1`, consumer).Scan(&count)
+	err = postgres.QueryRow(ctx, db, `SELECT count(*) FROM millrace_consumer_rebuilds r, LATERAL (`+readmodel.Holes+`) hole WHERE consumer = $1`, consumer).Scan(&count)
 	return count, err
 }
 
 // renewRebuild says that the rebuild is still running.
-func renewRebuild(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time) error {
+func renewRebuild(ctx context.Context, db *postgres.DB, consumer string, resetAt time.Time) error {
 	return update(ctx, db, consumer, resetAt, `running_until = `+lease)
 }
 
 // finishRebuild gives the consumer back to the replicas.
-func finishRebuild(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time) error {
+func finishRebuild(ctx context.Context, db *postgres.DB, consumer string, resetAt time.Time) error {
 	return update(ctx, db, consumer, resetAt, `unfinished = false, running_until = `+lease)
 }
 
 // endRebuild says that the rebuild is no longer running, whether or not it has finished.
-func endRebuild(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time) error {
+func endRebuild(ctx context.Context, db *postgres.DB, consumer string, resetAt time.Time) error {
 	return update(ctx, db, consumer, resetAt, `running_until = '-infinity'`)
 }
 
-func update(ctx context.Context, db *sql.DB, consumer string, resetAt time.Time, assignments string) error {
+func update(ctx context.Context, db *postgres.DB, consumer string, resetAt time.Time, assignments string) error {
 	result, err := db.ExecContext(ctx, `UPDATE millrace_consumer_rebuilds SET `+assignments+` WHERE consumer = $1 AND reset_at = $2`, consumer, resetAt)
 	if err != nil {
 		return err

@@ -52,7 +52,9 @@ func (g gauges) Collect(out chan<- prometheus.Metric) {
 	set := func(desc *prometheus.Desc, value float64, labels ...string) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
 	}
-	set(connectionsGauge, float64(g.operator.svc.DB.Stats().InUse), "in use")
+	inUse, awaited := g.operator.svc.DB.Usage()
+	set(connectionsGauge, float64(inUse), "in use")
+	set(connectionsGauge, float64(awaited), "awaited")
 	status, err := g.operator.Status(context.Background())
 	if err != nil {
 		set(upGauge, 0, "database")

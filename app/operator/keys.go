@@ -167,7 +167,7 @@ func (o *Operator) makeDue(ctx context.Context, consumer, key string) error {
 // cancelWait ends a key's wait by parking its messages, in order, and returns how many there were.
 // With hold, the key's later messages wait until those letters are replayed or discarded.
 func (o *Operator) cancelWait(ctx context.Context, consumer, key string, hold bool) (parked int64, err error) {
-	tx, err := o.svc.DB.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	tx, err := o.svc.DB.Begin(ctx)
 	if err != nil {
 		return 0, err
 	}

@@ -54,17 +54,17 @@ func (o *Operator) findTimers(ctx context.Context, name string, limit int) ([]Ti
 var ErrNoTimer = errors.New("there is no such timer; it may have fired, or been cancelled or set again")
 
 // makeDue makes the timer due. Its event keeps its date.
-func (t Timer) makeDue(ctx context.Context, db *sql.DB) error {
+func (t Timer) makeDue(ctx context.Context, db *postgres.DB) error {
 	return t.change(ctx, db, `UPDATE millrace_timers SET due_at = least(due_at, now())`)
 }
 
 // cancel withdraws the timer.
-func (t Timer) cancel(ctx context.Context, db *sql.DB) error {
+func (t Timer) cancel(ctx context.Context, db *postgres.DB) error {
 	return t.change(ctx, db, `DELETE FROM millrace_timers`)
 }
 
 // change takes the name as a handler gave it, or as [Operator.Timers] shows it. Unless DueAt is zero, the timer must still have that time.
-func (t Timer) change(ctx context.Context, db *sql.DB, statement string) error {
+func (t Timer) change(ctx context.Context, db *postgres.DB, statement string) error {
 	if !hashedName.MatchString(t.Name) {
 		t.Name = idempotency.StoredID(t.Name)
 	}

@@ -29,5 +29,5 @@ func (s *Service) runBackground(ctx context.Context, m handlers.Module) (err err
 			err = fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
 		}
 	}()
-	return m.Background(ctx, s.pools.background[m.Name])
+	return m.Background(ctx, s.config.DB)
 }

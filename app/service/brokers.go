@@ -20,7 +20,7 @@ func (s *Service) openBrokers() error {
 			break
 		}
 		broker, err := pubsub.Open(pubsub.Config{
-			URL: url, TopicPrefix: s.config.TopicPrefix, DB: s.pools.broker, Log: s.config.Log,
+			URL: url, TopicPrefix: s.config.TopicPrefix, DB: s.config.DB, Log: s.config.Log,
 			Reporter: brokerReports{s, BrokerSettings[i]},
 		})
 		if errors.Is(err, backend.ErrNoDatabase) {

@@ -8,6 +8,7 @@ import (
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/api"
+	"example.com/millrace/internal/postgres"
 )
 
 // patience is how long a request or a probe waits to learn whether the service can serve.
@@ -65,8 +66,10 @@ func (s *Service) Ready(ctx context.Context) error {
 	if !s.ready.Load() {
 		return errors.New("the service is starting or stopping")
 	}
-	tx, err := s.pools.chores.BeginTx(ctx, nil)
-	if err != nil || tx.Rollback() != nil {
+	switch err := s.pools.chores.PingContext(ctx); {
+	case postgres.IsRefused(err):
+		return errors.New("the database refuses the login")
+	case err != nil:
 		return errors.New("the database does not answer, or takes no writes")
 	}
 	for _, m := range s.config.Modules {

@@ -2,7 +2,6 @@ package service
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"fmt"
 	"strconv"
@@ -14,6 +13,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/postgres"
 )
 
 // metrics counts this replica's outcomes, for Prometheus and for an operator's status.
@@ -128,7 +128,7 @@ func (m *metrics) lose(consumer string, messages int64) {
 }
 
 // keepSaving saves the counts to the database each second, until ctx ends.
-func (m *metrics) keepSaving(ctx context.Context, db *sql.DB) {
+func (m *metrics) keepSaving(ctx context.Context, db *postgres.DB) {
 	for more := true; more; {
 		more = pause.For(ctx, time.Second)
 		saving, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
@@ -139,7 +139,7 @@ func (m *metrics) keepSaving(ctx context.Context, db *sql.DB) {
 	}
 }
 
-func (m *metrics) save(ctx context.Context, db *sql.DB) {
+func (m *metrics) save(ctx context.Context, db *postgres.DB) {
 	var consumers, outcomes []string
 	var counts []int64
 	m.mu.Lock()

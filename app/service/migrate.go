@@ -25,6 +25,9 @@ func (s *Service) Migrate(ctx context.Context) error {
 	if s.config.DB == nil {
 		return ErrNoDatabase
 	}
+	if err := s.pools.chores.Check(ctx); err != nil {
+		return postgres.ExplainSetting(err)
+	}
 	return postgres.ExplainSetting(postgres.MigrateOn(ctx, s.config.DB, modules.Schemas(s.config.Modules...)...))
 }
 

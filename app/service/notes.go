@@ -2,12 +2,12 @@ package service
 
 import (
 	"context"
-	"database/sql"
 	"encoding/json"
 	"slices"
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/printable"
 	"example.com/millrace/internal/store/timers"
 )
@@ -44,7 +44,7 @@ func (m *metrics) noteFired(due []timers.Fired) {
 	}
 }
 
-func (m *metrics) saveNotes(ctx context.Context, db *sql.DB) {
+func (m *metrics) saveNotes(ctx context.Context, db *postgres.DB) {
 	m.mu.Lock()
 	notes := m.notes
 	m.notes = nil
@@ -68,7 +68,7 @@ func (m *metrics) saveNotes(ctx context.Context, db *sql.DB) {
 		string(encoded), keptNotes)
 }
 
-func (m *metrics) saveIgnored(ctx context.Context, db *sql.DB) {
+func (m *metrics) saveIgnored(ctx context.Context, db *postgres.DB) {
 	m.mu.Lock()
 	ignored := m.ignored
 	m.ignored = map[string][]string{}

@@ -28,12 +28,12 @@ func (s *Service) CheckPrefix(ctx context.Context) error { return s.CheckPrefixO
 // CheckPrefixOn is [Service.CheckPrefix] in a transaction, such as one that tries the migrations.
 func (s *Service) CheckPrefixOn(ctx context.Context, q postgres.Querier) error {
 	var migrated bool
-	err := q.QueryRowContext(ctx, `SELECT to_regclass('millrace_broker_prefix') IS NOT NULL`).Scan(&migrated)
+	err := postgres.QueryRow(ctx, q, `SELECT to_regclass('millrace_broker_prefix') IS NOT NULL`).Scan(&migrated)
 	if err != nil || !migrated {
 		return postgres.ExplainSetting(err)
 	}
 	var owner string
-	err = q.QueryRowContext(ctx, `SELECT prefix FROM millrace_broker_prefix`).Scan(&owner)
+	err = postgres.QueryRow(ctx, q, `SELECT prefix FROM millrace_broker_prefix`).Scan(&owner)
 	if err != nil && !errors.Is(err, sql.ErrNoRows) {
 		return postgres.ExplainSetting(err)
 	}

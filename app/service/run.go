@@ -41,7 +41,7 @@ func (s *Service) Run(ctx context.Context) error {
 	}
 	for _, hooks := range s.runtime.Hooks {
 		if hooks.Start != nil {
-			stop := hooks.Start(ctx, s.pools.handlers, namesOf(s.selected))
+			stop := hooks.Start(ctx, s.config.DB, namesOf(s.selected))
 			defer stop()
 		}
 	}
@@ -62,7 +62,7 @@ func (s *Service) Run(ctx context.Context) error {
 	running.Go(func() { s.relay.Run(work) })
 	running.Go(func() { s.metrics.keepSaving(work, s.pools.chores) })
 	running.Go(func() {
-		timers.Run(ctx, s.pools.waking, s.config.Log, func(fired []timers.Fired) {
+		timers.Run(ctx, s.pools.chores, s.config.Log, func(fired []timers.Fired) {
 			s.relay.Wake()
 			s.metrics.noteFired(fired)
 		})
@@ -98,9 +98,9 @@ func (s *Service) Started() <-chan struct{} { return s.started }
 func (s *Service) feed(ctx context.Context, c *consume.Consumer, spec handlers.Consumer) {
 	context.AfterFunc(ctx, c.Stop)
 	defer c.Stop()
-	c.BetweenRebuilds(ctx, s.pools.waking, func(ctx context.Context) {
+	c.BetweenRebuilds(ctx, s.pools.chores, func(ctx context.Context) {
 		var sources sync.WaitGroup
-		sources.Go(func() { c.Wake(ctx, s.pools.waking) })
+		sources.Go(func() { c.Wake(ctx, s.pools.chores) })
 		for _, broker := range s.brokers {
 			if spec.Schedule == nil {
 				sources.Go(func() { broker.Consume(ctx, spec.Topic, s.Group(spec), c.Receive) })

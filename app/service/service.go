@@ -12,7 +12,6 @@
 package service
 
 import (
-	"database/sql"
 	"fmt"
 	"maps"
 	"net/http"
@@ -28,6 +27,7 @@ import (
 	"example.com/millrace/internal/health"
 	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/modules"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format"
@@ -68,7 +68,7 @@ func New(config Config) (_ *Service, err error) {
 	if s.selected, err = selectConsumers(s.consumers, config.Consumers); err != nil {
 		return nil, err
 	}
-	if s.pools, err = sharePool(config, s.consumers); err != nil {
+	if s.pools, err = sharePool(config, s.selected); err != nil {
 		return nil, err
 	}
 	if s.runtime, err = s.newRuntime(); err != nil {
@@ -85,7 +85,7 @@ func New(config Config) (_ *Service, err error) {
 		return nil, err
 	}
 	if config.DB != nil && len(s.brokers) > 0 {
-		s.relay = outbox.NewRelay(s.pools.relay, s.brokers[0], config.Log)
+		s.relay = outbox.NewRelay(s.pools.relay, relayRounds(config.Connections), s.brokers[0], config.Log)
 	}
 	return s, nil
 }
@@ -102,7 +102,7 @@ func (s *Service) newRuntime() (*consume.Runtime, error) {
 		Service:     s.config.Name,
 		Consumers:   s.consumers,
 		Emits:       emits,
-		Ledger:      ledger.New(s.pools.waking, s.config.Name, s.consumers, emits),
+		Ledger:      ledger.New(s.pools.chores, s.config.Name, s.consumers, emits),
 		Formats:     formats,
 		MaxAttempts: s.config.MaxAttempts,
 		Timeout:     s.config.HandlerTimeout,
@@ -170,7 +170,7 @@ type Parts struct {
 	Brokers []*pubsub.Broker
 
 	// DB is the share of the pool for an operator's questions, which neither hold up handlers nor wait for them.
-	DB *sql.DB
+	DB *postgres.DB
 
 	// Runtime runs a consumer outside its subscription, such as for a replay. It is for this project's own extras, and may change.
 	Runtime *consume.Runtime

@@ -59,6 +59,9 @@ func (s *Service) admit(ctx context.Context) error {
 	if s.admitted.Load() {
 		return nil
 	}
+	if err := s.pools.chores.Check(ctx); err != nil {
+		return postgres.ExplainSetting(err)
+	}
 	if err := s.checkTables(ctx); err != nil {
 		return postgres.ExplainSetting(err)
 	}

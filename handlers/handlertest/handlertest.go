@@ -221,7 +221,7 @@ func (k *Kit) takeParked() []string {
 // runtime gives a handler one attempt, unless its consumer asks for more.
 func (k *Kit) runtime() *consume.Runtime {
 	return &consume.Runtime{
-		DB:          k.DB,
+		DB:          postgres.New(k.DB),
 		Service:     "test",
 		Consumers:   k.consumers,
 		Emits:       modules.Emits(k.modules...),

@@ -4,7 +4,6 @@ package api
 import (
 	"cmp"
 	"context"
-	"database/sql"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -31,7 +30,7 @@ const maxQueueing = time.Second
 
 // Config is what a service's routes share. Only DB is required.
 type Config struct {
-	DB *sql.DB
+	DB *postgres.DB
 
 	// Service is part of every id that a route emits or mints.
 	Service string
@@ -158,6 +157,9 @@ func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
 	case errors.Is(err, idempotency.ErrInDoubt):
 		p.Status = http.StatusServiceUnavailable
 		p.Detail = "The request may or may not have taken effect. Repeat it as it is, with the same key."
+	case errors.Is(err, idempotency.ErrTxEnded):
+		p.Status = http.StatusInternalServerError
+		p.Detail = "The request failed. The cause is in the service's log."
 	case failure.IsPermanent(err): // Its text was written for an operator.
 		log.Warn("request refused", "error", err)
 		p.Status = http.StatusUnprocessableEntity

@@ -31,36 +31,52 @@ func (a *api) handler(route handlers.Route) http.Handler {
 	case slices.Contains([]string{http.MethodGet, http.MethodHead, http.MethodOptions}, route.Method):
 		return a.answering(func(r *http.Request) (job.Answer, error) { return a.read(r, e) })
 	}
-	once := idempotency.Requests{DB: a.DB, Admit: a.admit, Caller: handlers.CallerOf, OnDuplicate: a.awaitCommits, Fail: a.fail}
+	once := idempotency.Requests{Transact: a.transact, Admit: a.admit, Caller: handlers.CallerOf, OnDuplicate: a.DB.AwaitCommits, Fail: a.fail}
 	return once.Middleware(a.answering(func(r *http.Request) (job.Answer, error) {
-		return a.write(r, a.requestSeed(r.Context()), e)
+		answer, err := a.write(r, a.requestSeed(r.Context()), e)
+		*r.Context().Value(routeErrorKey{}).(*error) = err
+		return answer, err
 	}))
 }
 
-func (a *api) awaitCommits(ctx context.Context) error { return postgres.AwaitCommits(ctx, a.DB) }
+type routeErrorKey struct{}
 
-func (a *api) read(r *http.Request, e job.Endpoint) (job.Answer, error) {
+// transact lets the database see a route's error, which has become an answer by the time that work
+// returns. If a stale statement may be the cause, the route runs again, and only a repeat of that error is answered.
+func (a *api) transact(ctx context.Context, work func(context.Context, *sql.Tx) error) error {
+	var routeErr, previous error
+	return a.DB.Transact(context.WithValue(ctx, routeErrorKey{}, &routeErr), func(ctx context.Context, tx *postgres.Tx) error {
+		previous, routeErr = routeErr, nil
+		err := work(ctx, tx.SQL())
+		if postgres.MayBeStale(routeErr) && (previous == nil || previous.Error() != routeErr.Error()) {
+			return routeErr
+		}
+		return err
+	})
+}
+
+func (a *api) read(r *http.Request, e job.Endpoint) (answer job.Answer, err error) {
 	ctx, done, err := a.admit(r.Context())
 	if err != nil {
 		return job.Answer{}, err
 	}
 	defer done()
 	if e.Read != nil {
-		return e.Read(r, a.DB)
+		err = a.DB.Read(ctx, func(ctx context.Context, db postgres.SQL) (err error) {
+			answer, err = e.Read(r.WithContext(ctx), db)
+			return err
+		})
+		return answer, err
 	}
-	tx, err := a.DB.BeginTx(ctx, &sql.TxOptions{ReadOnly: true})
-	if err != nil {
-		return job.Answer{}, err
-	}
-	defer tx.Rollback()
-
-	emitter := emit.Emitter{Formats: a.Formats}
-	ctx = idempotency.WithTx(ctx, tx)
-	answer, err := e.Serve(r.WithContext(ctx), &emitter)
-	if emitted, emitErr := emitter.Result(nil); emitErr != nil || len(emitted) > 0 {
-		return job.Answer{}, errors.New("a route that only reads cannot emit")
-	}
-	return answer, failure.OfOwner(ctx, err)
+	err = a.DB.TransactReadOnly(ctx, func(ctx context.Context, tx *postgres.Tx) (err error) {
+		emitter := emit.Emitter{Formats: a.Formats}
+		answer, err = e.Serve(r.WithContext(idempotency.WithTx(ctx, tx.SQL())), &emitter)
+		if emitted, emitErr := emitter.Result(nil); emitErr != nil || len(emitted) > 0 {
+			return errors.New("a route that only reads cannot emit")
+		}
+		return failure.OfOwner(ctx, err)
+	})
+	return answer, err
 }
 
 const correlationHeader = "X-Correlation-Id"
@@ -79,7 +95,12 @@ func (a *api) write(r *http.Request, seed string, e job.Endpoint) (job.Answer, e
 		Span:          trace.SpanContextFromContext(ctx),
 		CorrelationID: flow,
 	}
-	answer, err := e.Serve(r, &emitter)
+	tx := postgres.TxOf(ctx)
+	var answer job.Answer
+	err := idempotency.Protect(ctx, tx.SQL(), func(ctx context.Context) (err error) {
+		answer, err = e.Serve(r.WithContext(ctx), &emitter)
+		return err
+	})
 	emitted, emitErr := emitter.Result(nil)
 	switch {
 	case failure.IsOutage(emitErr):
@@ -92,7 +113,7 @@ func (a *api) write(r *http.Request, seed string, e job.Endpoint) (job.Answer, e
 	header := http.Header{correlationHeader: {flow}}
 	maps.Copy(header, answer.Header)
 	answer.Header = header
-	return answer, emit.Save(ctx, idempotency.Tx(ctx), emitted...)
+	return answer, emit.Save(ctx, tx, emitted...)
 }
 
 // requestSeed is the same for a request that is repeated after the database forgot it. A key

@@ -16,6 +16,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/api"
 	"example.com/millrace/internal/modules"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -34,7 +35,7 @@ func newConfig(t *testing.T) api.Config {
 	t.Parallel()
 	_, db := testenv.Database(t, modules.Schemas()...)
 	testenv.Exec(t, db, `CREATE TABLE notes (text text)`)
-	return api.Config{DB: db, Service: "test", Log: slog.New(slog.NewTextHandler(t.Output(), nil))}
+	return api.Config{DB: postgres.New(db), Service: "test", Log: slog.New(slog.NewTextHandler(t.Output(), nil))}
 }
 
 func TestOnlyASuccessfulRequestWritesAndEmits(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/url"
 	"slices"
@@ -17,6 +18,7 @@ import (
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/job"
+	"example.com/millrace/internal/postgres"
 )
 
 // webhook applies each of a sender's events once. It uses a marker and not a stored
@@ -54,32 +56,36 @@ func (h webhook) take(a *api, r *http.Request, body []byte) error {
 		return err
 	}
 	defer done()
-	tx, err := a.DB.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
-	if err != nil {
+	var known, committing bool
+	err = a.DB.Transact(ctx, func(ctx context.Context, tx *postgres.Tx) (err error) {
+		r.Body = io.NopCloser(bytes.NewReader(body))
+		known, err = h.applyOnce(a, r.WithContext(ctx), tx, marker, id)
+		committing = err == nil
+		return err
+	})
+	if committing {
+		err = idempotency.CommitError(err)
+	}
+	if err != nil || !known {
 		return err
 	}
-	defer tx.Rollback()
+	return a.DB.AwaitCommits(ctx)
+}
 
-	first, known, err := marker.claim(ctx, tx)
+func (h webhook) applyOnce(a *api, r *http.Request, tx *postgres.Tx, marker webhookMarker, id string) (known bool, err error) {
+	first, known, err := marker.claim(r.Context(), tx.SQL())
 	switch {
 	case err != nil:
-		return err
 	case !known:
-		seed := a.Service + " " + marker.scope + " " + id
-		if _, err := a.write(r.WithContext(idempotency.WithTx(ctx, tx)), seed, h.Endpoint); err != nil {
-			return err
-		}
+		_, err = a.write(r, a.Service+" "+marker.scope+" "+id, h.Endpoint)
 	case first.sent.matches(marker.content.sent):
 	case first.read.matches(marker.content.read), first.sent == nil:
 		a.Log.Warn("a webhook was skipped as a repeat, though its body may differ from the first", "route", r.Pattern, "id", marker.id)
 	default:
 		a.Log.Error("a webhook was refused, because its id is known with other content", "route", r.Pattern, "id", marker.id)
-		return handlers.Problem(http.StatusConflict, "An event with this id and other content was applied already. This one was not.")
+		err = handlers.Problem(http.StatusConflict, "An event with this id and other content was applied already. This one was not.")
 	}
-	if err := idempotency.Commit(tx); err != nil || !known {
-		return err
-	}
-	return a.awaitCommits(ctx)
+	return known, err
 }
 
 func (h webhook) verifiedID(r *http.Request, body []byte) (string, error) {

@@ -10,7 +10,6 @@ package consume
 import (
 	"cmp"
 	"context"
-	"database/sql"
 	"log/slog"
 	"slices"
 	"sync/atomic"
@@ -23,13 +22,14 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/order"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
 )
 
 // Consumer is one of the owner's consumers, running.
 type Consumer struct {
 	rt      *Runtime
-	db      *sql.DB
+	db      *postgres.DB
 	spec    handlers.Consumer // as the owner wrote it
 	options handlers.Options  // with the defaults filled in
 

@@ -53,7 +53,7 @@ func newBench(t *testing.T) *bench {
 	_, db := testenv.Database(t, modules.Schemas()...)
 	testenv.Exec(t, db, `CREATE TABLE notes (text text)`)
 	b := &bench{t: t}
-	b.Runtime = &consume.Runtime{DB: db, Service: "test", MaxAttempts: 3, Timeout: time.Minute, Concurrency: 4, Log: slog.New(slog.NewJSONHandler(&b.log, nil)), OutagesInProcess: true}
+	b.Runtime = &consume.Runtime{DB: postgres.New(db), Service: "test", MaxAttempts: 3, Timeout: time.Minute, Concurrency: 4, Log: slog.New(slog.NewJSONHandler(&b.log, nil)), OutagesInProcess: true}
 	return b
 }
 
@@ -242,7 +242,7 @@ func TestAMessageBehindTheHorizonNeedsForce(t *testing.T) {
 	b := newBench(t)
 	const old = `{"eventId":"1","type":"Noted","occurredAt":"2020-01-01T00:00:00Z","text":"a"}`
 	b.deliver(b.plain(note), old)
-	_, err := idempotency.Prune(t.Context(), b.DB, 0)
+	_, err := idempotency.Prune(t.Context(), b.DB.Pool(), 0)
 	require.NoError(t, err)
 	b.deliver(b.plain(note), old)
 	_, msg := b.onlyLetter()

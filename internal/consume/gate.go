@@ -3,7 +3,6 @@ package consume
 import (
 	"cmp"
 	"context"
-	"database/sql"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -39,7 +38,7 @@ type gate struct {
 	keptBack atomic.Int64
 }
 
-func newGate(db *sql.DB, spec handlers.Consumer, concurrency int, pacer pace.Pacer, o *observer) *gate {
+func newGate(db *postgres.DB, spec handlers.Consumer, concurrency int, pacer pace.Pacer, o *observer) *gate {
 	g := &gate{pacer: pacer, observer: o, running: make(slots, concurrency)}
 	g.closing, g.close = context.WithCancel(context.Background())
 	g.keys = &waitingKeys{db: db, consumer: spec.Name, paused: &g.paused}
@@ -195,7 +194,7 @@ func (g *gate) admit(ctx context.Context) (context.Context, func(), error) {
 			cancel()
 		}
 	})
-	return postgres.BeginLater(work), func() {
+	return work, func() {
 		stop()
 		cancel()
 		g.running.free()

@@ -2,12 +2,12 @@ package consume
 
 import (
 	"context"
-	"database/sql"
 	"fmt"
 	"slices"
 	"sync"
 	"time"
 
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/waiting"
 )
 
@@ -17,7 +17,7 @@ import (
 // one is sent the next. So once a query has found that no key waits, that holds for every
 // message that had arrived by then, until this replica stores one itself.
 type waitingKeys struct {
-	db       *sql.DB
+	db       *postgres.DB
 	consumer string
 	paused   *latch // is set from the same query
 

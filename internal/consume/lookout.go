@@ -2,10 +2,10 @@ package consume
 
 import (
 	"context"
-	"database/sql"
 	"sync"
 	"time"
 
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/waiting"
 )
 
@@ -26,7 +26,7 @@ type survey struct {
 }
 
 // ask returns the next poll. The pool's own timeouts bound it.
-func (l *lookout) ask(db *sql.DB, consumer string) *survey {
+func (l *lookout) ask(db *postgres.DB, consumer string) *survey {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.next == nil {
@@ -45,7 +45,7 @@ func (l *lookout) ask(db *sql.DB, consumer string) *survey {
 }
 
 // awaitNews returns once a poll has failed or has found news, interrupt has a value, or ctx has ended.
-func (c *Consumer) awaitNews(ctx context.Context, db *sql.DB, interrupt <-chan struct{}, isNews func(waiting.Condition) bool) error {
+func (c *Consumer) awaitNews(ctx context.Context, db *postgres.DB, interrupt <-chan struct{}, isNews func(waiting.Condition) bool) error {
 	for {
 		s := c.rt.lookout.ask(db, c.spec.Name)
 		select {

@@ -2,16 +2,16 @@ package consume
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"time"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/pace"
+	"example.com/millrace/internal/postgres"
 )
 
-func (rt *Runtime) pacerOf(db *sql.DB, c handlers.Consumer) pace.Pacer {
+func (rt *Runtime) pacerOf(db *postgres.DB, c handlers.Consumer) pace.Pacer {
 	switch rate := c.Options.Rate; {
 	case rt.Unpaced:
 		return nil

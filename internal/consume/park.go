@@ -63,7 +63,7 @@ func (c *Consumer) writeLetter(ctx context.Context, d *delivery, cause error) er
 	if !c.holdsKey(d, cause) || d.source == fromOperator {
 		return nil
 	}
-	return c.changeLine(ctx, d, func(db postgres.Session) error { return waiting.Hold(ctx, db, c.spec.Name, d.key, id) })
+	return c.changeLine(ctx, d, func(db postgres.Querier) error { return waiting.Hold(ctx, db, c.spec.Name, d.key, id) })
 }
 
 // mayYetApply reports whether a parked message keeps its place in its key's order.

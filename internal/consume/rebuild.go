@@ -18,9 +18,9 @@ import (
 )
 
 // Reset runs begin, and then the consumer's option Reset, in one transaction.
-func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer, begin func(*sql.Tx) error) error {
+func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer, begin func(postgres.SQL) error) error {
 	timeout := rt.withDefaults(spec).Timeout
-	tx, err := rt.DB.BeginTx(postgres.WithTimeout(ctx, timeout), &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	tx, err := rt.DB.Begin(postgres.WithTimeout(ctx, timeout))
 	if err != nil {
 		return err
 	}
@@ -31,7 +31,7 @@ func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer, begin func
 	reset := handlers.Plain("", "", func(ctx context.Context, tx *handlers.Tx, _ handlers.NoBody) error {
 		return spec.Options.Reset(ctx, tx)
 	})
-	_, err = withTimeout(idempotency.WithTx(ctx, tx), timeout, func(ctx context.Context) ([]*message.Message, error) {
+	_, err = withTimeout(idempotency.WithTx(postgres.WithTx(ctx, tx), tx.SQL()), timeout, func(ctx context.Context) ([]*message.Message, error) {
 		return apply(ctx, &reset.Handlers[0], []*job.Job{{Event: handlers.NoBody{}}})
 	})
 	if err != nil {
@@ -42,7 +42,7 @@ func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer, begin func
 
 // BetweenRebuilds runs feed, which gives the consumer its messages, until ctx ends. When a rebuild begins
 // it ends feed's context, and afterwards it calls feed again. So no message is carried across a rebuild.
-func (c *Consumer) BetweenRebuilds(ctx context.Context, db *sql.DB, feed func(context.Context)) {
+func (c *Consumer) BetweenRebuilds(ctx context.Context, db *postgres.DB, feed func(context.Context)) {
 	for ; ctx.Err() == nil; pause.For(ctx, wakePoll) {
 		state, err := readmodel.Get(ctx, db, c.spec.Name)
 		if ctx.Err() == nil {
@@ -89,12 +89,12 @@ func (c *Consumer) enterReadModel(ctx context.Context, tx *sql.Tx, msgs []*messa
 }
 
 // changeLine runs a statement that makes a message's key wait. That must not happen across a rebuild either.
-func (c *Consumer) changeLine(ctx context.Context, d *delivery, change func(postgres.Session) error) error {
+func (c *Consumer) changeLine(ctx context.Context, d *delivery, change func(postgres.Querier) error) error {
 	defer c.gate.keys.changed() // Even a change that reports an error may have committed.
 	if c.options.Reset == nil {
 		return change(c.db)
 	}
-	tx, err := c.db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	tx, err := c.db.Begin(ctx)
 	if err != nil {
 		return err
 	}

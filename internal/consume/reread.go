@@ -2,12 +2,12 @@ package consume
 
 import (
 	"context"
-	"database/sql"
 	"sync"
 	"time"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
@@ -65,7 +65,7 @@ func (d *delivery) seen(record backend.Record) Seen {
 // Reread returns once every message is applied, skipped, parked or stored to wait. It takes no
 // notice of a pause, which is for the replicas. Only a rebuild, which has the consumer
 // to itself, runs the waiting keys too. db is for the turns at those.
-func (rt *Runtime) Reread(ctx context.Context, db *sql.DB, spec handlers.Consumer, r Rereading) error {
+func (rt *Runtime) Reread(ctx context.Context, db *postgres.DB, spec handlers.Consumer, r Rereading) error {
 	c := rt.Start(spec)
 	defer c.Stop()
 	c.gate.keys.paused = &latch{}

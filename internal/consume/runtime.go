@@ -3,7 +3,6 @@ package consume
 import (
 	"cmp"
 	"context"
-	"database/sql"
 	"log/slog"
 	"math"
 	"slices"
@@ -16,15 +15,16 @@ import (
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 )
 
 // Runtime is what a service's consumers share. Only DB is required. Set the fields before the first use.
 type Runtime struct {
-	DB *sql.DB
+	DB *postgres.DB
 
 	// OwnDB holds the consumers' shares of the connections, by name. One that has none uses DB.
-	OwnDB map[string]*sql.DB
+	OwnDB map[string]*postgres.DB
 
 	// Service is part of every id that a handler emits or mints.
 	Service string

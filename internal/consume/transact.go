@@ -24,13 +24,13 @@ import (
 // idempotency returns the middleware that commits the marker, the handler's writes and its events together.
 func (c *Consumer) idempotency() message.HandlerMiddleware {
 	cfg := idempotency.Config{
-		DB:           c.db,
+		Transact:     c.transact,
 		Consumer:     c.spec.Name,
 		Marker:       MarkerOf,
-		Emit:         saveWithCommit,
+		Emit:         saveEmitted,
 		AfterBegin:   c.afterBegin,
-		OnDuplicate:  func(ctx context.Context) error { return postgres.AwaitCommits(ctx, c.rt.DB) },
-		OnCitus:      func() bool { return postgres.HasCitus(c.db) },
+		OnDuplicate:  c.db.AwaitCommits,
+		OnCitus:      func() bool { return postgres.HasCitus(c.db.Pool()) },
 		BeforeCommit: c.beforeCommit,
 		Admit:        c.gate.admit,
 		Place:        placeOf,
@@ -71,6 +71,10 @@ func (c *Consumer) idempotency() message.HandlerMiddleware {
 	return standard
 }
 
+func (c *Consumer) transact(ctx context.Context, work func(context.Context, *sql.Tx) error) error {
+	return c.db.Transact(ctx, func(ctx context.Context, tx *postgres.Tx) error { return work(ctx, tx.SQL()) })
+}
+
 // shares reports whether a handler's messages may be in one transaction.
 func (c *Consumer) shares(h *job.Handler) bool {
 	return h.Batch || c.options.SharedTx && h.Call == nil
@@ -94,8 +98,8 @@ func (c *Consumer) afterBegin(ctx context.Context, tx *sql.Tx, msgs []*message.M
 	return c.enterReadModel(ctx, tx, msgs)
 }
 
-func saveWithCommit(ctx context.Context, tx *sql.Tx, emitted ...*message.Message) error {
-	return emit.Save(postgres.Later(ctx), tx, emitted...)
+func saveEmitted(ctx context.Context, _ *sql.Tx, emitted ...*message.Message) error {
+	return emit.Save(ctx, postgres.TxOf(ctx), emitted...)
 }
 
 func (c *Consumer) beforeCommit(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool) error {
@@ -167,30 +171,33 @@ func (c *Consumer) handleInTurn(ctx context.Context, msgs []*message.Message) ([
 		handler *job.Handler
 		job     *job.Job
 	}
-	tx := idempotency.Tx(ctx)
+	tx := postgres.TxOf(ctx)
 	turns := make([]call, len(msgs))
 	for i, msg := range msgs {
 		t := tryOf(msg.Context())
 		j := c.newJob(t, msg)
-		turns[i] = call{job.With(idempotency.WithTx(msg.Context(), tx), j), t.key, t.handler, j}
+		turns[i] = call{job.With(postgres.WithTx(msg.Context(), tx), j), t.key, t.handler, j}
 	}
 	// Transactions that take their locks in the order of their keys seldom deadlock.
 	slices.SortStableFunc(turns, func(a, b call) int { return cmp.Compare(a.key, b.key) })
 
 	timeout := min(c.options.Timeout, sharedTimeout)
-	if _, err := tx.ExecContext(postgres.Later(ctx), fmt.Sprint("SET LOCAL statement_timeout = ", timeout.Milliseconds())); err != nil {
+	if _, err := tx.ExecContext(ctx, fmt.Sprint("SET LOCAL statement_timeout = ", timeout.Milliseconds())); err != nil {
 		return nil, err
 	}
 	return withTimeout(ctx, timeout, func(shared context.Context) (all []*message.Message, _ error) {
 		deadline, _ := shared.Deadline()
 		for _, call := range turns {
 			own, cancel := context.WithDeadline(call.ctx, deadline)
-			emitted, err := apply(postgres.Unwatched(own), call.handler, []*job.Job{call.job})
+			err := idempotency.Protect(postgres.Unwatched(own), tx.SQL(), func(ctx context.Context) error {
+				emitted, err := apply(ctx, call.handler, []*job.Job{call.job})
+				all = append(all, emitted...)
+				return err
+			})
 			cancel()
 			if err := cmp.Or(err, shared.Err()); err != nil {
 				return nil, err
 			}
-			all = append(all, emitted...)
 		}
 		return all, nil
 	})

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/pqdb"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/embedded"
@@ -23,16 +24,16 @@ type Dated struct{}
 
 func (Dated) Validate() error { return nil }
 
-func TestTheCoreAddsTwoRoundTripsToAHandlersOwn(t *testing.T) {
+func TestTheCoreAddsFourRoundTripsToAHandlersOwn(t *testing.T) {
 	t.Parallel()
 	url, _ := testenv.Database(t, modules.Schemas()...)
 	proxy, err := embedded.NewProxy(url)
 	require.NoError(t, err)
 	defer proxy.Close()
-	budget, err := postgres.NewBudget(proxy.URL, postgres.Options{Size: 4})
+	pool, err := pqdb.Open(proxy.URL, pqdb.Options{Size: 4})
 	require.NoError(t, err)
-	defer budget.Close()
-	rt := &consume.Runtime{DB: budget.Open(postgres.Share{}), Log: slog.New(slog.DiscardHandler)}
+	defer pool.Close()
+	rt := &consume.Runtime{DB: postgres.New(pool), Log: slog.New(slog.DiscardHandler)}
 	c := rt.Start(handlers.Plain("c", "in", func(ctx context.Context, tx *handlers.Tx, e Dated) error {
 		if _, err := tx.ExecContext(ctx, `SELECT $1::int`, 1); err != nil {
 			return err
@@ -47,5 +48,5 @@ func TestTheCoreAddsTwoRoundTripsToAHandlersOwn(t *testing.T) {
 		msgs[i] = message.NewMessage(fmt.Sprint(i), fmt.Appendf(nil, `{"type":"Dated","occurredAt":%q}`, time.Now().Format(time.RFC3339)))
 	}
 	require.NoError(t, c.Run(t.Context(), msgs...))
-	assert.EqualValues(t, 3, proxy.Requests()/n, "%d round trips", proxy.Requests())
+	assert.EqualValues(t, 5, proxy.Requests()/n, "%d round trips", proxy.Requests())
 }

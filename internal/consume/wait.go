@@ -105,7 +105,7 @@ func (c *Consumer) save(ctx context.Context, d *delivery, r result) error {
 			msgs[i] = one.forStore()
 			digests[i] = msgs[i].Digest
 		}
-		err = c.changeLine(ctx, d, func(db postgres.Session) error {
+		err = c.changeLine(ctx, d, func(db postgres.Querier) error {
 			if d.rebuilding {
 				if err := deadletter.TakeBack(ctx, db, c.spec.Name, digests); err != nil {
 					return err

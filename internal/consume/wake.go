@@ -2,7 +2,6 @@ package consume
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"sync"
 	"time"
@@ -18,7 +17,7 @@ const maxAwake = 64
 
 // Wake runs the consumer's waiting keys as they fall due, and its schedule if it has one, until ctx ends.
 // It also notices when the consumer is paused or resumed. db is for that bookkeeping.
-func (c *Consumer) Wake(ctx context.Context, db *sql.DB) {
+func (c *Consumer) Wake(ctx context.Context, db *postgres.DB) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	if schedule := c.Schedule(); schedule != nil {
@@ -60,7 +59,7 @@ func (c *Consumer) Wake(ctx context.Context, db *sql.DB) {
 	}
 }
 
-func (c *Consumer) claim(ctx context.Context, db *sql.DB, limit int) ([]waiting.Turn, error) {
+func (c *Consumer) claim(ctx context.Context, db *postgres.DB, limit int) ([]waiting.Turn, error) {
 	view, err := waiting.Look(ctx, db, c.spec.Name, nil)
 	if err != nil {
 		return nil, err
@@ -98,7 +97,7 @@ func (c *Consumer) WakeDue(ctx context.Context) error {
 
 // runKey delivers a page of the key's messages, and deletes those that are finished.
 // If the process dies before that, they run again and are duplicates.
-func (c *Consumer) runKey(ctx context.Context, db *sql.DB, turn waiting.Turn) error {
+func (c *Consumer) runKey(ctx context.Context, db *postgres.DB, turn waiting.Turn) error {
 	renewing, stopRenewing := context.WithCancel(ctx)
 	defer stopRenewing()
 	go func() {
@@ -108,7 +107,7 @@ func (c *Consumer) runKey(ctx context.Context, db *sql.DB, turn waiting.Turn) er
 	}()
 
 	var page []waiting.Stored
-	err := postgres.AwaitCommits(ctx, db) // On Citus, a replay can free the key before its own work can be read.
+	err := db.AwaitCommits(ctx) // On Citus, a replay can free the key before its own work can be read.
 	if err == nil {
 		page, err = turn.Page(ctx, db)
 	}

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"example.com/millrace/app/pqdb"
 	"example.com/millrace/internal/pause"
-	"example.com/millrace/internal/postgres"
 )
 
 // distance is what the proxy is asked to add to each round trip. Its own two hops make that more, above all under load.
@@ -18,7 +18,7 @@ const distance = time.Millisecond
 func gaugeDistance(ctx context.Context, nearURL, farURL string) (added func() time.Duration, err error) {
 	var dbs [2]*sql.DB
 	for i, url := range []string{nearURL, farURL} {
-		if dbs[i], err = postgres.Open(url, postgres.Options{Size: 1}); err != nil {
+		if dbs[i], err = pqdb.Open(url, pqdb.Options{Size: 1}); err != nil {
 			return nil, err
 		}
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"example.com/millrace/app/pqdb"
 	"example.com/millrace/handlers/payments"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/postgres"
@@ -29,7 +30,7 @@ func runStock(ctx context.Context, j job, p *parent) error {
 	connections := tunedWidth * len(j.Settings.Consumers)
 	db, err := sql.Open("postgres", j.Settings.DatabaseURL)
 	if tuned { // This pool prepares its statements.
-		db, err = postgres.Open(j.Settings.DatabaseURL, postgres.Options{Size: connections})
+		db, err = pqdb.Open(j.Settings.DatabaseURL, pqdb.Options{Size: connections})
 	}
 	if err != nil {
 		return err
@@ -58,7 +59,7 @@ func runStock(ctx context.Context, j job, p *parent) error {
 		}
 		for i := range subscriptions {
 			router.AddHandler(fmt.Sprint(consumer, i), prefix+step.from, subscriber,
-				prefix+step.to, publisher, inTransaction(db, handle))
+				prefix+step.to, publisher, inTransaction(postgres.New(db), handle))
 		}
 	}
 	p.report(step{}, ready)

@@ -10,9 +10,9 @@ import (
 	"strings"
 	"time"
 
+	"example.com/millrace/app/pqdb"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/pause"
-	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
 )
 
@@ -147,7 +147,7 @@ func (t *trial) prepare(ctx context.Context, s *stage) error {
 			SELECT 'payments.charge', 'ord_' || md5(n::text) COLLATE "C", true FROM generate_series(1, 5000000) n ORDER BY 2`,
 			`VACUUM ANALYZE processed_messages`)
 	}
-	db, err := postgres.Open(s.job.Settings.DatabaseURL, postgres.Options{Timeout: time.Hour})
+	db, err := pqdb.Open(s.job.Settings.DatabaseURL, pqdb.Options{Timeout: time.Hour})
 	if err != nil {
 		return err
 	}

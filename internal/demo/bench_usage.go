@@ -6,8 +6,8 @@ import (
 	"os"
 	"strings"
 
+	"example.com/millrace/app/pqdb"
 	"example.com/millrace/internal/embedded"
-	"example.com/millrace/internal/postgres"
 )
 
 // usage is what one database server has spent.
@@ -28,7 +28,7 @@ func (s *servers) nodes() []*embedded.Server {
 // usageOf leaves the outbox out of the storage, since its rows are deleted and their room is used again.
 func usageOf(ctx context.Context, nodes []*embedded.Server) (all []usage, err error) {
 	for _, node := range nodes {
-		db, err := postgres.Open(node.URL, postgres.Options{})
+		db, err := pqdb.Open(node.URL, pqdb.Options{})
 		if err != nil {
 			return nil, err
 		}

@@ -4,9 +4,9 @@ import (
 	"context"
 	"time"
 
+	"example.com/millrace/app/pqdb"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/pause"
-	"example.com/millrace/internal/postgres"
 )
 
 func (c *chaos) startCitus(ctx context.Context, workers int) (err error) {
@@ -63,7 +63,7 @@ func (c *chaos) addWorker(ctx context.Context) error {
 
 // moveShards moves a shard of the markers and one of the sample's tables to the worker that has the fewest.
 func (c *chaos) moveShards(ctx context.Context) error {
-	db, err := postgres.Open(c.on.cluster.Coordinator.URL, postgres.Options{Timeout: time.Minute})
+	db, err := pqdb.Open(c.on.cluster.Coordinator.URL, pqdb.Options{Timeout: time.Minute})
 	if err != nil {
 		return err
 	}

@@ -2,7 +2,6 @@ package demo
 
 import (
 	"context"
-	"database/sql"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -11,6 +10,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/service"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/outbox"
@@ -104,21 +104,18 @@ func withRandomIDs(next message.HandlerFunc) message.HandlerFunc {
 
 // The three pieces that idempotency.Middleware holds together.
 
-func inTransaction(db *sql.DB, next message.HandlerFunc) message.HandlerFunc {
-	return func(msg *message.Message) ([]*message.Message, error) {
-		ctx := msg.Context()
-		defer msg.SetContext(ctx)
-		tx, err := db.BeginTx(ctx, nil)
+func inTransaction(db *postgres.DB, next message.HandlerFunc) message.HandlerFunc {
+	return func(msg *message.Message) (emitted []*message.Message, err error) {
+		defer msg.SetContext(msg.Context())
+		err = db.Transact(msg.Context(), func(ctx context.Context, tx *postgres.Tx) (err error) {
+			msg.SetContext(idempotency.WithTx(ctx, tx.SQL()))
+			emitted, err = next(msg)
+			return err
+		})
 		if err != nil {
 			return nil, err
 		}
-		defer tx.Rollback()
-		msg.SetContext(idempotency.WithTx(ctx, tx))
-		emitted, err := next(msg)
-		if err != nil {
-			return nil, err
-		}
-		return emitted, tx.Commit()
+		return emitted, nil
 	}
 }
 

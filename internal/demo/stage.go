@@ -63,7 +63,7 @@ func newStage(ctx context.Context, on *servers, j job) (_ *stage, err error) {
 	if s.service, err = service.New(j.Settings, j.modules(), slog.New(slog.DiscardHandler)); err != nil {
 		return nil, errors.Join(err, s.drop())
 	}
-	s.db, s.broker = s.service.Runtime.DB, s.service.Brokers[0]
+	s.db, s.broker = s.service.Runtime.DB.Pool(), s.service.Brokers[0]
 	if err = s.service.Migrate(ctx); err == nil {
 		_, err = s.db.ExecContext(ctx, auditTables)
 	}

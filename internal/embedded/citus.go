@@ -12,7 +12,7 @@ import (
 	"github.com/lib/pq/pqerror"
 	"golang.org/x/sync/errgroup"
 
-	"example.com/millrace/internal/postgres"
+	"example.com/millrace/app/pqdb"
 )
 
 // Citus is a coordinator and its workers.
@@ -88,7 +88,7 @@ func (c *Citus) register(ctx context.Context, worker *Server) error {
 }
 
 func (c *Citus) exec(ctx context.Context, statement string) error {
-	return execute(ctx, c.Coordinator.URL, postgres.Options{}, statement)
+	return execute(ctx, c.Coordinator.URL, pqdb.Options{}, statement)
 }
 
 func (c *Citus) startNode(ctx context.Context) (*Server, error) {
@@ -106,9 +106,9 @@ func (c *Citus) startNode(ctx context.Context) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = execute(ctx, node.URL, postgres.Options{}, `ALTER SYSTEM SET output_plugin_libraries = pgoutput, citus`)
+	err = execute(ctx, node.URL, pqdb.Options{}, `ALTER SYSTEM SET output_plugin_libraries = pgoutput, citus`)
 	if err == nil || pq.As(err, pqerror.UndefinedObject) != nil { // An older server allows any plugin.
-		err = execute(ctx, node.URL, postgres.Options{}, `SELECT pg_reload_conf(); CREATE EXTENSION citus`)
+		err = execute(ctx, node.URL, pqdb.Options{}, `SELECT pg_reload_conf(); CREATE EXTENSION citus`)
 	}
 	if err != nil {
 		node.Stop()

@@ -14,6 +14,7 @@ import (
 
 	download "github.com/fergusstrange/embedded-postgres/v2"
 
+	"example.com/millrace/app/pqdb"
 	"example.com/millrace/internal/postgres"
 )
 
@@ -72,7 +73,7 @@ func (h Home) startPostgres(ctx context.Context, fill func(*Server) error) (*Ser
 			return []*exec.Cmd{s.tool("postgres", append([]string{"-D", s.path("data"), "-h", "127.0.0.1", "-p", port(s.addr),
 				"-c", "unix_socket_directories=", "-c", "max_connections=400"}, s.options...)...)}
 		}
-		s.ready = func(ctx context.Context) error { return execute(ctx, s.URL, postgres.Options{}, "SELECT") }
+		s.ready = func(ctx context.Context) error { return execute(ctx, s.URL, pqdb.Options{}, "SELECT") }
 		return fill(s)
 	})
 	if err != nil {
@@ -146,7 +147,7 @@ func PostgresBin(ctx context.Context) (string, error) {
 // only that schema, and a function that drops it.
 func NewSchema(ctx context.Context, databaseURL, prefix string) (string, func() error, error) {
 	name := prefix + "_" + strings.ToLower(rand.Text()[:10])
-	if err := execute(ctx, databaseURL, postgres.Options{Primary: true}, "CREATE SCHEMA "+name); err != nil {
+	if err := execute(ctx, databaseURL, pqdb.Options{Primary: true}, "CREATE SCHEMA "+name); err != nil {
 		return "", nil, err
 	}
 	scoped := databaseURL + " search_path=" + name // the keyword form
@@ -158,7 +159,7 @@ func NewSchema(ctx context.Context, databaseURL, prefix string) (string, func() 
 	}
 	return scoped, func() error {
 		for { // On Citus, two of these can deadlock.
-			err := execute(context.WithoutCancel(ctx), databaseURL, postgres.Options{Primary: true}, "DROP SCHEMA "+name+" CASCADE")
+			err := execute(context.WithoutCancel(ctx), databaseURL, pqdb.Options{Primary: true}, "DROP SCHEMA "+name+" CASCADE")
 			if !postgres.HasCode(err, "40P01") {
 				return err
 			}
@@ -166,8 +167,8 @@ func NewSchema(ctx context.Context, databaseURL, prefix string) (string, func() 
 	}, nil
 }
 
-func execute(ctx context.Context, databaseURL string, o postgres.Options, statement string) error {
-	db, err := postgres.Open(databaseURL, o)
+func execute(ctx context.Context, databaseURL string, o pqdb.Options, statement string) error {
+	db, err := pqdb.Open(databaseURL, o)
 	if err != nil {
 		return err
 	}

@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"example.com/millrace/internal/postgres"
+	"example.com/millrace/app/pqdb"
 )
 
 // Standby starts a synchronous standby of a PostgreSQL server. From then on a
@@ -19,7 +19,7 @@ func (s *Server) Standby(ctx context.Context) (*Server, error) {
 		`ALTER SYSTEM SET wal_retrieve_retry_interval = '200ms'`,
 		`SELECT pg_reload_conf()`,
 	} {
-		if err := execute(ctx, s.URL, postgres.Options{}, statement); err != nil {
+		if err := execute(ctx, s.URL, pqdb.Options{}, statement); err != nil {
 			return nil, err
 		}
 	}

@@ -3,7 +3,6 @@ package emit
 import (
 	"cmp"
 	"context"
-	"database/sql"
 	"errors"
 	"slices"
 	"time"
@@ -12,6 +11,7 @@ import (
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/failure"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/timers"
 	"example.com/millrace/pubsub/outbox"
 )
@@ -55,7 +55,7 @@ func (em *Emitter) checkTimer(name string) error {
 }
 
 // Save writes what was emitted to the timers and the outbox.
-func Save(ctx context.Context, tx *sql.Tx, emitted ...*message.Message) error {
+func Save(ctx context.Context, tx postgres.Execer, emitted ...*message.Message) error {
 	if !slices.ContainsFunc(emitted, timers.Is) {
 		return outbox.Add(ctx, tx, emitted...)
 	}

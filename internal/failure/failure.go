@@ -61,7 +61,7 @@ func OfOwner(ctx context.Context, err error) error {
 	if IsMarked(err) || !postgres.IsUnexpectedEOF(err) {
 		return err
 	}
-	if tx := idempotency.Tx(ctx); tx != nil {
+	if tx := postgres.TxOf(ctx); tx != nil {
 		if _, probe := tx.ExecContext(ctx, `SELECT`); postgres.IsTransient(probe) {
 			return err
 		}
@@ -88,6 +88,7 @@ func classOf(err error) class {
 	switch {
 	case errors.Is(err, idempotency.ErrConflict),
 		errors.Is(err, idempotency.ErrTooOld),
+		errors.Is(err, idempotency.ErrTxEnded),
 		errors.Is(err, idempotency.ErrNoID):
 		return permanent
 	case postgres.IsTransient(err):

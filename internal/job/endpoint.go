@@ -1,11 +1,11 @@
 package job
 
 import (
-	"database/sql"
 	"net/http"
 	"reflect"
 
 	"example.com/millrace/internal/emit"
+	"example.com/millrace/internal/postgres"
 )
 
 // Endpoint is the owner's code for one route. It has either Read or Serve.
@@ -14,8 +14,8 @@ type Endpoint struct {
 	In, Out reflect.Type
 	Status  int
 
-	// Read runs outside any transaction.
-	Read func(*http.Request, *sql.DB) (Answer, error)
+	// Read needs no transaction.
+	Read func(*http.Request, postgres.SQL) (Answer, error)
 
 	// Serve finds its transaction in the request's context.
 	Serve func(*http.Request, *emit.Emitter) (Answer, error)

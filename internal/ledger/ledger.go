@@ -4,7 +4,6 @@ package ledger
 
 import (
 	"context"
-	"database/sql"
 	"encoding/json"
 	"slices"
 	"sync"
@@ -18,7 +17,7 @@ import (
 
 // Ledger is the ledger as one build sees it.
 type Ledger struct {
-	db      *sql.DB
+	db      *postgres.DB
 	service string
 	build   History
 	emits   []handlers.Emission
@@ -31,7 +30,7 @@ type Ledger struct {
 }
 
 // New describes a build. It does not connect.
-func New(db *sql.DB, service string, consumers []handlers.Consumer, emits []handlers.Emission) *Ledger {
+func New(db *postgres.DB, service string, consumers []handlers.Consumer, emits []handlers.Emission) *Ledger {
 	l := &Ledger{db: db, service: service, emits: emits}
 	for _, c := range consumers {
 		l.build = append(l.build, describe(service, c))
@@ -95,7 +94,7 @@ func (l *Ledger) EnterForCommand(ctx context.Context, consumer string) error {
 
 // enter judges the whole build, and records some of it. Replicas that start together take turns.
 func (l *Ledger) enter(ctx context.Context, chosen func(Version) bool, deployed bool) error {
-	tx, err := l.db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	tx, err := l.db.Begin(ctx)
 	if err != nil {
 		return err
 	}
@@ -128,7 +127,7 @@ func (l *Ledger) enter(ctx context.Context, chosen func(Version) bool, deployed 
 }
 
 // record writes nothing for a mere restart, which so needs no standby to answer.
-func record(ctx context.Context, tx *sql.Tx, v Version, deployed bool) (id int64, err error) {
+func record(ctx context.Context, tx postgres.SQL, v Version, deployed bool) (id int64, err error) {
 	described, _ := json.Marshal(v.Handlers) // They hold only text.
 	err = tx.QueryRowContext(ctx, `
 		WITH undescribed AS (DELETE FROM millrace_consumer_versions WHERE consumer = $1 AND service = '' AND $6),

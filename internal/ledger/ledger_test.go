@@ -10,6 +10,7 @@ import (
 	"example.com/millrace/internal/demo/edits"
 	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/modules"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -25,7 +26,7 @@ func TestNoRunOfTheUsualEditsIsRefusedOrLosesItsMarkers(t *testing.T) {
 			builds = append(builds, build)
 			consumers, err := modules.Consumers(build.Module())
 			require.NoError(t, err)
-			l := ledger.New(db, "service", consumers, nil)
+			l := ledger.New(postgres.New(db), "service", consumers, nil)
 			require.NoError(t, l.Enter(t.Context()), "after %q", builds)
 			prefixes = append(prefixes, l.Handlers("entries.post")[0].KeyPrefix)
 		}

@@ -19,6 +19,7 @@ import (
 	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/ledger/retire"
 	"example.com/millrace/internal/modules"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
 )
@@ -111,7 +112,7 @@ func (d *deploys) deploy(b buildModel) error {
 	t, ctx := d.t, d.t.Context()
 	consumers, err := modules.Consumers(b.module())
 	require.NoError(t, err, "%s", d)
-	l := ledger.New(d.db, b.service, consumers, nil)
+	l := ledger.New(postgres.New(d.db), b.service, consumers, nil)
 	checked := l.Check(ctx, d.db)
 	err = l.Enter(ctx)
 	require.Equal(t, checked, err, "check gave another verdict: %s", d)
@@ -124,7 +125,7 @@ func (d *deploys) deploy(b buildModel) error {
 	noteOwners(d.owners, b)
 
 	d.send(b)
-	runtime := &consume.Runtime{DB: d.db, Service: b.service, Consumers: consumers, Ledger: l, Log: slog.New(slog.DiscardHandler)}
+	runtime := &consume.Runtime{DB: postgres.New(d.db), Service: b.service, Consumers: consumers, Ledger: l, Log: slog.New(slog.DiscardHandler)}
 	for _, spec := range consumers {
 		c := runtime.Start(spec)
 		require.NoError(t, c.WakeDue(ctx))
@@ -133,11 +134,11 @@ func (d *deploys) deploy(b buildModel) error {
 	}
 	d.audit(b)
 
-	gone, err := retire.Gone(ctx, d.db, l)
+	gone, err := retire.Gone(ctx, postgres.New(d.db), l)
 	require.NoError(t, err)
 	if len(gone) > 0 && d.IntN(2) == 0 {
 		d.story = append(d.story, "retire "+gone[0].Consumer)
-		require.NoError(t, retire.Consumer(ctx, d.db, l, gone[0].Consumer))
+		require.NoError(t, retire.Consumer(ctx, postgres.New(d.db), l, gone[0].Consumer))
 	}
 	return nil
 }

@@ -3,7 +3,6 @@ package operate
 import (
 	"context"
 	"crypto/sha256"
-	"database/sql"
 	"fmt"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -33,7 +32,7 @@ func DigestOf(msg *message.Message) Digest {
 type Erased struct{ digests map[Digest]bool }
 
 // ReadErased reads what has been erased from a topic, which is named without TOPIC_PREFIX.
-func ReadErased(ctx context.Context, db *sql.DB, topic string) (Erased, error) {
+func ReadErased(ctx context.Context, db *postgres.DB, topic string) (Erased, error) {
 	stored, err := postgres.Select(ctx, db, func(d *[]byte) []any { return []any{d} },
 		`SELECT digest FROM millrace_erased_records WHERE topic = $1`, topic)
 	if err != nil {

@@ -2,11 +2,12 @@ package operate
 
 import (
 	"context"
-	"database/sql"
+
+	"example.com/millrace/internal/postgres"
 )
 
 // Park makes dead letters of a waiting key's messages, or of all for "".
-func Park(ctx context.Context, tx *sql.Tx, consumer, key, why, cause string) (parked int64, err error) {
+func Park(ctx context.Context, tx postgres.SQL, consumer, key, why, cause string) (parked int64, err error) {
 	err = tx.QueryRowContext(ctx, `
 		WITH gone AS (DELETE FROM millrace_waiting_messages WHERE consumer = $1 AND (key = $2 OR $2 = '') RETURNING *),
 		parked AS (

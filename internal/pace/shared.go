@@ -3,12 +3,12 @@ package pace
 import (
 	"context"
 	"crypto/rand"
-	"database/sql"
 	"fmt"
 	"math"
 	"sync"
 	"time"
 
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/rates"
 )
 
@@ -23,7 +23,7 @@ const (
 // shared keeps a named rate. It books a turn for many calls at once, and spaces them within it.
 type shared struct {
 	line
-	db      *sql.DB
+	db      *postgres.DB
 	request rates.Request
 	turnEnd time.Time // Only the first call of the line may touch this.
 
@@ -38,7 +38,7 @@ type shared struct {
 // Builds that give a name different rates still take turns together, since each turn is short. But a rate
 // can be so slow that one call takes longer than a turn, up to an hour. Such a rate books its time apart,
 // under the name and its interval, so that what it has booked holds up no build that has corrected it.
-func Shared(db *sql.DB, consumer, name string, perSecond float64) Pacer {
+func Shared(db *postgres.DB, consumer, name string, perSecond float64) Pacer {
 	interval := time.Duration(float64(time.Second) / (perSecond * usable))
 	if interval > longestTurn {
 		name = fmt.Sprintf("%s, every %s", name, interval)

@@ -3,7 +3,6 @@ package postgres
 import (
 	"context"
 	"database/sql"
-	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -16,45 +15,69 @@ import (
 // On Citus, a transaction over several nodes commits in two phases. The coordinator commits first, with a record in
 // pg_dist_transaction, and then tells the workers. So for a moment, or for as long as a worker is away, a part of it can be seen without the rest.
 
-const passOnSettings = "citus.propagate_set_commands"
-
-// citusSettings are made on a server that has Citus.
-var citusSettings = settings{
-	// A worker's lock_timeout and synchronous_commit must be ours.
-	passOnSettings: "local",
+// citusSettings are made in each transaction, each by itself, since Citus passes a whole text to its workers.
+var citusSettings = []string{
+	`SET LOCAL citus.propagate_set_commands = local`,
 	// Otherwise each statement that changes several shards locks them all. lock_timeout ends a deadlock.
-	"citus.enable_deadlock_prevention": "off",
+	`SET LOCAL citus.enable_deadlock_prevention = off`,
 	// Each of our connections has one to each worker, so DATABASE_POOL bounds those too.
-	"citus.max_adaptive_executor_pool_size": "1",
+	`SET LOCAL citus.max_adaptive_executor_pool_size = 1`,
+	`SET LOCAL lock_timeout FROM CURRENT`,
+	`SET LOCAL synchronous_commit FROM CURRENT`,
+}
+
+func citusHooks(db *sql.DB) Hooks {
+	onCitus := func(statements ...string) func(context.Context, SQL) error {
+		return func(ctx context.Context, tx SQL) error {
+			if !hasCitus(ctx, db, tx) {
+				return nil
+			}
+			_, err := tx.ExecContext(ctx, statements[0])
+			for i := 1; err == nil && i < len(statements); i++ {
+				_, err = tx.ExecContext(ctx, statements[i])
+			}
+			return err
+		}
+	}
+	return Hooks{AfterBegin: onCitus(citusSettings...), BeforeCommit: onCitus(inTwoPhases), AwaitCommits: awaitCommits}
 }
 
 // inTwoPhases runs before each commit. If a transaction has written to only one worker, Citus commits there and then on the
 // coordinator, so a crash could keep a marker and lose its outbox row. Writing to this empty table, which Citus manages, prevents that.
 const inTwoPhases = `DO $$ BEGIN IF to_regclass('millrace_two_phases') IS NOT NULL THEN DELETE FROM millrace_two_phases; END IF; END $$`
 
-// ownDriver lets a function that has only a *sql.DB ask what its connections have found.
-type ownDriver struct {
-	pq.Driver
-	connector *connector
-}
+// clusters holds an *await for each pool that leads to Citus, and nil for any other.
+var clusters sync.Map
 
-// HasCitus reports whether the server has loaded Citus. It sends nothing, so db must have been used.
-func HasCitus(db *sql.DB) bool {
-	d, ok := db.Driver().(ownDriver)
-	return ok && d.connector.citus.Load()
+// HasCitus reports whether the server has loaded Citus.
+func HasCitus(db *sql.DB) bool { return hasCitus(context.Background(), db, db) }
+
+func hasCitus(ctx context.Context, db *sql.DB, through SQL) bool {
+	cluster, known := clusters.Load(db)
+	if known {
+		return cluster != nil
+	}
+	var loaded bool
+	if through.QueryRowContext(ctx, `SELECT current_setting('citus.version', true) IS NOT NULL`).Scan(&loaded) != nil {
+		return false
+	}
+	if loaded {
+		cluster = &await{}
+	}
+	clusters.LoadOrStore(db, cluster)
+	return loaded
 }
 
 const isDistributed = `EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = to_regclass('processed_messages'))`
 
-var errHalfCommitted = errors.New("a commit has not reached every worker of Citus; see the check command")
-
-// AwaitCommits returns once every transaction that has committed can be read on every node. Without Citus it does nothing.
+// awaitCommits returns once every transaction that has committed can be read on every node. Without Citus it does nothing.
 // It uses a connection of its own, so a caller that is in a transaction needs two.
-func AwaitCommits(ctx context.Context, db *sql.DB) error {
+func awaitCommits(ctx context.Context, db *sql.DB) error {
 	if !HasCitus(db) {
 		return nil
 	}
-	last := &db.Driver().(ownDriver).connector.lastAwait
+	cluster, _ := clusters.Load(db)
+	last := cluster.(*await)
 	asked := time.Now()
 	last.Lock()
 	defer last.Unlock()

@@ -15,13 +15,8 @@ type Table struct{ Name, By string }
 var CoreTables = []Table{{"processed_messages", "message_id"}, {"millrace_idempotency_keys", "key"}}
 
 // Distribute spreads the tables that are not spread yet, in their order, while they are in use. It calls starting before each.
-func Distribute(ctx context.Context, url string, tables []Table, starting func(Table)) error {
-	c, err := newConnector(url, Options{Timeout: 20 * 24 * time.Hour, Primary: true})
-	if err != nil {
-		return err
-	}
-	db := c.open(1)
-	defer db.Close()
+func Distribute(ctx context.Context, db *sql.DB, tables []Table, starting func(Table)) error {
+	ctx = WithTimeout(Migrating(ctx), 20*24*time.Hour)
 	if err := checkCoordinator(ctx, db); err != nil {
 		return err
 	}

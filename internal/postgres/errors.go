@@ -16,24 +16,26 @@ import (
 // This file says what an error means, whichever of lib/pq and pgx it comes from. It names the types
 // of neither, since an owner's pool may be pgx's in a program that links nothing else of ours for pgx.
 
-// ErrReadOnly is the error of a pool with [Options.Primary] for a host that takes no writes.
+// ErrReadOnly is the error of a pool with the option Primary for a host that takes no writes.
 var ErrReadOnly = errors.New("the server is read-only: it is a standby, or default_transaction_read_only is on")
 
 var errUnreplicated = errors.New("the wait for the standby was cancelled, so the commit may not survive a failover")
 
-// connectError holds the error of each host that was tried.
-type connectError []error
+// ConnectError holds the error of each host that was tried.
+type ConnectError []error
 
-func (e connectError) Unwrap() []error { return e }
+func (e ConnectError) Unwrap() []error { return e }
 
-func (e connectError) Error() string {
+func (e ConnectError) Error() string {
 	return strings.ReplaceAll(errors.Join(e...).Error(), "\n", "; ")
 }
 
-// optionError is a refusal that already says which option of the URL to change.
-type optionError struct{ error }
+// OptionError is a refusal that already says which option of the URL to change.
+type OptionError struct{ Err error }
 
-func (e optionError) Unwrap() error { return e.error }
+func (e OptionError) Error() string { return e.Err.Error() }
+
+func (e OptionError) Unwrap() error { return e.Err }
 
 // ServerError is what PostgreSQL, or a pooler, has said about an error.
 type ServerError struct {
@@ -178,8 +180,8 @@ func IsUnfitValue(err error) bool {
 }
 
 // failedHosts returns what an attempt to connect met, or nil if err is not from one.
-func failedHosts(err error) connectError {
-	if hosts, ok := errors.AsType[connectError](err); ok {
+func failedHosts(err error) ConnectError {
+	if hosts, ok := errors.AsType[ConnectError](err); ok {
 		return hosts
 	}
 	isFromPgx := func(err error) bool {
@@ -187,10 +189,10 @@ func failedHosts(err error) connectError {
 		return name == "*pgconn.ConnectError" || name == "*pgconn.ConnectionError"
 	}
 	if found := find(err, isFromPgx); found != nil {
-		return connectError{found}
+		return ConnectError{found}
 	}
 	if HasCode(err, "28000", "28P01", "3D000") && ServerErrorOf(err).Fatal { // lib/pq does not wrap a refused login.
-		return connectError{err}
+		return ConnectError{err}
 	}
 	return nil
 }
@@ -217,7 +219,7 @@ func mayAcceptLater(err error) bool {
 // Explain adds what to try to an error from connecting, and returns any other as it is.
 func Explain(err error) error {
 	switch {
-	case errors.As(err, new(optionError)), failedHosts(err) == nil:
+	case errors.As(err, new(OptionError)), failedHosts(err) == nil:
 		return err
 	case isReadOnly(err):
 		return fmt.Errorf("%w; name the primary, or every host: postgres://user:password@h1:5432,h2:5432/db", err)

@@ -74,9 +74,10 @@ func TestALostConnectionIsAnOutageOnBothDrivers(t *testing.T) {
 
 func TestARefusedLoginIsToldFromAnOutageOnBothDrivers(t *testing.T) {
 	testenv.EachPlainDriver(t, func(t *testing.T, open func(url string) *sql.DB) {
-		address := parse(t, testenv.URL(t, "postgres"))
+		address, err := url.Parse(testenv.URL(t, "postgres"))
+		require.NoError(t, err)
 		address.User = url.UserPassword("nobody", "wrong")
-		err := open(address.String()).PingContext(t.Context())
+		err = open(address.String()).PingContext(t.Context())
 		assert.True(t, postgres.IsRefused(err), "got %v", err)
 		assert.True(t, postgres.IsTransient(err), "it is no message's fault")
 		assert.ErrorContains(t, postgres.Explain(err), "the password")

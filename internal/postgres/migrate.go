@@ -17,19 +17,6 @@ import (
 	"example.com/millrace/internal/pause"
 )
 
-// Migrate applies what is missing. Replicas that start together take turns.
-func Migrate(ctx context.Context, url string, pooler bool, schemas ...Schema) error {
-	c, err := newConnector(url, Options{Timeout: time.Hour, Pooler: pooler, Primary: true})
-	if err != nil {
-		return err
-	}
-	c.migrating = true
-	c.timeouts["lock_timeout"] = "0"
-	db := c.open(4)
-	defer db.Close()
-	return MigrateOn(ctx, db, schemas...)
-}
-
 // limits are set in each transaction of a migration. It soon gives up on a lock, since consumers queue behind it
 // and it can be tried again. A statement outside a transaction waits, since giving up would leave it half done.
 const limits = "SET LOCAL lock_timeout = '5s';\nSET LOCAL statement_timeout = '1h';\nSET LOCAL idle_in_transaction_session_timeout = '1h';\n"
@@ -37,7 +24,7 @@ const limits = "SET LOCAL lock_timeout = '5s';\nSET LOCAL statement_timeout = '1
 // MigrateOn applies what is missing: Millrace's own files in one transaction, and then the others with goose.
 // Replicas that start together take turns. It leaves nothing in a session, so the pool may be anyone's.
 func MigrateOn(ctx context.Context, db *sql.DB, schemas ...Schema) error {
-	ctx = WithTimeout(ctx, time.Hour)
+	ctx = Migrating(ctx)
 	pending, err := Pending(ctx, db, schemas...)
 	if err != nil {
 		return err

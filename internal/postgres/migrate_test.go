@@ -22,7 +22,7 @@ func TestReplicasMigrateInTurn(t *testing.T) {
 	}}
 	var replicas sync.WaitGroup
 	for range 5 {
-		replicas.Go(func() { assert.NoError(t, postgres.Migrate(t.Context(), url, false, schema)) })
+		replicas.Go(func() { assert.NoError(t, testenv.Migrate(t.Context(), url, false, schema)) })
 	}
 	replicas.Wait()
 	assert.Equal(t, 1, testenv.Value[int](t, db, `SELECT count(*) FROM t`))
@@ -46,7 +46,7 @@ func TestAConcurrentIndexWaitsForASlowWriter(t *testing.T) {
 
 	var replicas sync.WaitGroup
 	for range 2 {
-		replicas.Go(func() { assert.NoError(t, postgres.Migrate(t.Context(), url, false, uniqueIndex)) })
+		replicas.Go(func() { assert.NoError(t, testenv.Migrate(t.Context(), url, false, uniqueIndex)) })
 	}
 	_, err = writer.ExecContext(t.Context(), `SELECT pg_sleep(7)`) // This is longer than any lock timeout.
 	require.NoError(t, errors.Join(err, writer.Commit()))
@@ -60,9 +60,22 @@ func TestAHalfBuiltIndexIsBuiltAgain(t *testing.T) {
 	db := testenv.Open(t, url)
 	testenv.Exec(t, db, `CREATE TABLE t AS SELECT unnest(ARRAY[1, 1]) AS n`)
 	for range 2 {
-		require.ErrorContains(t, postgres.Migrate(t.Context(), url, false, uniqueIndex), "could not create unique index")
+		require.ErrorContains(t, testenv.Migrate(t.Context(), url, false, uniqueIndex), "could not create unique index")
 	}
 	testenv.Exec(t, db, `TRUNCATE t`)
-	require.NoError(t, postgres.Migrate(t.Context(), url, false, uniqueIndex))
+	require.NoError(t, testenv.Migrate(t.Context(), url, false, uniqueIndex))
+	assert.True(t, testenv.Value[bool](t, db, indexIsValid))
+}
+
+func TestBehindAPoolerAConcurrentIndexIsBuiltInTheRightSchemaOrNotAtAll(t *testing.T) {
+	t.Parallel()
+	direct := testenv.Own(t, embedded.Postgres).URL
+	pooled := testenv.PgBouncer(t, direct, testenv.RefuseNothing)
+	db := testenv.Open(t, pooled)
+	testenv.Exec(t, db, `CREATE TABLE t (n int); CREATE SCHEMA s; CREATE TABLE s.t (n int)`)
+	assert.ErrorContains(t, testenv.Migrate(t.Context(), pooled+"&search_path=s", false, uniqueIndex), "ALTER ROLE")
+	assert.Zero(t, testenv.Value[int](t, db, `SELECT count(*) FROM pg_class WHERE relname = 'one_n'`))
+	require.NoError(t, testenv.Migrate(t.Context(), direct+"&search_path=s", true, uniqueIndex), "the server itself keeps the path")
+	require.NoError(t, testenv.Migrate(t.Context(), pooled, false, uniqueIndex))
 	assert.True(t, testenv.Value[bool](t, db, indexIsValid))
 }

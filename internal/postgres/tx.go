@@ -3,102 +3,242 @@ package postgres
 import (
 	"context"
 	"database/sql"
-	"database/sql/driver"
-	"errors"
-	"regexp"
-	"slices"
-	"strings"
-	"time"
+	"fmt"
+	"sync/atomic"
 )
 
-// warmFor is how long after its last use a connection is taken to be alive. Any other sends its
-// BEGIN at once, because package sql tries another connection if that fails, and not if a statement does.
-const warmFor = time.Second
+// kind says what a transaction is for.
+type kind int
 
-func (c *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, error) {
-	setLocal, limit := c.setLocal, c.limit
-	if c.pool.migrating {
-		setLocal = append(slices.Clip(setLocal), "SET LOCAL lock_timeout = "+milliseconds(maxLockWait))
-	}
-	if timeout, ok := ctx.Value(timeoutKey{}).(time.Duration); ok {
-		setLocal = slices.Concat(c.setLocal, serverTimeouts(timeout).statements("SET LOCAL"))
-		limit = timeout + serverGrace
-	}
-	usual := driver.TxOptions{Isolation: driver.IsolationLevel(sql.LevelReadCommitted)}
-	if ctx.Value(beginLaterKey{}) != nil && opts == usual && time.Since(c.usedAt) < warmFor {
-		c.holdBegin("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE", setLocal)
-	} else {
-		c.allow(ctx, promptly)
-		// database/sql still rolls the transaction back if ctx ends before the commit begins.
-		if _, err := c.pqConn.BeginTx(context.WithoutCancel(ctx), opts); err != nil {
-			return nil, c.note(err)
+const (
+	readWrite    kind = iota
+	readOnly          // It has nothing to make durable.
+	oneStatement      // It runs no hooks.
+)
+
+// Tx is a transaction. Its statements are those of [Handle].
+type Tx struct {
+	handle
+	db    *DB
+	conn  *connection
+	sql   *sql.Tx
+	kind  kind
+	ended atomic.Bool
+
+	hasStandby bool // The server waits for one at each commit. It is known only on an owner's pool.
+}
+
+type txKey struct{}
+
+// WithTx returns a context in which [TxOf] finds tx.
+func WithTx(ctx context.Context, tx *Tx) context.Context { return context.WithValue(ctx, txKey{}, tx) }
+
+// TxOf returns the context's transaction, or nil.
+func TxOf(ctx context.Context) *Tx {
+	tx, _ := ctx.Value(txKey{}).(*Tx)
+	return tx
+}
+
+// begin tries another connection if it is given one that the server has closed while it was idle.
+func (db *DB) begin(ctx context.Context, k kind) (*Tx, error) {
+	for tries := 0; ; tries++ {
+		conn, err := db.connect(ctx, k)
+		if err != nil {
+			return nil, err
 		}
-		c.holdAll(setLocal)
-	}
-	c.inTx = true
-	c.readOnly = opts.ReadOnly
-	c.limit = limit
-	return tx{c}, nil
-}
-
-func (c *conn) holdBegin(begin string, setLocal []string) {
-	c.pipeline.hold(begin, "", nil)
-	c.pipeline.begins = true
-	c.holdAll(setLocal)
-}
-
-func (c *conn) holdAll(statements []string) {
-	for _, statement := range statements {
-		c.pipeline.hold(statement, "", nil)
+		tx, err := db.beginOn(conn, k)
+		if err == nil {
+			return tx, nil
+		}
+		conn.release()
+		if !isLost(err) || conn.silent.Load() || tries > cap(db.share.Common)+db.pool.Stats().Idle+1 {
+			return nil, err
+		}
 	}
 }
 
-// mayHold reports whether a statement travels with the next. While BEGIN is held, nothing else that is held writes.
-func (c *conn) mayHold(ctx context.Context, query string, args []driver.NamedValue) bool {
-	if c.pipeline.begins {
-		return len(args) == 0 && strings.HasPrefix(query, "SET LOCAL ") && !strings.Contains(query, ";")
+func (db *DB) beginOn(conn *connection, k kind) (*Tx, error) {
+	conn.expectReply(Promptly)
+	// The isolation is named because the session's default may be another.
+	begun, err := conn.BeginTx(conn.session, &sql.TxOptions{Isolation: sql.LevelReadCommitted, ReadOnly: k == readOnly})
+	if err != nil {
+		conn.dropAfter(err)
+		return nil, conn.explain(err)
 	}
-	return c.inTx && ctx.Value(laterKey{}) != nil && canHold(args)
+	tx := &Tx{db: db, conn: conn, sql: begun, kind: k}
+	tx.handle = handle{tx}
+	if err := tx.setUp(); err != nil {
+		conn.dropAfter(err)
+		_ = tx.rollBack()
+		return nil, conn.explain(err)
+	}
+	return tx, nil
 }
 
-var endsTransaction = regexp.MustCompile(`(?i)^\s*(COMMIT|END|ABORT|ROLLBACK)(\s+(WORK|TRANSACTION))?\s*(;|$)`)
+// Durable makes a transaction's commit survive a crash and a failover, whatever its session's default is.
+// It also lets the server say so if it does not.
+const Durable = `
+	SELECT CASE WHEN current_setting('synchronous_commit') IN ('off', 'local') THEN set_config('synchronous_commit', 'on', true) END,
+	       CASE WHEN current_setting('client_min_messages') = 'error' THEN set_config('client_min_messages', 'warning', true) END`
 
-// refuseEnd keeps a handler from committing half of its work with the marker by a statement.
-func (c *conn) refuseEnd(query string) error {
-	if c.inTx && !c.pool.migrating && endsTransaction.MatchString(query) {
-		return errors.New("a statement may not end the transaction that it runs in")
+func (tx *Tx) setUp() error {
+	ctx := tx.conn.work
+	if !tx.db.own {
+		settings := SetTimeouts("SET LOCAL", tx.conn.timeout)
+		if tx.kind != readOnly {
+			settings += Durable + `; SELECT WHERE current_setting('synchronous_standby_names') <> ''`
+		}
+		result, err := tx.sql.ExecContext(ctx, settings)
+		if err != nil {
+			return err
+		}
+		rows, _ := result.RowsAffected() // Both drivers count those of the last statement.
+		tx.hasStandby = rows > 0
+	}
+	tx.conn.expectReply(tx.conn.limit())
+	return tx.runHooks(func(h Hooks) func(context.Context, SQL) error { return h.AfterBegin })
+}
+
+func (tx *Tx) runHooks(of func(Hooks) func(context.Context, SQL) error) error {
+	for _, hooks := range tx.db.hooks {
+		if hook := of(hooks); hook != nil && tx.kind != oneStatement {
+			if err := hook(tx.conn.work, tx.handle); err != nil {
+				return err
+			}
+		}
 	}
 	return nil
 }
 
-type tx struct{ conn *conn }
+// SQL returns the transaction itself, whose statements nothing here checks.
+func (tx *Tx) SQL() *sql.Tx { return tx.sql }
 
-func (t tx) Commit() error {
-	defer t.end()
-	if t.conn.pipeline.begins {
-		return nil
+// Commit returns nil only for a commit that is on the disk, and on the synchronous standby if there is one.
+func (tx *Tx) Commit() error {
+	if tx.kind == readWrite {
+		if err := tx.runHooks(func(h Hooks) func(context.Context, SQL) error { return h.BeforeCommit }); err != nil {
+			return tx.fail(err)
+		}
 	}
-	if t.conn.citus && !t.conn.readOnly {
-		t.conn.pipeline.hold(inTwoPhases, "", nil)
+	// A driver cancels a COMMIT when its context ends. The server then stops
+	// waiting for the standby, and reports success. So from here on it cannot end.
+	if !tx.conn.detach() {
+		return tx.fail(fmt.Errorf("%w: %w", sql.ErrTxDone, tx.conn.work.Err()))
 	}
-	t.conn.committing = true
-	t.conn.allow(context.Background(), t.conn.limit)
-	return t.conn.note(t.conn.Commit())
+	heard, err := tx.commit()
+	if err != nil {
+		return tx.fail(err)
+	}
+	tx.conn.release()
+	if !heard && tx.kind == readWrite { // A worker of Citus may have missed the commit, which only a warning tells.
+		return tx.db.AwaitCommits(context.WithoutCancel(tx.conn.work))
+	}
+	return nil
 }
 
-func (t tx) Rollback() error {
-	defer t.end()
-	if neverBegan := t.conn.pipeline.drop(); neverBegan {
-		return nil
-	}
-	t.conn.allow(context.Background(), promptly)
-	return t.conn.note(t.conn.Rollback())
+// Rollback may be called after Commit, and then does nothing.
+func (tx *Tx) Rollback() error {
+	defer tx.conn.release()
+	return tx.rollBack()
 }
 
-func (t tx) end() {
-	t.conn.pipeline.drop()
-	t.conn.inTx = false
-	t.conn.committing = false
-	t.conn.readOnly = false
-	t.conn.limit = t.conn.timeout + serverGrace
+// fail rolls back after err, and returns what really went wrong.
+func (tx *Tx) fail(err error) error {
+	tx.conn.dropAfter(err)
+	_ = tx.Rollback()
+	return tx.conn.explain(err)
+}
+
+// restart rolls back, and begins again on the same connection.
+func (tx *Tx) restart() (*Tx, error) {
+	if err := tx.rollBack(); err != nil {
+		return nil, err
+	}
+	return tx.db.beginOn(tx.conn, tx.kind)
+}
+
+func (tx *Tx) rollBack() error {
+	if tx.ended.Swap(true) {
+		return nil
+	}
+	tx.conn.expectReply(tx.conn.limit())
+	// lib/pq refuses a statement while it has not read all of the last reply, such as after an oversized
+	// error. But it would send ROLLBACK, and take the rest of that reply for a message of any length.
+	if !tx.db.own {
+		if _, err := tx.sql.ExecContext(tx.conn.session, `;`); err != nil && Code(err) == "" {
+			tx.conn.drop()
+		}
+	}
+	return tx.sql.Rollback()
+}
+
+// Handle is a transaction for an owner's code, which cannot end it.
+type Handle interface {
+	SQL
+	PrepareContext(ctx context.Context, query string) (*sql.Stmt, error)
+
+	// Raw is [sql.Conn.Raw]. Give each text to [CheckStatement] before the driver gets it.
+	Raw(use func(driverConn any) error) error
+
+	// Context ends with the transaction, or when its connection is dropped. What is sent through Raw must end with it.
+	Context() context.Context
+}
+
+// Handle returns it.
+func (tx *Tx) Handle() Handle { return tx.handle }
+
+type handle struct{ tx *Tx }
+
+func (h handle) ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error) {
+	if err := CheckStatement(query); err != nil {
+		return nil, err
+	}
+	return h.tx.sql.ExecContext(h.watch(ctx), query, args...)
+}
+
+func (h handle) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
+	if err := CheckStatement(query); err != nil {
+		return nil, err
+	}
+	return h.tx.sql.QueryContext(h.watch(ctx), query, args...)
+}
+
+func (h handle) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
+	if err := CheckStatement(query); err != nil { // Only a query that fails can put an error in a Row.
+		query, args = `DO $$ BEGIN RAISE '`+err.Error()+`'; END $$`, nil
+	}
+	return h.tx.sql.QueryRowContext(h.watch(ctx), query, args...)
+}
+
+func (h handle) PrepareContext(ctx context.Context, query string) (*sql.Stmt, error) {
+	if err := CheckStatement(query); err != nil {
+		return nil, err
+	}
+	return h.tx.sql.PrepareContext(h.watch(ctx), query)
+}
+
+func (h handle) Context() context.Context { return h.tx.conn.work }
+
+func (h handle) Raw(use func(driverConn any) error) error {
+	h.tx.conn.expectReply(h.tx.conn.limit())
+	return h.tx.conn.raw(func(driverConn any) error {
+		if h.tx.ended.Load() || h.tx.conn.session.Err() != nil {
+			return sql.ErrTxDone
+		}
+		return use(driverConn)
+	})
+}
+
+// watch returns the context for a statement, which ends too if the connection is dropped.
+func (h handle) watch(ctx context.Context) context.Context {
+	if h.tx.db.own {
+		return ctx
+	}
+	h.tx.conn.expectReply(h.tx.conn.limit())
+	if TxOf(ctx) == h.tx {
+		return ctx
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	context.AfterFunc(h.tx.conn.session, cancel)
+	return ctx
 }

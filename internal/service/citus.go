@@ -16,7 +16,7 @@ func (s *Service) Distribute(ctx context.Context, out io.Writer) error {
 	if err := s.Migrate(ctx); err != nil {
 		return err
 	}
-	return postgres.Distribute(ctx, s.settings.DatabaseURL, modules.Distributed(s.Parts().Config.Modules...), func(t postgres.Table) {
+	return postgres.Distribute(ctx, s.db, modules.Distributed(s.Parts().Config.Modules...), func(t postgres.Table) {
 		fmt.Fprintf(out, "Spreading %s\n", t.Name)
 	})
 }

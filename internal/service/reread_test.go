@@ -20,6 +20,7 @@ import (
 	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/service"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/sqlbroker"
@@ -311,7 +312,7 @@ func TestARebuildRefusesATopicThatLacksItsStart(t *testing.T) {
 			_, err = kafka.DeleteRecords(t.Context(), ends.Offsets())
 			require.NoError(t, err)
 		} else {
-			require.NoError(t, sqlbroker.Prune(t.Context(), f.db, 0))
+			require.NoError(t, sqlbroker.Prune(t.Context(), postgres.New(f.db), 0))
 		}
 		f.send(50)
 		f.awaitOnce()

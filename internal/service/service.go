@@ -20,8 +20,10 @@ import (
 	"example.com/millrace/app/crashwatch"
 	"example.com/millrace/app/erase"
 	"example.com/millrace/app/operator"
+	"example.com/millrace/app/pqdb"
 	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/connect"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
@@ -68,8 +70,8 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger, middlewar
 	}
 	s := &Service{settings: settings, log: log, registry: prometheus.NewRegistry()}
 	if settings.DatabaseURL != "" {
-		if s.db, err = postgres.Open(settings.DatabaseURL, postgres.Options{
-			Size: settings.DatabasePool, Timeout: settings.HandlerTimeout, Pooler: settings.DatabasePooler, Primary: true,
+		if s.db, err = pqdb.Open(settings.DatabaseURL, pqdb.Options{
+			Size: settings.DatabasePool, Timeout: max(settings.HandlerTimeout, postgres.DefaultTimeout), Pooler: settings.DatabasePooler, Primary: true,
 		}); err != nil {
 			return nil, fmt.Errorf("DATABASE_URL: %w", err)
 		}
@@ -78,7 +80,7 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger, middlewar
 		Name:              settings.ServiceName,
 		Modules:           slices.Concat(extras(), owned),
 		DB:                s.db,
-		DatabaseName:      postgres.Name(settings.DatabaseURL),
+		DatabaseName:      connect.Name(settings.DatabaseURL),
 		BrokerURL:         settings.BrokerURL,
 		Log:               log,
 		Metrics:           s.registry,
@@ -105,14 +107,6 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger, middlewar
 	s.Operator = operator.New(s.Service)
 	s.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return s, nil
-}
-
-// Migrate brings every table up to date, on connections of its own that wait for as long as that takes.
-func (s *Service) Migrate(ctx context.Context) error {
-	if s.db == nil {
-		return ErrNoDatabase
-	}
-	return postgres.ExplainSetting(postgres.Migrate(ctx, s.settings.DatabaseURL, s.settings.DatabasePooler, s.schemas()...))
 }
 
 // Run migrates and serves until ctx ends, and then drains. ready, if set, is called when the consumers start.

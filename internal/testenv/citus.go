@@ -56,5 +56,5 @@ func Distribute(t testing.TB, url string, db *sql.DB, tables ...postgres.Table) 
 	tables = slices.DeleteFunc(slices.Clone(tables), func(table postgres.Table) bool {
 		return slices.Contains(postgres.CoreTables, table) && Value[bool](t, db, `SELECT to_regclass($1) IS NULL`, table.Name)
 	})
-	require.NoError(t, postgres.Distribute(t.Context(), url, tables, func(postgres.Table) {}))
+	require.NoError(t, postgres.Distribute(t.Context(), db, tables, func(postgres.Table) {}))
 }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/pqdb"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/postgres"
 )
@@ -126,7 +127,7 @@ func Database(t testing.TB, schemas ...postgres.Schema) (url string, db *sql.DB)
 	url, drop, err := embedded.NewSchema(t.Context(), URL(t, "postgres"), "test")
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, drop()) })
-	require.NoError(t, postgres.Migrate(t.Context(), url, false, schemas...))
+	require.NoError(t, Migrate(t.Context(), url, false, schemas...))
 	db = Open(t, url)
 	Distribute(t, url, db, postgres.CoreTables...)
 	return url, db
@@ -135,7 +136,7 @@ func Database(t testing.TB, schemas ...postgres.Schema) (url string, db *sql.DB)
 // Open returns a pool that is closed with the test.
 func Open(t testing.TB, url string) *sql.DB {
 	t.Helper()
-	db, err := postgres.Open(url, postgres.Options{Size: 24, Timeout: 30 * time.Second})
+	db, err := pqdb.Open(url, pqdb.Options{Size: 24, Timeout: 30 * time.Second})
 	require.NoError(t, err)
 	t.Cleanup(func() { db.Close() })
 	return db
@@ -145,16 +146,16 @@ func Open(t testing.TB, url string) *sql.DB {
 func Name() string { return "t" + strings.ToLower(rand.Text()[:10]) }
 
 // Exec runs a statement that must succeed.
-func Exec(t testing.TB, db *sql.DB, statement string, args ...any) {
+func Exec(t testing.TB, db postgres.Querier, statement string, args ...any) {
 	t.Helper()
 	_, err := db.ExecContext(t.Context(), statement, args...)
 	require.NoError(t, err)
 }
 
 // Value returns a query's one value.
-func Value[T any](t testing.TB, db *sql.DB, query string, args ...any) (value T) {
+func Value[T any](t testing.TB, db postgres.Querier, query string, args ...any) (value T) {
 	t.Helper()
-	require.NoError(t, db.QueryRowContext(t.Context(), query, args...).Scan(&value))
+	require.NoError(t, postgres.QueryRow(t.Context(), db, query, args...).Scan(&value))
 	return value
 }
 
@@ -173,11 +174,11 @@ func Await(t testing.TB, check func() error) {
 }
 
 // AwaitValue waits until a query returns want.
-func AwaitValue[T comparable](t testing.TB, db *sql.DB, want T, query string, args ...any) {
+func AwaitValue[T comparable](t testing.TB, db postgres.Querier, want T, query string, args ...any) {
 	t.Helper()
 	Await(t, func() error {
 		var got T
-		if err := db.QueryRowContext(t.Context(), query, args...).Scan(&got); err != nil || got == want {
+		if err := postgres.QueryRow(t.Context(), db, query, args...).Scan(&got); err != nil || got == want {
 			return err
 		}
 		return fmt.Errorf("%s: got %v, want %v", query, got, want)

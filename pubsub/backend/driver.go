@@ -2,7 +2,6 @@ package backend
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"fmt"
 	"maps"
@@ -32,7 +31,7 @@ type Storage struct {
 	Connections int
 
 	// Prune deletes the messages that have been consumed, and are older than retention.
-	Prune func(ctx context.Context, db *sql.DB, retention time.Duration) error
+	Prune func(ctx context.Context, db *postgres.DB, retention time.Duration) error
 }
 
 var (

@@ -1,9 +1,10 @@
 package backend
 
 import (
-	"database/sql"
 	"log/slog"
 	"strings"
+
+	"example.com/millrace/internal/postgres"
 )
 
 // Env is what a backend is given besides its URL.
@@ -12,7 +13,7 @@ type Env struct {
 	Prefix string
 
 	// DB has the core's tables. It may be nil, and then nothing is remembered.
-	DB *sql.DB
+	DB *postgres.DB
 
 	Log    *slog.Logger
 	Report Reporter

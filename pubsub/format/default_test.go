@@ -17,6 +17,7 @@ import (
 	"example.com/millrace/handlers/handlertest"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format/internal/formattest"
 )
@@ -153,7 +154,7 @@ func TestAMessageWhoseIDIsNowReadDifferentlyIsStillADuplicate(t *testing.T) {
 	t.Parallel()
 	var got []handlers.Event
 	s := formattest.New(t, handlers.Module{})
-	former := (&consume.Runtime{DB: s.DB, Formats: map[string]event.Format{"in": event.Flat}}).
+	former := (&consume.Runtime{DB: postgres.New(s.DB), Formats: map[string]event.Format{"in": event.Flat}}).
 		Start(handlers.Plain("count", "in", keep[formattest.Counted](&got)))
 	defer former.Stop()
 	refund := func(id string, count int) raw {

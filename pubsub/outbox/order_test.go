@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/internal/embedded"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/event"
@@ -87,7 +88,7 @@ func TestRowsKeepTheirOrderThroughRefusalsAndDeaths(t *testing.T) {
 		ids := numbered("abcd", 150)
 		require.NoError(t, b.add("t", ids...).Commit())
 		name := testenv.Name()
-		b.relay(testenv.Open(t, b.url+"&application_name="+name), &unreliable{
+		b.relay(postgres.New(testenv.Open(t, b.url+"&application_name="+name)), &unreliable{
 			Broker: b.broker,
 			random: rand.New(rand.NewPCG(5, 0)),
 			die: func() {
@@ -116,7 +117,7 @@ func TestNothingOvertakesARowThatKafkaFindsTooLarge(t *testing.T) {
 	large := message.NewMessage("a3", make([]byte, 20_000))
 	large.Metadata = message.Metadata{event.Topic: "t", event.Key: "a"}
 	require.NoError(t, errors.Join(outbox.Add(t.Context(), tx, large), tx.Commit(), b.add("t", "a4", "a5").Commit()))
-	b.relay(b.db, b.broker)
+	b.relay(postgres.New(b.db), b.broker)
 	testenv.AwaitValue(t, b.db, "3 rows, 1 failed", `SELECT format('%s rows, %s failed', count(*), count(last_error)) FROM millrace_outbox`)
 
 	testenv.Exec(t, b.db, `UPDATE millrace_outbox SET payload = ''`)
@@ -146,7 +147,7 @@ func TestNothingOvertakesARowThatAFullQueueRefuses(t *testing.T) {
 
 			ids := numbered("a", 2100)
 			require.NoError(t, b.add("t", ids...).Commit())
-			b.relay(b.db, b.broker)
+			b.relay(postgres.New(b.db), b.broker)
 			requireFirstCopiesInOrder(t, ids, func() string {
 				delivery := testenv.Receive(t, deliveries)
 				assert.NoError(t, delivery.Ack(false))
@@ -180,7 +181,7 @@ func TestAKeysRowsAreSentTogether(t *testing.T) {
 		ids := numbered("a", 300)
 		require.NoError(t, b.add("t", ids...).Commit())
 		sender := counting{b.broker, make(chan int, len(ids))}
-		b.relay(b.db, sender)
+		b.relay(postgres.New(b.db), sender)
 		assert.Greater(t, testenv.Receive(t, sender.sizes), 250)
 		requireFirstCopiesInOrder(t, ids, next)
 	})

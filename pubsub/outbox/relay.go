@@ -2,7 +2,6 @@ package outbox
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"log/slog"
 	"sync"
@@ -35,7 +34,7 @@ type Sender interface {
 // Relay moves rows from the outbox to the broker. Every replica runs one, and
 // for each topic they take turns under a lock.
 type Relay struct {
-	db     *sql.DB
+	db     *postgres.DB
 	sender Sender
 	log    *slog.Logger
 	wake   chan struct{}
@@ -44,14 +43,9 @@ type Relay struct {
 	deleted atomic.Int64 // since the last vacuum
 }
 
-// NewRelay returns a relay. It holds one of db's connections per busy topic, and
-// leaves two free, since a round may need another to finish.
-// db's idle-in-transaction timeout is how long a frozen replica keeps its turn.
-func NewRelay(db *sql.DB, sender Sender, log *slog.Logger) *Relay {
-	rounds := maxRounds
-	if size := db.Stats().MaxOpenConnections; size > 0 {
-		rounds = max(size-2, 1)
-	}
+// NewRelay returns a relay for up to this many topics at once. A round holds one of db's connections, and may need
+// another for a moment. db's timeout is how long a frozen replica keeps its turn.
+func NewRelay(db *postgres.DB, rounds int, sender Sender, log *slog.Logger) *Relay {
 	return &Relay{db: db, sender: sender, log: log, wake: make(chan struct{}, 1), rounds: rounds}
 }
 
@@ -132,7 +126,7 @@ func (r *Relay) relay(ctx context.Context, topic *topicState) outcome {
 	}
 	if r.deleted.Add(int64(sent)) >= vacuumAfter {
 		r.deleted.Store(0)
-		_, _ = r.db.ExecContext(ctx, `VACUUM (SKIP_LOCKED) millrace_outbox`) // autovacuum will, if this could not
+		_, _ = r.db.Pool().ExecContext(ctx, `VACUUM (SKIP_LOCKED) millrace_outbox`) // autovacuum will, if this could not
 	}
 	return outcome{topic, sent, more, err}
 }

@@ -19,8 +19,11 @@ import (
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/event"
+	_ "example.com/millrace/pubsub/kafka"
 	"example.com/millrace/pubsub/outbox"
+	_ "example.com/millrace/pubsub/rabbitmq"
 	"example.com/millrace/pubsub/sqlbroker"
+	_ "example.com/millrace/pubsub/sqlbroker"
 )
 
 type bench struct {
@@ -41,9 +44,9 @@ func newBench(t *testing.T, brokerURL string) *bench {
 	return b
 }
 
-func (b *bench) relay(db *sql.DB, sender outbox.Sender) {
+func (b *bench) relay(db *postgres.DB, sender outbox.Sender) {
 	var running sync.WaitGroup
-	running.Go(func() { outbox.NewRelay(db, sender, slog.New(slog.DiscardHandler)).Run(b.t.Context()) })
+	running.Go(func() { outbox.NewRelay(db, 4, sender, slog.New(slog.DiscardHandler)).Run(b.t.Context()) })
 	b.t.Cleanup(running.Wait)
 }
 
@@ -77,7 +80,7 @@ func TestARowThatCommitsLateIsPublished(t *testing.T) {
 	testenv.EachBroker(t, func(t *testing.T, url string) {
 		b := newBench(t, url)
 		next := b.subscribe("t")
-		b.relay(b.db, b.broker)
+		b.relay(postgres.New(b.db), b.broker)
 		late := b.add("t", "late")
 		require.NoError(t, errors.Join(b.add("t", "rolled back").Rollback(), b.add("t", "prompt").Commit()))
 		assert.Equal(t, "prompt", next())
@@ -92,7 +95,7 @@ func TestAnEventWaitsForAQueueToBeBound(t *testing.T) {
 	t.Parallel()
 	b := newBench(t, testenv.URL(t, "rabbitmq"))
 	next := b.subscribe("bound")
-	b.relay(b.db, b.broker)
+	b.relay(postgres.New(b.db), b.broker)
 	require.NoError(t, errors.Join(b.add("unbound", "early").Commit(), b.add("bound", "other").Commit()))
 	assert.Equal(t, "other", next())
 	testenv.AwaitValue(t, b.db, true, `SELECT coalesce(bool_and(coalesce(last_error, '') LIKE 'unroutable%'), false) FROM millrace_outbox`)
@@ -105,7 +108,7 @@ func TestNothingOvertakesARowThatTheBrokerRefuses(t *testing.T) {
 	testenv.Exec(t, b.db, `ALTER TABLE millrace_broker_messages ADD CONSTRAINT refuse CHECK (headers NOT LIKE '%a1%')`)
 	next, nextOther := b.subscribe("t"), b.subscribe("other")
 	require.NoError(t, errors.Join(b.add("t", "a1", "a2").Commit(), b.add("other", "b1").Commit()))
-	b.relay(b.db, b.broker)
+	b.relay(postgres.New(b.db), b.broker)
 	assert.Equal(t, "b1", nextOther())
 	testenv.AwaitValue(t, b.db, "2 rows, 1 failed", `SELECT format('%s rows, %s failed', count(*), count(last_error)) FROM millrace_outbox`)
 	assert.Contains(t, testenv.Value[string](t, b.db, `SELECT min(last_error) FROM millrace_outbox`), "refuse")
@@ -131,15 +134,13 @@ func TestAFrozenRelayLosesItsTurn(t *testing.T) {
 	t.Parallel()
 	b := newBench(t, "sql://")
 	next := b.subscribe("t")
-	impatient, err := postgres.Open(b.url, postgres.Options{Timeout: time.Second})
-	require.NoError(t, err)
-	defer impatient.Close()
+	impatient := postgres.New(b.db).Within(postgres.Share{}, time.Second)
 	first := frozen{make(chan struct{}), t.Context()}
 	b.relay(impatient, first)
 	require.NoError(t, b.add("t", "a1").Commit())
 	testenv.Receive(t, first.entered)
 
-	b.relay(b.db, b.broker)
+	b.relay(postgres.New(b.db), b.broker)
 	assert.Equal(t, "a1", next())
 }
 
@@ -164,7 +165,7 @@ func (r recording) Send(_ context.Context, _ string, msgs []*message.Message) []
 func TestNoEventIsSentBeforeTheStandbyHasIt(t *testing.T) {
 	t.Parallel()
 	primary, standby := testenv.Replicated(t)
-	require.NoError(t, postgres.Migrate(t.Context(), primary.URL, false, store.Schema))
+	require.NoError(t, testenv.Migrate(t.Context(), primary.URL, false, store.Schema))
 	b := &bench{t: t, db: testenv.Open(t, primary.URL)}
 	standby.Crash()
 	tx := b.add("t", "a1")
@@ -172,7 +173,7 @@ func TestNoEventIsSentBeforeTheStandbyHasIt(t *testing.T) {
 	require.NoError(t, errors.Join(err, tx.Commit()))
 
 	sent := make(recording, 10)
-	b.relay(b.db, sent)
+	b.relay(postgres.New(b.db), sent)
 	testenv.AwaitValue(t, b.db, true, `
 		SELECT NOT EXISTS (TABLE millrace_outbox) OR EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep')`)
 	require.Empty(t, sent)

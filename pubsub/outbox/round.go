@@ -3,7 +3,6 @@ package outbox
 import (
 	"cmp"
 	"context"
-	"database/sql"
 	"errors"
 	"strings"
 
@@ -24,7 +23,7 @@ type row struct {
 // round sends a topic's first rows and deletes those that the broker confirmed.
 // It always starts from the lowest id: a cursor would skip a row that commits late.
 func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, err error) {
-	tx, err := r.db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	tx, err := r.db.Begin(ctx)
 	if err != nil {
 		return 0, false, err
 	}
@@ -56,7 +55,7 @@ func (r *Relay) round(ctx context.Context, topic string) (sent int, more bool, e
 			return 0, false, err
 		}
 	}
-	if err := postgres.AwaitCommits(ctx, r.db); err != nil { // On Citus, a row can be seen before those that it is about.
+	if err := r.db.AwaitCommits(ctx); err != nil { // On Citus, a row can be seen before those that it is about.
 		return 0, false, err
 	}
 

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/pqdb"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 )
@@ -33,7 +34,7 @@ func TestAThousandTopicsTakeAFewGoroutines(t *testing.T) {
 	b.addToTopics("taken", 500)
 	b.addToTopics("refused", 500)
 	before := runtime.NumGoroutine()
-	b.relay(b.db, senderFunc(func(topic string) error {
+	b.relay(postgres.New(b.db), senderFunc(func(topic string) error {
 		if strings.HasPrefix(topic, "refused") {
 			return errRefused
 		}
@@ -46,13 +47,13 @@ func TestAThousandTopicsTakeAFewGoroutines(t *testing.T) {
 func TestTopicsThatKeepTimingOutLeaveRoomForTheOthers(t *testing.T) {
 	t.Parallel()
 	b := newBench(t, "sql://")
-	small, err := postgres.Open(b.url, postgres.Options{Size: 6, Timeout: testenv.Patience})
+	small, err := pqdb.Open(b.url, pqdb.Options{Size: 6, Timeout: testenv.Patience})
 	require.NoError(t, err)
 	t.Cleanup(func() { small.Close() })
 	b.addToTopics("stuck", 10)
 	var tried sync.Map
 	hanging := make(chan struct{}, 10)
-	b.relay(small, senderFunc(func(topic string) error {
+	b.relay(postgres.New(small).Within(postgres.Share{}, testenv.Patience), senderFunc(func(topic string) error {
 		if !strings.HasPrefix(topic, "stuck") {
 			return nil
 		}

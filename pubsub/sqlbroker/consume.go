@@ -20,7 +20,7 @@ func (d *database) Consume(ctx context.Context, topic, group string, out chan<- 
 	adapter := &schema{feed: feed{topic, group}}
 	news, stopListening := d.poller.listen(adapter.feed)
 	defer stopListening()
-	r := &reader{Beginner: wsql.BeginnerFromStdSQL(d.DB), database: d, schema: adapter, news: news, fail: fail}
+	r := &reader{Beginner: wsql.BeginnerFromStdSQL(d.DB.Pool()), database: d, schema: adapter, news: news, fail: fail}
 	subscriber, err := wsql.NewSubscriber(r, wsql.SubscriberConfig{
 		ConsumerGroup:  group,
 		SchemaAdapter:  adapter,

@@ -2,7 +2,6 @@ package sqlbroker
 
 import (
 	"context"
-	"database/sql"
 	"maps"
 	"slices"
 	"sync"
@@ -23,7 +22,7 @@ const (
 
 // poller looks for new messages, with one statement for all of a replica's subscriptions.
 type poller struct {
-	db   *sql.DB
+	db   *postgres.DB
 	soon chan struct{} // asks for a poll at once
 
 	mu        sync.Mutex

@@ -14,7 +14,7 @@ const presence = `hashtextextended(current_schema() || ' present ' || feed.topic
 // Retire deletes the group's offset. An idle consumer holds nothing between two polls,
 // so this takes the lock that they need, and watches for one to come and wait for it.
 func (d *database) Retire(ctx context.Context, topic, group string) error {
-	tx, err := d.DB.BeginTx(ctx, nil)
+	tx, err := d.DB.Begin(ctx)
 	if err != nil {
 		return err
 	}

@@ -101,7 +101,7 @@ type producer struct {
 }
 
 func (d *database) Producer(_ context.Context, topic string) (backend.Producer, error) {
-	publisher, err := wsql.NewPublisher(wsql.BeginnerFromStdSQL(d.DB),
+	publisher, err := wsql.NewPublisher(wsql.BeginnerFromStdSQL(d.DB.Pool()),
 		wsql.PublisherConfig{SchemaAdapter: &schema{}}, watermill.NopLogger{})
 	if err != nil {
 		return nil, err
@@ -127,7 +127,7 @@ func (p producer) SendRun(ctx context.Context, msgs []*message.Message) error {
 
 // Prune deletes, in short steps, the messages older than retention that every
 // group of their topic has consumed. A topic without a group keeps everything.
-func Prune(ctx context.Context, db *sql.DB, retention time.Duration) error {
+func Prune(ctx context.Context, db *postgres.DB, retention time.Duration) error {
 	for {
 		result, err := db.ExecContext(ctx, `
 			DELETE FROM millrace_broker_messages WHERE ctid = ANY(ARRAY(

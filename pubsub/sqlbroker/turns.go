@@ -6,6 +6,8 @@ import (
 	"database/sql/driver"
 	"errors"
 	"sync"
+
+	"example.com/millrace/internal/postgres"
 )
 
 // turns are the advisory locks by which one replica at a time reads a group's messages.
@@ -14,7 +16,7 @@ import (
 // All of a replica's turns are held by one session, however many consumers it has. That is in a transaction, which keeps
 // the session behind a pooler, and which the server ends if the replica freezes. It is never rolled back, only closed.
 type turns struct {
-	db *sql.DB
+	db *postgres.DB
 
 	mu      sync.Mutex
 	session *sql.Conn // nil while no turn is held
@@ -34,7 +36,7 @@ func (t *turns) take(ctx context.Context, f feed) (taken bool, err error) {
 		return false, nil
 	}
 	if t.session == nil {
-		if t.session, err = t.db.Conn(ctx); err != nil {
+		if t.session, err = t.db.Pool().Conn(ctx); err != nil {
 			return false, err
 		}
 		if err := t.exec(t.session, `BEGIN ISOLATION LEVEL READ COMMITTED`); err != nil {

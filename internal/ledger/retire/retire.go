@@ -3,20 +3,20 @@ package retire
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"slices"
 
 	"github.com/lib/pq"
 
 	"example.com/millrace/internal/ledger"
+	"example.com/millrace/internal/postgres"
 )
 
 // ErrUnknown is the error for a consumer of which the ledger has no version left.
 var ErrUnknown = errors.New("the ledger has no such consumer, or it is retired already; status lists them")
 
 // Gone returns the versions of the consumers that l's build lacks, and that are not retired.
-func Gone(ctx context.Context, db *sql.DB, l *ledger.Ledger) ([]ledger.Version, error) {
+func Gone(ctx context.Context, db *postgres.DB, l *ledger.Ledger) ([]ledger.Version, error) {
 	past, err := ledger.Read(ctx, db)
 	return slices.DeleteFunc(past, func(v ledger.Version) bool { return v.Retired || !l.Lacks(v) }), err
 }
@@ -25,7 +25,7 @@ func Gone(ctx context.Context, db *sql.DB, l *ledger.Ledger) ([]ledger.Version, 
 //
 // The exception is a consumer on whose account this very build is refused. Retiring it
 // is then how an operator says that the build's work is new, and so it is forgotten too.
-func Consumer(ctx context.Context, db *sql.DB, l *ledger.Ledger, consumer string) error {
+func Consumer(ctx context.Context, db *postgres.DB, l *ledger.Ledger, consumer string) error {
 	past, err := ledger.Read(ctx, db)
 	if err != nil {
 		return err
@@ -36,12 +36,12 @@ func Consumer(ctx context.Context, db *sql.DB, l *ledger.Ledger, consumer string
 }
 
 // Forget retires a consumer's versions, and no build is compared with them any more.
-func Forget(ctx context.Context, db *sql.DB, consumer string) error {
+func Forget(ctx context.Context, db *postgres.DB, consumer string) error {
 	return change(ctx, db, `
 		UPDATE millrace_consumer_versions SET retired = true, forgotten = true WHERE consumer = $1 AND NOT (retired AND forgotten)`, consumer)
 }
 
-func change(ctx context.Context, db *sql.DB, statement string, args ...any) error {
+func change(ctx context.Context, db *postgres.DB, statement string, args ...any) error {
 	result, err := db.ExecContext(ctx, statement, args...)
 	if err != nil {
 		return err
@@ -54,7 +54,7 @@ func change(ctx context.Context, db *sql.DB, statement string, args ...any) erro
 
 // Withdraw retires those of a consumer's versions that have a type which the running ones lack, and returns those types.
 // It also takes back that the service sends them. So a message that has waited is parked, and not acked on a withdrawn build's word.
-func Withdraw(ctx context.Context, db *sql.DB, consumer string, running []int64) (types []string, err error) {
+func Withdraw(ctx context.Context, db *postgres.DB, consumer string, running []int64) (types []string, err error) {
 	past, err := ledger.Read(ctx, db)
 	if err != nil {
 		return nil, err

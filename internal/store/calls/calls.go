@@ -3,7 +3,6 @@ package calls
 
 import (
 	"context"
-	"database/sql"
 	"time"
 
 	"example.com/millrace/idempotency"
@@ -12,7 +11,7 @@ import (
 
 // Begin notes a call for the message with this marker. It returns the time since the
 // first such call, which is zero if this is the first. With afresh, it counts as the first.
-func Begin(ctx context.Context, db *sql.DB, consumer, markerID string, afresh bool) (sinceFirst time.Duration, err error) {
+func Begin(ctx context.Context, db *postgres.DB, consumer, markerID string, afresh bool) (sinceFirst time.Duration, err error) {
 	err = db.QueryRowContext(ctx, `
 		INSERT INTO millrace_provider_calls AS c (consumer, message_id) VALUES ($1, $2)
 		ON CONFLICT (message_id, consumer) DO UPDATE
@@ -23,7 +22,7 @@ func Begin(ctx context.Context, db *sql.DB, consumer, markerID string, afresh bo
 }
 
 // Withdraw forgets a message's first call, which has had no effect. It does nothing if a copy has made another meanwhile.
-func Withdraw(ctx context.Context, db *sql.DB, consumer, markerID string) error {
+func Withdraw(ctx context.Context, db *postgres.DB, consumer, markerID string) error {
 	_, err := db.ExecContext(ctx, `DELETE FROM millrace_provider_calls WHERE consumer = $1 AND message_id = $2 AND NOT repeated`,
 		consumer, idempotency.StoredID(markerID))
 	return err

@@ -4,7 +4,6 @@ package deadletter
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"fmt"
 	"regexp"
@@ -34,9 +33,9 @@ type Letter struct {
 // Store parks msg under its digest, with more names to be found by, and returns its row's id. Parking it again updates that row.
 // It returns [ErrDiscarded] for a message that has been.
 func Store(
-	ctx context.Context, db *sql.DB, l Letter, digest []byte, msg *message.Message, names ...string,
+	ctx context.Context, db *postgres.DB, l Letter, digest []byte, msg *message.Message, names ...string,
 ) (id int64, err error) {
-	tx, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+	tx, err := db.Begin(ctx)
 	if err != nil {
 		return 0, err
 	}
@@ -92,7 +91,7 @@ func Release(ctx context.Context, tx postgres.Querier, consumer string, digests 
 	// The order keeps this on the index. EXISTS would read all the rows of another consumer that has many.
 	const first = ` WHERE consumer = $1 ORDER BY digest LIMIT 1`
 	var discarded, raced bool
-	err = tx.QueryRowContext(ctx, `
+	err = postgres.QueryRow(ctx, tx, `
 		WITH released AS (DELETE FROM millrace_dead_letters`+these+` RETURNING id)
 		SELECT coalesce((SELECT true FROM millrace_dead_letters`+first+`), (SELECT true FROM millrace_discarded_letters`+first+`), false),
 		       EXISTS (SELECT FROM millrace_discarded_letters`+these+`),
@@ -125,7 +124,7 @@ func CheckDiscarded(ctx context.Context, db postgres.Querier, consumer string, d
 }
 
 // CountUnhandled counts a consumer's letters whose type nobody has decided about.
-func CountUnhandled(ctx context.Context, db *sql.DB, consumer string) (letters int64, err error) {
+func CountUnhandled(ctx context.Context, db *postgres.DB, consumer string) (letters int64, err error) {
 	err = db.QueryRowContext(ctx, `SELECT count(*) FROM millrace_dead_letters WHERE consumer = $1 AND strpos(reason, $2) > 0`,
 		consumer, Unhandled).Scan(&letters)
 	return letters, err

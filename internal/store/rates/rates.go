@@ -3,8 +3,9 @@ package rates
 
 import (
 	"context"
-	"database/sql"
 	"time"
+
+	"example.com/millrace/internal/postgres"
 )
 
 // Request asks for a turn.
@@ -17,7 +18,7 @@ type Request struct {
 }
 
 // Take books the next free turn, and returns how long it is until then, and for how many calls. Only the database's clock counts.
-func Take(ctx context.Context, db *sql.DB, r Request) (wait time.Duration, calls int, err error) {
+func Take(ctx context.Context, db *postgres.DB, r Request) (wait time.Duration, calls int, err error) {
 	err = db.QueryRowContext(ctx, `
 		WITH turn AS (
 			SELECT calls, make_interval(secs => calls * $4::float8) AS length

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/store/rates"
 	"example.com/millrace/internal/testenv"
@@ -16,7 +17,7 @@ func TestTurnsFollowEachOtherAndAConsumersReplicasSplitOne(t *testing.T) {
 	t.Parallel()
 	_, db := testenv.Database(t, store.Schema)
 	take := func(name, consumer, holder string) string {
-		wait, calls, err := rates.Take(t.Context(), db,
+		wait, calls, err := rates.Take(t.Context(), postgres.New(db),
 			rates.Request{Name: name, Consumer: consumer, Holder: holder, Interval: time.Hour, Wanted: 100, Most: 12})
 		require.NoError(t, err)
 		return wait.Round(time.Hour).String() + " " + (time.Duration(calls) * time.Hour).String()

@@ -33,7 +33,7 @@ const Holes = `
 
 // CaughtUp reports whether a consumer's read model lacks nothing because of a rebuild. It takes either of the consumer's names.
 func CaughtUp(ctx context.Context, db postgres.Querier, consumer string) (caughtUp bool, err error) {
-	err = db.QueryRowContext(ctx, `
+	err = postgres.QueryRow(ctx, db, `
 		SELECT NOT EXISTS (
 			SELECT FROM millrace_consumer_rebuilds r
 			WHERE $1 IN (consumer, present_name) AND (unfinished OR running_until > now() OR EXISTS (`+Holes+`)))`, consumer).Scan(&caughtUp)
@@ -51,7 +51,7 @@ type State struct {
 
 // Get reads a consumer's state.
 func Get(ctx context.Context, db postgres.Querier, consumer string) (s State, err error) {
-	err = db.QueryRowContext(ctx, `SELECT reset_at, unfinished FROM millrace_consumer_rebuilds WHERE consumer = $1`, consumer).
+	err = postgres.QueryRow(ctx, db, `SELECT reset_at, unfinished FROM millrace_consumer_rebuilds WHERE consumer = $1`, consumer).
 		Scan(&s.ResetAt, &s.Unfinished)
 	if errors.Is(err, sql.ErrNoRows) {
 		err = nil
@@ -61,7 +61,7 @@ func Get(ctx context.Context, db postgres.Querier, consumer string) (s State, er
 
 // Enter keeps any reset waiting until tx ends, and fails unless the last one was at resetAt.
 // It deletes those of the markers that are from before then, and returns their ids.
-func Enter(ctx context.Context, tx *sql.Tx, consumer string, resetAt time.Time, markerIDs ...string) (void []string, err error) {
+func Enter(ctx context.Context, tx postgres.SQL, consumer string, resetAt time.Time, markerIDs ...string) (void []string, err error) {
 	if _, err := tx.ExecContext(ctx, `SELECT pg_advisory_xact_lock_shared(`+Lock+`)`, consumer); err != nil {
 		return nil, err
 	}

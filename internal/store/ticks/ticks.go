@@ -7,7 +7,6 @@ package ticks
 import (
 	"cmp"
 	"context"
-	"database/sql"
 	"fmt"
 	"log/slog"
 	"time"
@@ -16,6 +15,7 @@ import (
 
 	"example.com/millrace/internal/cron"
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/store/waiting"
 )
@@ -53,7 +53,7 @@ type Schedule struct {
 }
 
 // Run stores ticks as they fall due, until ctx ends.
-func (s *Schedule) Run(ctx context.Context, db *sql.DB) {
+func (s *Schedule) Run(ctx context.Context, db *postgres.DB) {
 	for failures := 0; ctx.Err() == nil; {
 		untilNext, err := s.Store(ctx, db, 0)
 		if err != nil && ctx.Err() == nil {
@@ -76,8 +76,8 @@ type row struct {
 
 // Store stores the ticks that are due, and returns how long it is until the next.
 // The test kit sets ahead, which is added to the database's clock.
-func (s *Schedule) Store(ctx context.Context, db *sql.DB, ahead time.Duration) (untilNext time.Duration, err error) {
-	tx, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+func (s *Schedule) Store(ctx context.Context, db *postgres.DB, ahead time.Duration) (untilNext time.Duration, err error) {
+	tx, err := db.Begin(ctx)
 	if err != nil {
 		return 0, err
 	}
@@ -147,7 +147,7 @@ func later(a, b time.Time) time.Time {
 }
 
 // storeDue stores a line's ticks from after one time up to now. It returns the last, or that time if there is none.
-func (s *Schedule) storeDue(ctx context.Context, tx *sql.Tx, line *cron.Line, after, now time.Time) (time.Time, error) {
+func (s *Schedule) storeDue(ctx context.Context, tx postgres.SQL, line *cron.Line, after, now time.Time) (time.Time, error) {
 	limit := cmp.Or(s.MaxWaiting, defaultMaxWaiting)
 	due := line.Last(limit, after, now)
 	if len(due) == 0 {
@@ -166,7 +166,7 @@ func (s *Schedule) storeDue(ctx context.Context, tx *sql.Tx, line *cron.Line, af
 }
 
 // trim skips the ticks that wait beyond the limit. The first stays, since it may be running or have spent attempts.
-func (s *Schedule) trim(ctx context.Context, tx *sql.Tx, limit int) error {
+func (s *Schedule) trim(ctx context.Context, tx postgres.SQL, limit int) error {
 	var skipped int
 	err := tx.QueryRowContext(ctx, `
 		WITH behind AS (SELECT id FROM millrace_waiting_messages WHERE consumer = $1 AND key = $2 ORDER BY id OFFSET 1),

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/internal/cron"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/store/ticks"
 	"example.com/millrace/internal/testenv"
@@ -45,7 +46,7 @@ func (w world) start(at, text string) *ticks.Schedule {
 func (w world) look(at string, replicas ...*ticks.Schedule) {
 	for _, replica := range replicas {
 		ahead := w.time(at).Sub(testenv.Value[time.Time](w.t, w.db, `SELECT clock_timestamp()`))
-		_, err := replica.Store(w.t.Context(), w.db, ahead)
+		_, err := replica.Store(w.t.Context(), postgres.New(w.db), ahead)
 		require.NoError(w.t, err)
 	}
 }

@@ -2,7 +2,6 @@ package ticks
 
 import (
 	"context"
-	"database/sql"
 	"time"
 
 	"example.com/millrace/internal/postgres"
@@ -12,7 +11,7 @@ import (
 //
 // The line may have changed with this deploy. So the ticks that it has missed run only if the earlier ticks bear
 // it out: they are exactly this line's, and cover a longer time than has been missed, unless that is under an hour.
-func (s *Schedule) resumeUnrecorded(ctx context.Context, tx *sql.Tx, last, now time.Time) (time.Time, error) {
+func (s *Schedule) resumeUnrecorded(ctx context.Context, tx postgres.SQL, last, now time.Time) (time.Time, error) {
 	missed := s.Line.Next(last)
 	if missed.After(now) {
 		return last, nil

@@ -3,7 +3,6 @@ package timers
 
 import (
 	"context"
-	"database/sql"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -38,7 +37,7 @@ func Cancellation(name string) *message.Message {
 func Is(msg *message.Message) bool { return msg.Metadata[nameKey] != "" }
 
 // Save sets and cancels timers. The last message for each name decides.
-func Save(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error {
+func Save(ctx context.Context, tx postgres.Execer, msgs []*message.Message) error {
 	last := map[string]*message.Message{}
 	for _, msg := range msgs {
 		last[msg.Metadata[nameKey]] = msg
@@ -51,7 +50,7 @@ func Save(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error {
 	return nil
 }
 
-func save(ctx context.Context, tx *sql.Tx, name string, msg *message.Message) error {
+func save(ctx context.Context, tx postgres.Execer, name string, msg *message.Message) error {
 	due := msg.Metadata[dueKey]
 	if due == "" {
 		_, err := tx.ExecContext(ctx, `DELETE FROM millrace_timers WHERE name = $1`, name)
@@ -80,7 +79,7 @@ func (f Fired) EventID() string { return event.Unpack(f.headers, nil).UUID }
 
 // Fire moves some due timers to the outbox, the earliest first. It is one statement,
 // so a timer is in exactly one of the two tables. A timer that is being moved or cancelled is left for later.
-func Fire(ctx context.Context, db *sql.DB) ([]Fired, error) {
+func Fire(ctx context.Context, db *postgres.DB) ([]Fired, error) {
 	return postgres.Select(ctx, db, func(f *Fired) []any { return []any{&f.Name, &f.Topic, &f.headers} }, `
 		WITH due AS (
 			DELETE FROM millrace_timers WHERE ctid = ANY(ARRAY(
@@ -93,7 +92,7 @@ func Fire(ctx context.Context, db *sql.DB) ([]Fired, error) {
 }
 
 // Run fires timers until ctx ends, and calls fired after each step that had any.
-func Run(ctx context.Context, db *sql.DB, log *slog.Logger, fired func([]Fired)) {
+func Run(ctx context.Context, db *postgres.DB, log *slog.Logger, fired func([]Fired)) {
 	for failures := 0; ctx.Err() == nil; {
 		due, err := Fire(ctx, db)
 		if err != nil && ctx.Err() == nil {

@@ -24,7 +24,7 @@ const Lease = 10 * time.Second
 type Turn struct{ Consumer, Key, lease string }
 
 // Claim takes a turn at up to limit keys that are due. It takes none while the consumer is paused.
-func Claim(ctx context.Context, db *sql.DB, consumer string, limit int) ([]Turn, error) {
+func Claim(ctx context.Context, db *postgres.DB, consumer string, limit int) ([]Turn, error) {
 	tx, err := beginByIndex(ctx, db)
 	if err != nil {
 		return nil, err
@@ -46,8 +46,8 @@ func Claim(ctx context.Context, db *sql.DB, consumer string, limit int) ([]Turn,
 
 // beginByIndex begins a transaction whose statements each read a few rows, by the index that gives their order.
 // These tables go from empty to large faster than their statistics, or a plan that is kept, can follow.
-func beginByIndex(ctx context.Context, db *sql.DB) (*sql.Tx, error) {
-	tx, err := db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
+func beginByIndex(ctx context.Context, db *postgres.DB) (*postgres.Tx, error) {
+	tx, err := db.Begin(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -62,7 +62,7 @@ func beginByIndex(ctx context.Context, db *sql.DB) (*sql.Tx, error) {
 const OfKey = `FROM millrace_waiting_messages WHERE consumer = $1 AND key BETWEEN $2 AND $2 ORDER BY key, id`
 
 // Renew extends the lease.
-func (t Turn) Renew(ctx context.Context, db *sql.DB) error {
+func (t Turn) Renew(ctx context.Context, db *postgres.DB) error {
 	_, err := db.ExecContext(ctx, `
 		UPDATE millrace_waiting_keys SET due_at = now() + make_interval(secs => $4) WHERE consumer = $1 AND key = $2 AND lease = $3`,
 		t.Consumer, t.Key, t.lease, Lease.Seconds())
@@ -79,7 +79,7 @@ type Stored struct {
 }
 
 // Page returns the key's first messages: up to 500, and about 256 KiB.
-func (t Turn) Page(ctx context.Context, db *sql.DB) ([]Stored, error) {
+func (t Turn) Page(ctx context.Context, db *postgres.DB) ([]Stored, error) {
 	type row struct {
 		Stored
 		headers string
@@ -107,7 +107,7 @@ func (t Turn) Page(ctx context.Context, db *sql.DB) ([]Stored, error) {
 
 // Finish ends the turn. It deletes the messages that are done, and the key with the last of them.
 // The message with the id next, if there is one, waits as w says.
-func (t Turn) Finish(ctx context.Context, db *sql.DB, done []int64, next int64, w Wait) error {
+func (t Turn) Finish(ctx context.Context, db *postgres.DB, done []int64, next int64, w Wait) error {
 	tx, err := beginByIndex(ctx, db)
 	if err != nil {
 		return err

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/internal/modules"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/waiting"
 	"example.com/millrace/internal/testenv"
 )
@@ -20,12 +21,12 @@ func TestWakingAKeyReadsAFewRowsWhateverElseIsStored(t *testing.T) {
 			db.SetMaxOpenConns(1) // Its counts of rows read are then complete when it asks.
 			wake := func(keys int) {
 				for range keys {
-					turns, err := waiting.Claim(t.Context(), db, "c", 1)
+					turns, err := waiting.Claim(t.Context(), postgres.New(db), "c", 1)
 					require.NoError(t, err)
-					page, err := turns[0].Page(t.Context(), db)
+					page, err := turns[0].Page(t.Context(), postgres.New(db))
 					require.NoError(t, err)
 					require.Len(t, page, 1)
-					require.NoError(t, turns[0].Finish(t.Context(), db, []int64{page[0].ID}, 0, waiting.Wait{}))
+					require.NoError(t, turns[0].Finish(t.Context(), postgres.New(db), []int64{page[0].ID}, 0, waiting.Wait{}))
 				}
 			}
 			store := func(key string, messages int) {

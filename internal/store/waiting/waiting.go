@@ -41,7 +41,7 @@ type Wait struct {
 //
 // It always writes the key's row. That makes the commit wait for a standby, even for a
 // copy, and keeps [Turn.Finish] from deleting the row without having seen these messages.
-func Store(ctx context.Context, db postgres.Session, consumer, key string, w Wait, msgs ...Message) error {
+func Store(ctx context.Context, db postgres.Querier, consumer, key string, w Wait, msgs ...Message) error {
 	var ids, formerIDs, businessKeys, headers pq.StringArray
 	var digests, bodies pq.ByteaArray
 	for _, m := range msgs {
@@ -54,7 +54,7 @@ func Store(ctx context.Context, db postgres.Session, consumer, key string, w Wai
 	}
 	// The horizon is read afterwards, so it covers any marker that this has missed.
 	var marked pq.StringArray
-	err := db.QueryRowContext(ctx, `SELECT array_agg(message_id) FROM processed_messages WHERE message_id = ANY($2) AND consumer = $1`,
+	err := postgres.QueryRow(ctx, db, `SELECT array_agg(message_id) FROM processed_messages WHERE message_id = ANY($2) AND consumer = $1`,
 		consumer, slices.Concat(ids, formerIDs)).Scan(&marked)
 	if err != nil {
 		return err
@@ -113,7 +113,7 @@ type View struct {
 }
 
 // Look tells whether a consumer is paused, and which of the keys wait.
-func Look(ctx context.Context, db *sql.DB, consumer string, keys []string) (v View, err error) {
+func Look(ctx context.Context, db *postgres.DB, consumer string, keys []string) (v View, err error) {
 	// The plan is kept. A lateral join uses the index for each key, however small the table was when it was made.
 	err = db.QueryRowContext(ctx, `
 		SELECT EXISTS (SELECT FROM millrace_paused_consumers WHERE consumer = $1),
@@ -134,7 +134,7 @@ type Condition struct {
 }
 
 // Survey returns the consumers' conditions, by name.
-func Survey(ctx context.Context, db *sql.DB, consumers []string) (map[string]Condition, error) {
+func Survey(ctx context.Context, db *postgres.DB, consumers []string) (map[string]Condition, error) {
 	type row struct {
 		consumer string
 		Condition
@@ -154,7 +154,7 @@ func Survey(ctx context.Context, db *sql.DB, consumers []string) (map[string]Con
 }
 
 // Usage returns how many messages of a consumer wait, and how many bytes they have.
-func Usage(ctx context.Context, db *sql.DB, consumer string) (messages, bytes int64, err error) {
+func Usage(ctx context.Context, db *postgres.DB, consumer string) (messages, bytes int64, err error) {
 	err = db.QueryRowContext(ctx, `
 		SELECT count(*), coalesce(sum(octet_length(body) + octet_length(headers)), 0)
 		FROM millrace_waiting_messages WHERE consumer = $1`, consumer).Scan(&messages, &bytes)

@@ -1,11 +1,13 @@
-package postgres
+package connect
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/url"
+	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -13,6 +15,8 @@ import (
 	"strings"
 
 	"github.com/lib/pq"
+
+	"example.com/millrace/internal/postgres"
 )
 
 // address is what a database URL says.
@@ -21,6 +25,23 @@ type address struct {
 	settings       settings
 	pooler         bool
 	channelBinding bool
+	driver         string
+	passwordFile   string
+}
+
+// DriverName returns "pgx" if a URL asks for that, and otherwise "pq".
+func DriverName(url string) string {
+	a, _ := parseURL(url) // Open says what is wrong with it.
+	return cmp.Or(a.driver, "pq")
+}
+
+// readPassword reads the file anew each time, so that it can be replaced under a running service.
+func (a address) readPassword(context.Context) (string, error) {
+	password, err := os.ReadFile(a.passwordFile)
+	if err != nil {
+		return "", advise("%w; check the URL's password_file", err)
+	}
+	return strings.TrimRight(string(password), "\r\n"), nil
 }
 
 // errNotAURL quotes nothing, because the driver's own error can hold the password.
@@ -32,7 +53,7 @@ var errNotAURL = errors.New("not a PostgreSQL URL; write it like postgres://user
 var otherClients = []string{
 	"keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout",
 	"sslcompression", "connection_limit", "pool_timeout", "supa",
-	"pgbouncer", "gssencmode", "channel_binding", // These three are read before they are dropped.
+	"pgbouncer", "gssencmode", "channel_binding", "driver", "password_file", // These are read before they are dropped.
 }
 
 func parseURL(raw string) (address, error) {
@@ -49,7 +70,15 @@ func parseURL(raw string) (address, error) {
 	}
 
 	options := cfg.Runtime
-	a := address{pooler: options["pgbouncer"] == "true", channelBinding: options["channel_binding"] == "require"}
+	a := address{
+		pooler:         options["pgbouncer"] == "true",
+		channelBinding: options["channel_binding"] == "require",
+		driver:         options["driver"],
+		passwordFile:   options["password_file"],
+	}
+	if !slices.Contains([]string{"", "pq", "pgx"}, a.driver) {
+		return address{}, fmt.Errorf("the driver %q is unknown; write driver=pgx, or leave it out for lib/pq", a.driver)
+	}
 	if options["gssencmode"] == "require" {
 		return address{}, errors.New("the option gssencmode=require is not supported; use sslmode=verify-full")
 	}
@@ -68,7 +97,7 @@ func parseURL(raw string) (address, error) {
 		a.settings[strings.ToLower(name)] = value
 	}
 	cfg.Runtime = nil
-	cfg.ConnectTimeout = cmp.Or(cfg.ConnectTimeout, promptly)
+	cfg.ConnectTimeout = cmp.Or(cfg.ConnectTimeout, postgres.Promptly)
 
 	a.hosts = eachHost(cfg)
 	if cfg.TargetSessionAttrs == pq.TargetSessionAttrsPreferStandby || cfg.LoadBalanceHosts == pq.LoadBalanceHostsRandom {

@@ -1,4 +1,4 @@
-package postgres
+package connect
 
 import (
 	"strings"
@@ -62,6 +62,6 @@ func FuzzDatabaseURL(f *testing.F) {
 				require.False(t, isRemote(host), "%s may get plain text", host.Host)
 			}
 		}
-		a.settings.statements("SET")
+		a.settings.script("SET")
 	})
 }

@@ -1,0 +1,156 @@
+// Package postgres runs the core's transactions on any pool, tells an outage from a mistake, and applies migrations.
+// Start reading at [DB.Transact]. What opens a pool from a URL is in internal/connect, which the core does not link.
+package postgres
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"time"
+)
+
+// Hooks are a module's part in each transaction. See handlers.Hooks.
+type Hooks struct {
+	AfterBegin, BeforeCommit func(context.Context, SQL) error
+	AwaitCommits             func(context.Context, *sql.DB) error
+}
+
+// DB is one job's way into a pool. The pool may be anyone's, so DB changes nothing on it, and relies
+// on nothing in its sessions: each transaction makes the settings that it needs, and they end with it.
+type DB struct {
+	pool    *sql.DB
+	own     bool // See [OwnDriver].
+	hooks   []Hooks
+	timeout time.Duration
+	share   Share
+}
+
+// OwnDriver is the driver of a pool that app/pqdb or app/pgxdb has opened. Its connections keep to [TimeoutOf],
+// and see to all else that [DB] does for an owner's pool, in fewer round trips.
+type OwnDriver interface{ OpenedByMillrace() }
+
+// New connects to nothing. It returns nil for a nil pool.
+func New(pool *sql.DB, hooks ...Hooks) *DB {
+	if pool == nil {
+		return nil
+	}
+	_, own := pool.Driver().(OwnDriver)
+	return &DB{pool: pool, own: own, hooks: append(hooks, citusHooks(pool)), timeout: DefaultTimeout}
+}
+
+// Pool returns the whole pool, with none of the guarantees.
+func (db *DB) Pool() *sql.DB { return db.pool }
+
+// Within returns a DB that keeps to a share of the pool, and whose transactions have this timeout.
+func (db *DB) Within(share Share, timeout time.Duration) *DB {
+	if db == nil {
+		return nil
+	}
+	job := *db
+	job.share = share
+	job.timeout = cmp.Or(timeout, DefaultTimeout)
+	return &job
+}
+
+// maxReruns bounds how often [DB.Transact] runs its work again. Each run gets past one stale statement.
+const maxReruns = 4
+
+// Transact runs work in a transaction, and commits unless that fails. [TxOf] finds the transaction in work's context.
+//
+// A prepared statement keeps the types that its arguments had, so after a column has been widened it refuses values
+// that fit. Drivers forget a statement that has failed, but only on that connection. So after such an error work runs
+// again on the same connection. If the same error comes back, it is the work's own.
+func (db *DB) Transact(ctx context.Context, work func(context.Context, *Tx) error) error {
+	return db.transact(ctx, readWrite, work)
+}
+
+func (db *DB) transact(ctx context.Context, k kind, work func(context.Context, *Tx) error) error {
+	tx, err := db.begin(ctx, k)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = tx.Rollback() }()
+
+	var previous string
+	for reruns := 0; ; reruns++ {
+		err := work(WithTx(tx.conn.work, tx), tx)
+		if err == nil {
+			return tx.Commit()
+		}
+		if !MayBeStale(err) || err.Error() == previous || reruns == maxReruns {
+			return tx.fail(err)
+		}
+		previous = err.Error()
+		again, restartErr := tx.restart()
+		if restartErr != nil {
+			return err
+		}
+		tx = again
+	}
+}
+
+// Begin starts a transaction, whose statements each see what others have committed before them. Defer its Rollback.
+func (db *DB) Begin(ctx context.Context) (*Tx, error) { return db.begin(ctx, readWrite) }
+
+// TransactReadOnly is [DB.Transact] for work that may not write.
+func (db *DB) TransactReadOnly(ctx context.Context, work func(context.Context, *Tx) error) error {
+	return db.transact(ctx, readOnly, work)
+}
+
+// Read runs an owner's queries, which need no transaction. See [DB.alone] for why they may get one.
+func (db *DB) Read(ctx context.Context, queries func(context.Context, SQL) error) error {
+	return db.alone(WithTimeout(ctx, db.timeoutIn(ctx)), queries)
+}
+
+// alone runs a statement that is part of no transaction. On an owner's pool it gets one of its own. That gives it its
+// timeouts and a durable commit, and keeps one session of a pooler for the two steps in which lib/pq sends arguments.
+func (db *DB) alone(ctx context.Context, statement func(context.Context, SQL) error) error {
+	if !db.own {
+		return db.transact(ctx, oneStatement, func(ctx context.Context, tx *Tx) error { return statement(ctx, tx.Handle()) })
+	}
+	release, err := db.share.take(ctx, oneStatement)
+	if err != nil {
+		return err
+	}
+	defer release()
+	return statement(ctx, db.pool)
+}
+
+// ExecContext runs one statement, and commits it.
+func (db *DB) ExecContext(ctx context.Context, query string, args ...any) (result sql.Result, err error) {
+	err = db.alone(ctx, func(ctx context.Context, s SQL) (err error) {
+		result, err = s.ExecContext(ctx, query, args...)
+		return err
+	})
+	return result, err
+}
+
+// QueryRowContext is [QueryRow].
+func (db *DB) QueryRowContext(ctx context.Context, query string, args ...any) Row {
+	return QueryRow(ctx, db, query, args...)
+}
+
+// PingContext fails unless the server takes writes.
+func (db *DB) PingContext(ctx context.Context) error {
+	var readOnly bool
+	err := db.QueryRowContext(ctx, `SELECT pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool`).Scan(&readOnly)
+	if err == nil && readOnly {
+		return ErrReadOnly
+	}
+	return err
+}
+
+// AwaitCommits returns once all that has committed can be read. On one server that is at once.
+func (db *DB) AwaitCommits(ctx context.Context) error {
+	for _, h := range db.hooks {
+		if h.AwaitCommits == nil {
+			continue
+		}
+		if err := h.AwaitCommits(ctx, db.pool); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (db *DB) timeoutIn(ctx context.Context) time.Duration { return cmp.Or(TimeoutOf(ctx), db.timeout) }
