@@ -1,5 +1,11 @@
 // Package erase finds a text wherever the service keeps messages and answers, and removes what the promise does not need.
 // The rows are searched here and not by PostgreSQL, so the text reaches no server's log.
+//
+// List [Module] among the service's modules, and then:
+//
+//	eraser := erase.New(operator.New(svc))
+//	found, err := eraser.Search(ctx, erase.Request{Text: "ada@example.com"})
+//	err = eraser.Erase(ctx, found)
 package erase
 
 import (

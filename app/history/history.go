@@ -1,4 +1,8 @@
-// Package history reads a consumer's topic again.
+// Package history reads a consumer's topic again, to apply what it has missed or to rebuild its read model.
+//
+//	action, err := history.New(operator.New(svc)).Rebuild(ctx, history.Rebuild{Consumer: "totals"})
+//
+// It needs no module. It leaves out what package erase has erased, in this program or in another.
 package history
 
 import (

@@ -73,12 +73,12 @@ func (h *History) propose(ctx context.Context, c handlers.Consumer, r Rebuild) e
 	if err := r.check(flaws); err != nil {
 		return err
 	}
-	r.Tell(fmt.Sprintf("This empties the read model of %s, and applies about %d messages.", c.PresentName, s.span.Size()-s.removed-s.erasedRecords))
+	r.Tell.say(fmt.Sprintf("This empties the read model of %s, and applies about %d messages.", c.PresentName, s.span.Size()-s.removed-s.erasedRecords))
 	for _, f := range flaws {
-		r.Tell(fmt.Sprintf("Accepted by %s: %s.", f.flag, f.what))
+		r.Tell.say(fmt.Sprintf("Accepted by %s: %s.", f.flag, f.what))
 	}
 	if s.span.MayBeCompacted {
-		r.Tell("The broker does not tell the topic's cleanup.policy. If it compacts the topic meanwhile, the rebuild fails.")
+		r.Tell.say("The broker does not tell the topic's cleanup.policy. If it compacts the topic meanwhile, the rebuild fails.")
 	}
 	return nil
 }
@@ -191,7 +191,7 @@ func (h *History) awaitReplicas(ctx context.Context, c handlers.Consumer, tell P
 		}
 		if time.Since(told) >= time.Second {
 			told = time.Now()
-			tell(fmt.Sprintf("the replicas are catching up, and have %d to go", left))
+			tell.say(fmt.Sprintf("the replicas are catching up, and have %d to go", left))
 		}
 		if !pause.For(ctx, 250*time.Millisecond) {
 			return context.Cause(ctx)

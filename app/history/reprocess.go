@@ -96,7 +96,7 @@ func (h *History) awaitTurn(ctx context.Context, c handlers.Consumer, tell Progr
 		if ours {
 			break
 		}
-		tell("waiting, because another reprocessing of the consumer is running")
+		tell.say("waiting, because another reprocessing of the consumer is running")
 		pause.For(ctx, time.Second)
 	}
 	go func() {

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/operate"
@@ -21,8 +22,14 @@ import (
 	"example.com/millrace/pubsub/backend"
 )
 
-// Progress hears, each second, how far a long action has come.
+// Progress hears, each second, how far a long action has come. It may be nil.
 type Progress func(text string)
+
+func (p Progress) say(text string) {
+	if p != nil {
+		p(text)
+	}
+}
 
 // rereadable returns a consumer of a topic, if this build may run it.
 func (h *History) rereadable(ctx context.Context, consumer string) (handlers.Consumer, error) {
@@ -33,7 +40,7 @@ func (h *History) rereadable(ctx context.Context, consumer string) (handlers.Con
 	case c.Schedule != nil:
 		return c, fmt.Errorf("%s runs on a schedule, and has no topic to read again", consumer)
 	case len(h.svc.Brokers) == 0:
-		return c, errors.New("BROKER_URL is not set")
+		return c, service.ErrNoBroker
 	}
 	return c, h.svc.Explain(h.svc.Runtime.Ledger.EnterForCommand(ctx, c.Name))
 }
@@ -62,7 +69,7 @@ func (h *History) reread(
 			if problem := h.svc.Runtime.Health.Of(c.Name).Err; problem != nil {
 				text += "; waiting, because " + printable.Line(problem.Error())
 			}
-			tell(text)
+			tell.say(text)
 			if model, err := readmodel.Get(ctx, h.svc.DB, c.Name); err == nil && !model.ResetAt.Equal(r.ResetAt) {
 				stop(readmodel.ErrReset)
 			}

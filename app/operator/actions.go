@@ -141,7 +141,7 @@ func (o *Operator) Action(ctx context.Context, id int64) (Action, error) {
 }
 
 func (o *Operator) selectActions(ctx context.Context, where string, args ...any) ([]Action, error) {
-	return postgres.Select(ctx, o.svc.DB, func(a *Action) []any {
+	found, err := postgres.Select(ctx, o.svc.DB, func(a *Action) []any {
 		return []any{&a.ID, &a.At, &a.Action, &a.Subject, &a.Result, &a.Total, (*counts)(&a.Outcomes), &a.Running}
 	}, `
 		SELECT id, at, action, subject, CASE WHEN `+abandoned+` THEN 'interrupted' ELSE result END,
@@ -152,6 +152,7 @@ func (o *Operator) selectActions(ctx context.Context, where string, args ...any)
 				       count(*) AS n
 				FROM millrace_operator_actions WHERE part_of = whole.id AND (result <> '' OR NOT running) GROUP BY 1) parts) outcomes
 		WHERE `+where, args...)
+	return found, o.svc.Explain(err)
 }
 
 // counts reads a JSON column.

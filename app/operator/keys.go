@@ -65,8 +65,9 @@ const allKeys = `SELECT *, NULL::bigint AS found FROM millrace_waiting_keys `
 
 // WaitingKeys returns the keys that have waited longest, of one consumer or of all.
 func (o *Operator) WaitingKeys(ctx context.Context, consumer string, skip, limit int) ([]Key, error) {
-	return o.selectKeys(ctx, allKeys+`WHERE $1 IN ('', consumer) ORDER BY since, consumer, key OFFSET $2 LIMIT $3`,
+	found, err := o.selectKeys(ctx, allKeys+`WHERE $1 IN ('', consumer) ORDER BY since, consumer, key OFFSET $2 LIMIT $3`,
 		deadletter.Text(o.svc.Meant(consumer)), skip, limit)
+	return found, o.svc.Explain(err)
 }
 
 // getKey returns one key, or [ErrNoKey].

@@ -58,7 +58,7 @@ func (o *Operator) getLetter(ctx context.Context, id int64) (Letter, *message.Me
 type Filter struct {
 	Consumer string // in any letter case
 	After    int64  // the last id of the page before
-	Limit    int    // the most to list; it is required for a list
+	Limit    int    // the most to list; default: all
 
 	Cause string // a part of the reason, or the whole of a [Cause], in any letter case
 	UpTo  int64  // the highest id
@@ -75,14 +75,15 @@ func (o *Operator) arguments(f Filter) []any {
 
 // DeadLetters returns the matching letters, oldest first.
 func (o *Operator) DeadLetters(ctx context.Context, f Filter) ([]Letter, error) {
-	return postgres.Select(ctx, o.svc.DB, (*Letter).columns,
-		`SELECT `+letterColumns+matching+` ORDER BY id LIMIT $5`, append(o.arguments(f), f.Limit)...)
+	found, err := postgres.Select(ctx, o.svc.DB, (*Letter).columns,
+		`SELECT `+letterColumns+matching+` ORDER BY id LIMIT nullif($5::bigint, 0)`, append(o.arguments(f), f.Limit)...)
+	return found, o.svc.Explain(err)
 }
 
 // CountDeadLetters returns how many letters match, and the highest id among them.
 func (o *Operator) CountDeadLetters(ctx context.Context, f Filter) (letters, last int64, err error) {
 	err = o.svc.DB.QueryRowContext(ctx, `SELECT count(*), coalesce(max(id), 0)`+matching, o.arguments(f)...).Scan(&letters, &last)
-	return letters, last, err
+	return letters, last, o.svc.Explain(err)
 }
 
 // Cause is the letters of one consumer that have one cause.
@@ -95,9 +96,10 @@ type Cause struct {
 
 // Causes returns the largest groups among the matching letters, up to the filter's limit.
 func (o *Operator) Causes(ctx context.Context, f Filter) ([]Cause, error) {
-	return postgres.Select(ctx, o.svc.DB, func(g *Cause) []any { return []any{&g.Consumer, &g.Cause, &g.Letters, &g.Since} },
+	found, err := postgres.Select(ctx, o.svc.DB, func(g *Cause) []any { return []any{&g.Consumer, &g.Cause, &g.Letters, &g.Since} },
 		`SELECT consumer, coalesce(cause, reason), count(*), min(parked_at)`+matching+`
-		GROUP BY 1, 2 ORDER BY 3 DESC, 4 LIMIT $5`, append(o.arguments(f), f.Limit)...)
+		GROUP BY 1, 2 ORDER BY 3 DESC, 4 LIMIT nullif($5::bigint, 0)`, append(o.arguments(f), f.Limit)...)
+	return found, o.svc.Explain(err)
 }
 
 // findLetters returns the letters that have one of the names as an id or a key, or the first as a JSON string in a body of up to 2 kB.

@@ -1,4 +1,11 @@
-// Package operator gives an operator's questions and actions as methods.
+// Package operator gives what an operator asks and does as methods: the status, lookups, dead letters,
+// waiting keys, timers, pausing, and retiring a consumer. They are what the commands and the console call.
+//
+//	op := operator.New(svc)
+//	status, err := op.Status(ctx)
+//	action, err := op.Replay(ctx, letter.ID, false)
+//
+// Its tables are among the service's own, so it needs no module.
 package operator
 
 import (

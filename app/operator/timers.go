@@ -39,8 +39,9 @@ func (t *Timer) columns() []any { return []any{&t.Name, &t.DueAt, &t.Topic} }
 
 // Timers returns the timers that are due first.
 func (o *Operator) Timers(ctx context.Context, skip, limit int) ([]Timer, error) {
-	return postgres.Select(ctx, o.svc.DB, (*Timer).columns,
+	found, err := postgres.Select(ctx, o.svc.DB, (*Timer).columns,
 		`SELECT name, due_at, topic FROM millrace_timers ORDER BY due_at, name OFFSET $1 LIMIT $2`, skip, limit)
+	return found, o.svc.Explain(err)
 }
 
 // findTimers returns the timers that have this name or this ordering key.
@@ -88,5 +89,5 @@ func (o *Operator) TimersByTopic(ctx context.Context) (map[string]int64, error) 
 	for _, r := range rows {
 		counts[r.topic] = r.count
 	}
-	return counts, err
+	return counts, o.svc.Explain(err)
 }

@@ -123,7 +123,7 @@ func (o *Operator) ShowKey(ctx context.Context, consumer, key string, skip, limi
 	if k.Key, err = o.getKey(ctx, o.svc.FirstName(consumer), key); err == nil {
 		k.Line, err = o.lineOf(ctx, k.Key, skip, limit)
 	}
-	return k, err
+	return k, o.svc.Explain(err)
 }
 
 // StateOf says why one of the key's messages has not been applied.

@@ -35,6 +35,18 @@ func Promptly[T any](ctx context.Context, ask func(context.Context) (T, error)) 
 
 // Explain names the database in an error that means it is away, and says what to try.
 func (s Service) Explain(err error) error {
+	if err == nil || errors.As(err, new(explained)) {
+		return err
+	}
+	return explained{s.describe(err)}
+}
+
+// explained keeps an error from being explained twice.
+type explained struct{ error }
+
+func (e explained) Unwrap() error { return e.error }
+
+func (s Service) describe(err error) error {
 	name := strings.TrimSpace("the database " + s.Config.DatabaseName)
 	switch {
 	case errors.Is(err, context.DeadlineExceeded), postgres.HasCode(err, "57014"): // query_canceled
