@@ -10,6 +10,7 @@ import (
 	"maps"
 	"net/http"
 	"net/url"
+	"path"
 	"regexp"
 	"strings"
 	"sync"
@@ -73,16 +74,17 @@ func (l *logins) sign(session string) string {
 	return fmt.Sprintf("%s.%x", session, mac.Sum(nil))
 }
 
-// sessionOf returns "" unless one of the request's cookies is signed and in date.
-// A console under the path of another gets that one's cookie too.
+// sessionOf returns "" unless the request's cookie is signed and in date.
 func (l *logins) sessionOf(r *http.Request) string {
-	for _, cookie := range r.CookiesNamed(cookieName(r)) {
-		session, _, _ := strings.Cut(cookie.Value, ".")
-		if !hasExpired(session) && web.Same(cookie.Value, l.sign(session)) {
-			return session
-		}
+	cookie, err := r.Cookie(l.cookieName(r))
+	if err != nil {
+		return ""
 	}
-	return ""
+	session, _, _ := strings.Cut(cookie.Value, ".")
+	if hasExpired(session) || !web.Same(cookie.Value, l.sign(session)) {
+		return ""
+	}
+	return session
 }
 
 func hasExpired(session string) bool {
@@ -158,14 +160,24 @@ func (l *logins) destination(r *http.Request) string {
 	return wanted
 }
 
-// cookieName has the port in it, because browsers send one host's cookies to all of its ports.
-func cookieName(r *http.Request) string { return "millrace_session" + (&url.URL{Host: r.Host}).Port() }
+// cookieName keeps consoles apart. A browser sends a cookie to all of a host's ports, and to all that lies under its path.
+func (l *logins) cookieName(r *http.Request) string {
+	return "millrace_session" + (&url.URL{Host: r.Host}).Port() + url.QueryEscape(l.base)
+}
+
+// cookiePath keeps the cookie from the rest of the server. It ends before a part that clients would not read alike.
+func (l *logins) cookiePath() string {
+	if i := strings.IndexAny(l.base, "%;"); i >= 0 {
+		return path.Dir(l.base[:i])
+	}
+	return cmp.Or(l.base, "/")
+}
 
 func (l *logins) setSession(w http.ResponseWriter, r *http.Request, value string, maxAge int) {
 	http.SetCookie(w, &http.Cookie{
-		Name:     cookieName(r),
+		Name:     l.cookieName(r),
 		Value:    value,
-		Path:     cmp.Or(l.base, "/"),
+		Path:     l.cookiePath(),
 		MaxAge:   maxAge,
 		HttpOnly: true,
 		SameSite: http.SameSiteStrictMode,

@@ -8,10 +8,10 @@ import (
 	"strings"
 )
 
-// baseOf returns what begins each of the console's links. A cookie's path cannot hold a semicolon.
+// baseOf returns what begins each of the console's links.
 func baseOf(mount string) (string, error) {
 	base := strings.TrimSuffix(mount, "/")
-	if base != "" && (base == "/" || base != path.Clean("/"+base) || strings.Contains(base, ";")) {
+	if base != "" && (base == "/" || base != path.Clean("/"+base)) {
 		return "", fmt.Errorf("the console's Path is %q; give a plain path that begins with a slash, like /ops/", mount)
 	}
 	return (&url.URL{Path: base}).EscapedPath(), nil

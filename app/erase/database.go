@@ -61,6 +61,11 @@ func (s *Search) searchDatabase(ctx context.Context, unstarted []string) error {
 }
 
 func (s *Search) search(ctx context.Context, p *place, formats map[string]event.Format) error {
+	if p.optional {
+		if exists, err := s.svc.HasTable(ctx, p.table); err != nil || !exists {
+			return err
+		}
+	}
 	for after := []any(nil); ; {
 		page, err := p.page(ctx, s.svc.DB, after)
 		if err != nil || len(page) == 0 {

@@ -20,7 +20,8 @@ type place struct {
 	label  string // names a row to an operator
 	source string // its topic, or "consumer " and its consumer, for the format that can open its body
 
-	unread bool // The row stays, unless [Request.AlsoUnread] is set.
+	optional bool // Its table comes with a broker or an extra, which the service may lack.
+	unread   bool // The row stays, unless [Request.AlsoUnread] is set.
 }
 
 // readUpTo is the last position of a message's topic that all of its consumers have read, and NULL if the topic has none.
@@ -43,11 +44,11 @@ var places = []place{
 	},
 	{
 		name: "consumed messages on sql://", table: "millrace_broker_messages", key: "topic, position", where: "position <= " + readUpTo,
-		label: "topic || ' ' || position", source: onBroker, headers: "headers", body: "body", set: blank,
+		optional: true, label: "topic || ' ' || position", source: onBroker, headers: "headers", body: "body", set: blank,
 	},
 	{
 		name: "topics on sql:// that have no consumer", table: "millrace_broker_messages", key: "topic, position", where: readUpTo + " IS NULL",
-		label: "topic", source: onBroker, headers: "headers", body: "body", set: blank, unread: true,
+		optional: true, label: "topic", source: onBroker, headers: "headers", body: "body", set: blank, unread: true,
 		stays: "Erase again once a consumer has read them. If none ever will, add --also-unread.",
 	},
 	{
@@ -66,7 +67,7 @@ var places = []place{
 	{name: "ignored types", table: "millrace_consumer_ignored", key: "consumer, type", text: "type", delete: true},
 	{name: "replicas' problems", table: "millrace_consumer_replicas", key: "consumer, replica", text: "problem", set: `problem = '(erased)'`},
 	{name: "causes of waits", table: "millrace_waiting_keys", key: "consumer, key", text: "cause", set: `cause = '(erased)'`},
-	{name: "causes of crashes", table: "millrace_suspects", key: "consumer, digest", text: "cause", set: `cause = '(erased)'`},
+	{name: "causes of crashes", table: "millrace_suspects", optional: true, key: "consumer, digest", text: "cause", set: `cause = '(erased)'`},
 
 	{
 		name: "dead letters", table: "millrace_dead_letters", key: "id", label: "id", source: "'consumer ' || consumer",
@@ -89,7 +90,7 @@ var places = []place{
 	},
 	{
 		name: "unread messages on sql://", table: "millrace_broker_messages", key: "topic, position", where: "position > " + readUpTo,
-		label: "topic", source: onBroker, headers: "headers", body: "body",
+		optional: true, label: "topic", source: onBroker, headers: "headers", body: "body",
 		stays: "They are still to be applied. Erase again once they are.",
 	},
 	{

@@ -71,7 +71,7 @@ func (h *History) readPast(ctx context.Context, c handlers.Consumer) (*past, err
 	for _, r := range rows {
 		p.fates[r.digest] = r.fate
 	}
-	p.erased, err = operate.ReadErased(ctx, h.svc.DB, c.Topic)
+	p.erased, err = h.svc.ReadErased(ctx, c.Topic)
 	return p, h.svc.Explain(err)
 }
 

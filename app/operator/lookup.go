@@ -109,7 +109,11 @@ func (o *Operator) lookUp(ctx context.Context, id string) (found Lookup, err err
 		found.NotSearched = append(found.NotSearched, "the contents of HTTP answers and of messages on sql://")
 		return found, nil
 	}
-	if err := o.findTraces(ctx, &found, costlyTraces(id)); err != nil || len(found.leads()) == 0 {
+	costly, err := o.costlyTraces(ctx, id)
+	if err != nil {
+		return found, err
+	}
+	if err := o.findTraces(ctx, &found, costly); err != nil || len(found.leads()) == 0 {
 		return found, err
 	}
 	err = o.findByName(ctx, &found)

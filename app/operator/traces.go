@@ -53,14 +53,18 @@ func cheapTraces(id string) []traceQuery {
 }
 
 // costlyTraces read whole tables that grow with the traffic. A key that has a caller is stored after that and a line break.
-func costlyTraces(id string) []traceQuery {
-	return []traceQuery{
+func (o *Operator) costlyTraces(ctx context.Context, id string) ([]traceQuery, error) {
+	queries := []traceQuery{
 		{"HTTP answers", answers + `split_part(key, E'\n', 2) = $1 OR ` + flowOfAnswer + ` = $1 OR position($2 IN body) > 0`,
 			[]any{idempotency.StoredID(id), asString(id)}},
-		{"messages on sql://", `
-			SELECT 'sent', topic, published_at, 'it is on sql://, at position ' || position, '' FROM millrace_broker_messages
-			WHERE strpos(headers || '&', $1) > 0 OR position($2 IN body) > 0`, []any{asHeader(id), asString(id)}},
 	}
+	hasLog, err := o.svc.HasTable(ctx, "millrace_broker_messages")
+	if hasLog {
+		queries = append(queries, traceQuery{"messages on sql://", `
+			SELECT 'sent', topic, published_at, 'it is on sql://, at position ' || position, '' FROM millrace_broker_messages
+			WHERE strpos(headers || '&', $1) > 0 OR position($2 IN body) > 0`, []any{asHeader(id), asString(id)}})
+	}
+	return queries, err
 }
 
 // tracePatience is how long each query may take. After that, its place counts as not searched.

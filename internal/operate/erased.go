@@ -32,8 +32,11 @@ func DigestOf(msg *message.Message) Digest {
 type Erased struct{ digests map[Digest]bool }
 
 // ReadErased reads what has been erased from a topic, which is named without TOPIC_PREFIX.
-func ReadErased(ctx context.Context, db *postgres.DB, topic string) (Erased, error) {
-	stored, err := postgres.Select(ctx, db, func(d *[]byte) []any { return []any{d} },
+func (s Service) ReadErased(ctx context.Context, topic string) (Erased, error) {
+	if exists, err := s.HasTable(ctx, "millrace_erased_records"); err != nil || !exists {
+		return Erased{}, err
+	}
+	stored, err := postgres.Select(ctx, s.DB, func(d *[]byte) []any { return []any{d} },
 		`SELECT digest FROM millrace_erased_records WHERE topic = $1`, topic)
 	if err != nil {
 		return Erased{}, fmt.Errorf("read which records of %s are erased: %w", topic, err)

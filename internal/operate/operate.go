@@ -66,3 +66,10 @@ func (s Service) InHand(c handlers.Consumer) (n int64) {
 	}
 	return n
 }
+
+// HasTable reports whether the database has a table that comes with a broker or an extra.
+// It does not go by what this program links, since another build may have made the table and filled it.
+func (s Service) HasTable(ctx context.Context, name string) (exists bool, err error) {
+	err = s.DB.QueryRowContext(ctx, `SELECT to_regclass($1) IS NOT NULL`, name).Scan(&exists)
+	return exists, err
+}
