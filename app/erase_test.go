@@ -92,7 +92,7 @@ func TestAnErasedTextIsNotInADump(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, errors.Join(broker.Publish("sign-ups", compressed), broker.Close()))
 	testenv.AwaitValue(t, db, "1 1 1 t", `SELECT concat_ws(' ', (SELECT count(*) FROM millrace_dead_letters), (SELECT count(*) FROM millrace_waiting_messages),
-		(SELECT count(*) FROM millrace_timers), (SELECT count(*) >= 2 FROM millrace_recent_notes))`)
+		(SELECT count(*) FROM millrace_timers), (SELECT count(*) >= 2 FROM millrace_consumer_activity WHERE names IS NOT NULL))`)
 	s.awaitDrained("take")
 
 	before := dump()

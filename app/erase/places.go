@@ -63,8 +63,11 @@ var places = []place{
 		name: "the log of actions", table: "millrace_operator_actions", key: "id", text: "subject, result",
 		set: `subject = '(erased) ' || id, result = CASE WHEN result LIKE 'failed%' THEN 'failed: (erased)' ELSE result END`,
 	},
-	{name: "notes of failed and ignored messages", table: "millrace_recent_notes", key: "id", text: "detail, event_id, names", delete: true},
-	{name: "ignored types", table: "millrace_consumer_ignored", key: "consumer, type", text: "type", delete: true},
+	{
+		name: "notes of failed and ignored messages", table: "millrace_consumer_activity", key: "id", where: "count = 0",
+		text: "detail, event_id, to_jsonb(names)", delete: true,
+	},
+	{name: "ignored types", table: "millrace_consumer_activity", key: "id", where: "types IS NOT NULL", text: "to_jsonb(types)", set: "types = NULL"},
 	{name: "replicas' problems", table: "millrace_consumer_replicas", key: "consumer, replica", text: "problem", set: `problem = '(erased)'`},
 	{name: "causes of waits", table: "millrace_waiting_keys", key: "consumer, key", text: "cause", set: `cause = '(erased)'`},
 	{name: "causes of crashes", table: "millrace_suspects", optional: true, key: "consumer, digest", text: "cause", set: `cause = '(erased)'`},

@@ -199,8 +199,8 @@ func (o *Operator) findEnded(ctx context.Context, found *Lookup, names []string)
 	slices.Reverse(found.Processed)
 
 	found.Notes, err = postgres.Select(ctx, o.svc.DB, func(n *Note) []any { return []any{&n.Consumer, &n.Outcome, &n.Detail, &n.EventID, &n.At} }, `
-		SELECT DISTINCT ON (consumer, outcome IN ('retried', 'waited')) consumer, outcome, detail, event_id, at FROM millrace_recent_notes
-		WHERE names ?| $1 ORDER BY consumer, outcome IN ('retried', 'waited'), id DESC`, stored)
+		SELECT DISTINCT ON (consumer, outcome IN ('retried', 'waited')) consumer, outcome, detail, event_id, at FROM millrace_consumer_activity
+		WHERE count = 0 AND names && $1 ORDER BY consumer, outcome IN ('retried', 'waited'), id DESC`, stored)
 	return err
 }
 

@@ -37,7 +37,8 @@ func (o *Operator) findProblems(ctx context.Context, consumers []ConsumerStatus)
 			UNION ALL
 			(SELECT 4, cause, since FROM millrace_waiting_keys
 			 WHERE consumer = name AND outage AND NOT EXISTS (
-				SELECT FROM millrace_consumer_activity WHERE consumer = name AND outcome = 'applied' AND at > now() - interval '10 seconds')
+				SELECT FROM millrace_consumer_activity
+				WHERE consumer = name AND outcome = 'applied' AND count > 0 AND at > now() - interval '10 seconds')
 			 ORDER BY since LIMIT 1)
 			UNION ALL
 			(SELECT 5, cause || ', and none is running', since FROM millrace_waiting_keys

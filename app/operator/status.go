@@ -137,7 +137,8 @@ func (o *Operator) readStatus(ctx context.Context) (s Status, err error) {
 	}
 	err = o.svc.DB.QueryRowContext(ctx, `
 		SELECT CASE WHEN since > now() - interval '59 minutes' THEN since END
-		FROM least(now(), (SELECT min(since) FROM millrace_activity_start), (SELECT min(at) FROM millrace_consumer_activity)) AS since`).
+		FROM least(now(), (SELECT at FROM millrace_consumer_activity WHERE id = 0),
+		           (SELECT min(at) FROM millrace_consumer_activity WHERE count > 0)) AS since`).
 		Scan(&s.CountsSince)
 	return s, err
 }
@@ -158,11 +159,14 @@ func (o *Operator) countOutcomes(ctx context.Context) ([]ConsumerStatus, error) 
 		WITH minutes AS (
 			SELECT consumer, outcome, floor(extract(epoch FROM now() - at) / 60)::int AS ago, sum(count) AS count,
 			       outcome NOT IN ('retried', 'waited', 'stored', 'lost') AS finished
-			FROM millrace_consumer_activity WHERE at > now() - interval '1 hour' GROUP BY 1, 2, 3)
+			FROM millrace_consumer_activity WHERE count > 0 AND at > now() - interval '1 hour' GROUP BY 1, 2, 3),
+		ignored_types AS (
+			SELECT consumer, type, row_number() OVER (PARTITION BY consumer ORDER BY max(at) DESC) AS place
+			FROM millrace_consumer_activity, unnest(types) AS type
+			WHERE count > 0 AND outcome = 'ignored' AND at > now() - interval '1 hour' GROUP BY 1, 2)
 		SELECT consumer, coalesce(topic, ''), coalesce(recent, 0) / 60.0, coalesce(applied, 0), coalesce(duplicates, 0),
 		       coalesce(retries, 0), coalesce(lost, 0), coalesce(parked, 0), coalesce(unhandled, 0), coalesce(ignored, 0),
-		       ARRAY(SELECT type FROM millrace_consumer_ignored
-		             WHERE consumer = c.consumer AND seen_at > now() - interval '1 hour' ORDER BY type),
+		       ARRAY(SELECT type FROM ignored_types WHERE consumer = c.consumer AND place <= 20 ORDER BY type),
 		       ARRAY(SELECT replica FROM millrace_consumer_replicas
 		             WHERE consumer = c.consumer AND seen_at > now() - interval '10 seconds' ORDER BY replica),
 		       ARRAY(SELECT coalesce(sum(count), 0) FROM generate_series(0, 59) AS minute

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/printable"
 )
 
@@ -26,7 +27,7 @@ func (s *Service) keepAnnouncing(ctx context.Context, replica string) {
 	for pause.For(ctx, time.Second) {
 		s.report(ctx, replica)
 	}
-	s.writeReport(ctx, `DELETE FROM millrace_consumer_replicas WHERE replica = $1 OR seen_at < now() - interval '1 hour'`, replica)
+	writeReport(ctx, s.pools.chores, `DELETE FROM millrace_consumer_replicas WHERE replica = $1 OR seen_at < now() - interval '1 hour'`, replica)
 }
 
 func (s *Service) report(ctx context.Context, replica string) {
@@ -46,8 +47,8 @@ func (s *Service) report(ctx context.Context, replica string) {
 			held[i] += broker.Held(s.Group(c))
 		}
 	}
-	s.writeReport(ctx, `
-		WITH started AS (INSERT INTO millrace_activity_start SELECT WHERE NOT EXISTS (TABLE millrace_activity_start))
+	writeReport(ctx, s.pools.chores, `
+		WITH started AS (INSERT INTO millrace_consumer_activity (id, consumer, outcome, count) VALUES (0, '', '', 0) ON CONFLICT DO NOTHING)
 		INSERT INTO millrace_consumer_replicas (consumer, replica, problem, problem_since, held, resets, version)
 		SELECT consumer, $1, problem, CASE WHEN problem <> '' THEN now() - make_interval(secs => age) END, held, resets, version
 		FROM unnest($2::text[], $3::text[], $4::float8[], $5::bigint[], $6::boolean[], $7::bigint[])
@@ -57,9 +58,10 @@ func (s *Service) report(ctx context.Context, replica string) {
 		replica, namesOf(s.selected), problems, ages, held, resets, versions)
 }
 
-// writeReport ignores a failure. The row then goes stale, which status reports as a problem too.
-func (s *Service) writeReport(ctx context.Context, query string, args ...any) {
+// writeReport ignores a failure. The replica's rows then go stale, which status reports
+// as a problem too, and its activity has a gap. Prometheus has the full counts.
+func writeReport(ctx context.Context, db *postgres.DB, query string, args ...any) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
 	defer cancel()
-	_, _ = s.pools.chores.ExecContext(ctx, query, args...)
+	_, _ = db.ExecContext(ctx, query, args...)
 }

@@ -1,19 +1,15 @@
 package service
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/pause"
-	"example.com/millrace/internal/postgres"
 )
 
 // metrics counts this replica's outcomes, for Prometheus and for an operator's status.
@@ -25,23 +21,13 @@ type metrics struct {
 	requests       *prometheus.CounterVec
 	requestSeconds *prometheus.HistogramVec
 
-	mu      sync.Mutex
-	unsaved map[tally]int64
-	ignored map[string][]string // unsaved types, by consumer
-	notes   []consume.Report
-}
-
-type tally struct {
-	consumer string
-	outcome  consume.Outcome
+	activity activity
 }
 
 func newMetrics(config Config, consumers []handlers.Consumer) (*metrics, error) {
 	buckets := prometheus.ExponentialBuckets(0.001, 2, 16)
 	m := &metrics{
-		shown:   map[string]string{},
-		unsaved: map[tally]int64{},
-		ignored: map[string][]string{},
+		shown: map[string]string{},
 		messages: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "millrace_messages_total", Help: "Messages and tries by outcome.",
 		}, []string{"consumer", "outcome"}),
@@ -96,12 +82,7 @@ func (m *metrics) observe(r consume.Report) {
 	if r.Took > 0 {
 		m.seconds.WithLabelValues(name).Observe(r.Took.Seconds())
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.unsaved[tally{r.Consumer, r.Outcome}]++
-	if r.Detail != "" {
-		m.note(r)
-	}
+	m.activity.add(r, 1)
 }
 
 // observeRequest counts and times a request.
@@ -122,40 +103,5 @@ const lost consume.Outcome = "lost"
 // lose counts messages that the broker dropped before the consumer had read them.
 func (m *metrics) lose(consumer string, messages int64) {
 	m.messages.WithLabelValues(m.shown[consumer], string(lost)).Add(float64(messages))
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.unsaved[tally{consumer, lost}] += messages
-}
-
-// keepSaving saves the counts to the database each second, until ctx ends.
-func (m *metrics) keepSaving(ctx context.Context, db *postgres.DB) {
-	for more := true; more; {
-		more = pause.For(ctx, time.Second)
-		saving, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
-		m.saveIgnored(saving, db)
-		m.saveNotes(saving, db)
-		m.save(saving, db)
-		cancel()
-	}
-}
-
-func (m *metrics) save(ctx context.Context, db *postgres.DB) {
-	var consumers, outcomes []string
-	var counts []int64
-	m.mu.Lock()
-	for t, n := range m.unsaved {
-		consumers = append(consumers, t.consumer)
-		outcomes = append(outcomes, string(t.outcome))
-		counts = append(counts, n)
-	}
-	clear(m.unsaved)
-	m.mu.Unlock()
-	if len(counts) == 0 {
-		return
-	}
-	// An outage leaves a gap here. Prometheus has the full counts.
-	_, _ = db.ExecContext(ctx, `
-		WITH old AS (DELETE FROM millrace_consumer_activity WHERE at < now() - interval '1 hour')
-		INSERT INTO millrace_consumer_activity (consumer, outcome, count) SELECT * FROM unnest($1::text[], $2::text[], $3::bigint[])`,
-		consumers, outcomes, counts)
+	m.activity.add(consume.Report{Consumer: consumer, Outcome: lost}, messages)
 }

@@ -60,11 +60,11 @@ func (s *Service) Run(ctx context.Context) error {
 		running.Go(func() { s.feed(work, c, spec) })
 	}
 	running.Go(func() { s.relay.Run(work) })
-	running.Go(func() { s.metrics.keepSaving(work, s.pools.chores) })
+	running.Go(func() { s.metrics.activity.keepSaving(work, s.pools.chores) })
 	running.Go(func() {
 		timers.Run(ctx, s.pools.chores, s.config.Log, func(fired []timers.Fired) {
 			s.relay.Wake()
-			s.metrics.noteFired(fired)
+			s.metrics.activity.addFired(fired)
 		})
 	})
 	running.Go(func() { s.prune(ctx) })

@@ -193,7 +193,7 @@ func TestTheConsoleNamesAServerThatIsAway(t *testing.T) {
 	proxy.Delay(0)
 	proxy.Cut()
 
-	testenv.Exec(t, testenv.Open(t, database.URL), `UPDATE millrace_activity_start SET since = now() - interval '1 day'`)
+	testenv.Exec(t, testenv.Open(t, database.URL), `UPDATE millrace_consumer_activity SET at = now() - interval '1 day' WHERE id = 0`)
 	page.Await(`document.querySelector("#rest").textContent.match(/outbox is empty.\s*$/) !== null`)
 	database.Crash()
 	page.AwaitText("#alerts", "check the address, and that PostgreSQL is running")
