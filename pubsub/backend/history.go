@@ -119,10 +119,17 @@ func (e Env) ReadElsewhere(ctx context.Context, topic, group, here string) (else
 	if e.DB == nil || group == "" {
 		return false, nil
 	}
+	var hasLog bool // Only a database that has had sql:// has its tables.
 	err = e.DB.QueryRowContext(ctx, `
-		SELECT EXISTS (SELECT FROM millrace_broker_queues WHERE queue = $2)
-		    OR EXISTS (SELECT FROM millrace_broker_positions WHERE topic = $1 AND consumer_group = $2 AND position > 0 AND cluster <> $3)
-		    OR EXISTS (SELECT FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group = $2 AND position > 0 AND $3 <> 'sql')`,
-		topic, group, here).Scan(&elsewhere)
+		SELECT to_regclass('millrace_broker_offsets') IS NOT NULL,
+		       EXISTS (SELECT FROM millrace_broker_queues WHERE queue = $2)
+		    OR EXISTS (SELECT FROM millrace_broker_positions WHERE topic = $1 AND consumer_group = $2 AND position > 0 AND cluster <> $3)`,
+		topic, group, here).Scan(&hasLog, &elsewhere)
+	if err != nil || elsewhere || !hasLog || here == "sql" {
+		return elsewhere, err
+	}
+	err = e.DB.QueryRowContext(ctx, `
+		SELECT EXISTS (SELECT FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group = $2 AND position > 0)`,
+		topic, group).Scan(&elsewhere)
 	return elsewhere, err
 }
