@@ -3,6 +3,7 @@ package app
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -15,6 +16,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/resource"
 	"go.opentelemetry.io/otel/sdk/trace"
 
+	"example.com/millrace/app/check"
 	"example.com/millrace/internal/service"
 )
 
@@ -102,5 +104,10 @@ func (checkCmd) Run(ctx context.Context, c *cli) error {
 		}
 		return err
 	}
-	return c.with(func(s *service.Service) error { return s.Check(ctx, os.Stdout, c.Settings.CheckAddresses, tracing) })
+	s, err := c.process()
+	if err != nil {
+		say(os.Stdout, "FAIL  %s", err)
+		return errors.New("the check failed, before it could try any server")
+	}
+	return check.Run(ctx, s.Service, os.Stdout, c.Settings.CheckAddresses, tracing)
 }

@@ -34,6 +34,9 @@ type Requests struct {
 	// Caller, if set, says who made a request. Each caller has keys of its own, whatever its credentials.
 	Caller func(context.Context) string
 
+	// Target, if set, returns the path and query that a repeat must have. Default: those of the request's URL.
+	Target func(*http.Request) string
+
 	// OnDuplicate, if set, runs before a stored answer is given, as in [Config].
 	OnDuplicate func(context.Context) error
 
@@ -59,6 +62,9 @@ func (q Requests) Middleware(next http.Handler) http.Handler {
 	if q.Caller == nil {
 		q.Caller = func(context.Context) string { return "" }
 	}
+	if q.Target == nil {
+		q.Target = func(r *http.Request) string { return r.URL.RequestURI() }
+	}
 	if q.Fail == nil {
 		q.Fail = fail
 	}
@@ -74,7 +80,7 @@ func (q Requests) Middleware(next http.Handler) http.Handler {
 			return
 		}
 		reply := &answer{header: http.Header{}}
-		if err := q.answerOnce(next, reply, r, body, newRequest(r, key, q.Caller(r.Context()), body)); err != nil {
+		if err := q.answerOnce(next, reply, r, body, newRequest(r, q.Target(r), key, q.Caller(r.Context()), body)); err != nil {
 			q.Fail(w, r, err)
 			return
 		}

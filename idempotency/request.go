@@ -24,8 +24,8 @@ type request struct {
 	unknown     string // the headers that might be credentials too
 }
 
-func newRequest(r *http.Request, key, caller string, body []byte) request {
-	fingerprint := sha256.Sum256(fmt.Appendf(nil, "%s %s\n%s", r.Method, r.URL.RequestURI(), CanonicalBody(body)))
+func newRequest(r *http.Request, target, key, caller string, body []byte) request {
+	fingerprint := sha256.Sum256(fmt.Appendf(nil, "%s %s\n%s", r.Method, target, CanonicalBody(body)))
 	req := request{bareKey: key, key: key, fingerprint: fingerprint[:], host: HostName(r)}
 	req.credentials, req.unknown = comparedHeaders(r)
 	if caller != "" {

@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/handlers"
 	"example.com/millrace/app/contract"
+	"example.com/millrace/handlers"
 )
 
 type valid struct{}

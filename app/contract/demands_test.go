@@ -10,8 +10,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"example.com/millrace/handlers"
 	"example.com/millrace/app/contract"
+	"example.com/millrace/handlers"
 )
 
 // holding is an event, or a request, with one field.

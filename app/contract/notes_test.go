@@ -8,8 +8,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/handlers"
 	"example.com/millrace/app/contract"
+	"example.com/millrace/handlers"
 )
 
 func notes(t *testing.T, s contract.Service, d contract.Document) string {

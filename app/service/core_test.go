@@ -27,7 +27,14 @@ func TestTheCoreImportsNoExtra(t *testing.T) {
 	for _, path := range linked(t, ours+"{{.ImportPath}}{{end}}", ".") {
 		core = append(core, strings.TrimPrefix(path, module))
 	}
-	assert.Equal(t, []string{}, core)
+	assert.Equal(t, strings.Fields(`
+		app/service handlers idempotency
+		internal/api internal/consume internal/contain internal/cron internal/emit internal/failure internal/fingerprint
+		internal/health internal/job internal/jsonfield internal/ledger internal/modules internal/order internal/pace
+		internal/pause internal/postgres internal/printable internal/store internal/store/calls internal/store/deadletter
+		internal/store/rates internal/store/readmodel internal/store/ticks internal/store/timers internal/store/waiting
+		pubsub pubsub/backend pubsub/event pubsub/format pubsub/internal/wire pubsub/outbox`),
+		core, "Every service links these. Plug anything else in through handlers.Module, or let it register itself.")
 }
 
 func TestTheCoreTakesNothingOfTheProcess(t *testing.T) {

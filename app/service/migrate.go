@@ -28,7 +28,14 @@ func (s *Service) Migrate(ctx context.Context) error {
 	if err := s.pools.chores.Check(ctx); err != nil {
 		return postgres.ExplainSetting(err)
 	}
-	return postgres.ExplainSetting(postgres.MigrateOn(ctx, s.config.DB, modules.Schemas(s.config.Modules...)...))
+	if err := postgres.MigrateOn(ctx, s.config.DB, modules.Schemas(s.config.Modules...)...); err != nil {
+		return postgres.ExplainSetting(err)
+	}
+	if !s.config.Partial {
+		// Otherwise the first Emit would need a second connection, which others that emit may all hold. Run reports a refusal.
+		_ = s.admit(ctx)
+	}
+	return nil
 }
 
 // checkTables fails if any table is behind this build.

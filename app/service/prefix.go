@@ -3,13 +3,16 @@ package service
 import (
 	"context"
 	"database/sql"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/pubsub"
 )
 
-// claimSchema ties the schema to this replica's prefix unless it has one.
+// claimSchema ties the schema to this replica's prefix unless it has one, and to its broker.
 // Migrate alone does not, since a pipeline may run it with no setting but DATABASE_URL.
 func (s *Service) claimSchema(ctx context.Context) error {
 	_, err := s.pools.chores.ExecContext(ctx,
@@ -18,7 +21,34 @@ func (s *Service) claimSchema(ctx context.Context) error {
 	if err != nil {
 		return postgres.ExplainSetting(err)
 	}
-	return s.CheckPrefix(ctx)
+	if err := s.CheckPrefix(ctx); err != nil {
+		return err
+	}
+	return postgres.ExplainSetting(s.pools.chores.Transact(ctx, s.claimBroker))
+}
+
+// claimBroker fails if another service in the schema has another broker. They share
+// the outbox, so each would send the other's events to a broker where nobody reads them.
+func (s *Service) claimBroker(ctx context.Context, tx *postgres.Tx) error {
+	var stored []byte
+	err := tx.QueryRowContext(ctx, `
+		UPDATE millrace_broker_prefix SET brokers = brokers || jsonb_build_object($1::text, $2::text) RETURNING brokers`,
+		s.config.Name, s.brokers[0].String()).Scan(&stored)
+	if err != nil {
+		return err
+	}
+	var brokers map[string]string
+	if err := json.Unmarshal(stored, &brokers); err != nil {
+		return err
+	}
+	for other, theirs := range brokers {
+		if !slices.ContainsFunc(s.brokers, func(b *pubsub.Broker) bool { return b.String() == theirs }) {
+			return fmt.Errorf("the service %s uses the broker %s, and shares this database schema and its outbox. Give both the same "+
+				"BROKER_URL, or each a schema of its own. If %[1]s is over, run: UPDATE millrace_broker_prefix SET brokers = brokers - '%[1]s'",
+				other, theirs)
+		}
+	}
+	return nil
 }
 
 // CheckPrefix fails if the schema belongs to another environment. The two would skip

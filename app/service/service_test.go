@@ -16,7 +16,6 @@ import (
 
 	_ "github.com/lib/pq"
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/testutil"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -118,6 +117,25 @@ func TestAnEventInTheOwnersTransactionIsPublishedOnlyIfThatCommits(t *testing.T)
 	testenv.AwaitValue(t, db, "before the start,last", `SELECT coalesce(string_agg(order_id, ',' ORDER BY order_id), '') FROM billing`)
 }
 
+func TestEmitNeedsNoSecondConnection(t *testing.T) {
+	t.Parallel()
+	db := ownersPool(t)
+	const size = 4
+	db.SetMaxOpenConns(size)
+	svc := migrated(t, config(t, db, "billing"))
+	open := make([]*sql.Tx, size)
+	for i := range open {
+		var err error
+		open[i], err = db.BeginTx(t.Context(), nil)
+		require.NoError(t, err)
+	}
+	for _, tx := range open {
+		require.NoError(t, svc.Emit(t.Context(), tx, "billing.orders", "", OrderPlaced{"1"}))
+		require.NoError(t, tx.Commit())
+	}
+	assert.Equal(t, size, testenv.Value[int](t, db, `SELECT count(*) FROM millrace_outbox`))
+}
+
 func TestEmitRefusesWhatAHandlerCouldNotEmit(t *testing.T) {
 	t.Parallel()
 	db := ownersPool(t)
@@ -177,9 +195,9 @@ func TestTwoServicesShareAProcessAPoolAServerAndARegistry(t *testing.T) {
 	for _, name := range names {
 		assert.Contains(t, fmt.Sprint(families), `value:"`+name+`.charge"`)
 	}
-	count, err := testutil.GatherAndCount(prometheus.DefaultGatherer, "millrace_messages_total")
+	global, err := prometheus.DefaultGatherer.Gather()
 	require.NoError(t, err)
-	assert.Zero(t, count)
+	assert.NotContains(t, fmt.Sprint(global), "millrace_")
 }
 
 func TestAServiceOnAnotherBrokerMayNotShareASchema(t *testing.T) {

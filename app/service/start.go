@@ -13,10 +13,10 @@ import (
 // start does all that comes before the first message. It returns nil too if ctx ends first.
 func (s *Service) start(ctx context.Context) error {
 	admit := func(ctx context.Context) error {
-		if err := s.admit(ctx); !errors.Is(err, errNewType) {
+		if err := s.admit(ctx); err != nil && !errors.Is(err, errNewType) {
 			return err
 		}
-		return nil
+		return s.claimSchema(ctx)
 	}
 	if err := pause.Await(ctx, s.config.Log, admit, postgres.IsFinal); err != nil || ctx.Err() != nil {
 		return err
@@ -65,7 +65,7 @@ func (s *Service) admit(ctx context.Context) error {
 	if err := s.checkTables(ctx); err != nil {
 		return postgres.ExplainSetting(err)
 	}
-	if err := s.claimSchema(ctx); err != nil {
+	if err := s.CheckPrefix(ctx); err != nil {
 		return err
 	}
 	mayEmit, err := s.runtime.Ledger.Admit(ctx)

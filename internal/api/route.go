@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
+	"net/url"
 	"slices"
 	"time"
 
@@ -31,12 +32,23 @@ func (a *api) handler(route handlers.Route) http.Handler {
 	case slices.Contains([]string{http.MethodGet, http.MethodHead, http.MethodOptions}, route.Method):
 		return a.answering(func(r *http.Request) (job.Answer, error) { return a.read(r, e) })
 	}
-	once := idempotency.Requests{Transact: a.transact, Admit: a.admit, Caller: handlers.CallerOf, OnDuplicate: a.DB.AwaitCommits, Fail: a.fail}
+	once := idempotency.Requests{
+		Transact: a.transact, Admit: a.admit, Fail: a.fail,
+		Caller: handlers.CallerOf, Target: targetAsSent, OnDuplicate: a.DB.AwaitCommits,
+	}
 	return once.Middleware(a.answering(func(r *http.Request) (job.Answer, error) {
 		answer, err := a.write(r, a.requestSeed(r.Context()), e)
 		*r.Context().Value(routeErrorKey{}).(*error) = err
 		return answer, err
 	}))
+}
+
+// targetAsSent keeps the prefix that a mount has stripped. Under another prefix, the same path is another service's.
+func targetAsSent(r *http.Request) string {
+	if sent, err := url.ParseRequestURI(r.RequestURI); err == nil {
+		return sent.RequestURI()
+	}
+	return r.URL.RequestURI()
 }
 
 type routeErrorKey struct{}

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/check"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/testenv"
 )
@@ -69,7 +70,7 @@ func TestCheckReportsADifferenceOfClocks(t *testing.T) {
 		s := f.build(f.settings)
 		t.Cleanup(s.Close)
 		var output strings.Builder
-		require.Error(t, s.Check(t.Context(), &output))
+		require.Error(t, check.Run(t.Context(), s.Service, &output))
 		assert.Contains(t, output.String(), "FAIL  this machine's clock is "+want+" the database's")
 	}
 }

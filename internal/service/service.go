@@ -7,7 +7,6 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"slices"
 	"strings"
@@ -150,11 +149,6 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	<-ctx.Done()
 	listeners.shutdown(ctx)
 	return <-ended
-}
-
-// Check prints what the check command does. ofProcess are further checks of the settings.
-func (s *Service) Check(ctx context.Context, out io.Writer, ofProcess ...func() error) error {
-	return check.Run(ctx, s.Service, out, ofProcess...)
 }
 
 // Close disconnects.

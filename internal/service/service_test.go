@@ -21,6 +21,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/check"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/postgres"
@@ -243,7 +244,7 @@ func (f *fleet) check() (string, error) {
 	s := f.build(f.settings)
 	defer s.Close()
 	var output strings.Builder
-	err := s.Check(f.t.Context(), &output)
+	err := check.Run(f.t.Context(), s.Service, &output)
 	return output.String(), err
 }
 
