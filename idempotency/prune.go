@@ -20,13 +20,16 @@ const pruneStep = 2000
 // and Claim reads it after its insert. So a late copy of a message either still finds its
 // marker, and is skipped, or finds that it is dated behind the horizon, and is ErrTooOld.
 func Prune(ctx context.Context, db *sql.DB, retention time.Duration) (total int64, err error) {
-	return PruneExcept(ctx, db, retention, "false")
+	return PruneExcept(ctx, Transact(nil).orOn(db), retention, "false")
 }
 
 // PruneExcept is [Prune], but it keeps each marker for which an SQL condition on p.consumer and p.message_id is true.
-func PruneExcept(ctx context.Context, db *sql.DB, retention time.Duration, condition string) (total int64, err error) {
-	p := &pruning{db: db, keep: condition}
-	if err = db.QueryRowContext(ctx, `SELECT now() - make_interval(secs => $1)`, retention.Seconds()).Scan(&p.cutoff); err == nil {
+func PruneExcept(ctx context.Context, transact Transact, retention time.Duration, condition string) (total int64, err error) {
+	p := &pruning{transact: transact, keep: condition}
+	err = transact(ctx, func(ctx context.Context, tx *sql.Tx) error {
+		return tx.QueryRowContext(ctx, `SELECT now() - make_interval(secs => $1)`, retention.Seconds()).Scan(&p.cutoff)
+	})
+	if err == nil {
 		err = p.markers(ctx)
 	}
 	for deleted := int64(pruneStep); err == nil && deleted == pruneStep; {
@@ -42,9 +45,9 @@ func PruneExcept(ctx context.Context, db *sql.DB, retention time.Duration, condi
 }
 
 type pruning struct {
-	db     *sql.DB
-	keep   string
-	cutoff time.Time
+	transact Transact
+	keep     string
+	cutoff   time.Time
 
 	total     int64
 	otherTurn bool // Another replica is pruning.
@@ -63,15 +66,15 @@ type oldMarkers struct {
 func (p *pruning) markers(ctx context.Context) error {
 	for more := true; more && !p.otherTurn; {
 		var page map[string]*oldMarkers
-		var err error
-		if page, more, err = p.nextPage(ctx); err != nil {
+		err := p.transact(ctx, func(ctx context.Context, tx *sql.Tx) (err error) {
+			page, more, err = p.nextPage(ctx, tx)
+			return err
+		})
+		if err != nil {
 			return err
 		}
 		for consumer, old := range page {
-			if _, err := p.db.ExecContext(ctx, `
-				INSERT INTO millrace_prune_horizons AS h VALUES ($1, $2)
-				ON CONFLICT (consumer) DO UPDATE SET horizon = excluded.horizon WHERE excluded.horizon > h.horizon`,
-				consumer, old.latest); err != nil {
+			if err := p.moveHorizon(ctx, consumer, old.latest); err != nil {
 				return err
 			}
 			// A marker may have been given a later date since it was read.
@@ -86,10 +89,19 @@ func (p *pruning) markers(ctx context.Context) error {
 	return nil
 }
 
+func (p *pruning) moveHorizon(ctx context.Context, consumer string, to time.Time) error {
+	return p.transact(ctx, func(ctx context.Context, tx *sql.Tx) error {
+		_, err := tx.ExecContext(ctx, `
+			INSERT INTO millrace_prune_horizons AS h VALUES ($1, $2)
+			ON CONFLICT (consumer) DO UPDATE SET horizon = excluded.horizon WHERE excluded.horizon > h.horizon`, consumer, to)
+		return err
+	})
+}
+
 // nextPage reads the oldest markers, and only then asks which to keep. On Citus, the tables that say so are on another node.
-func (p *pruning) nextPage(ctx context.Context) (page map[string]*oldMarkers, more bool, err error) {
+func (p *pruning) nextPage(ctx context.Context, tx *sql.Tx) (page map[string]*oldMarkers, more bool, err error) {
 	const age = `greatest(processed_at, occurred_at)`
-	rows, err := p.db.QueryContext(ctx, `
+	rows, err := tx.QueryContext(ctx, `
 		WITH p AS MATERIALIZED (
 			SELECT consumer, message_id, coalesce(occurred_at, processed_at) AS date, `+age+` AS age FROM processed_messages
 			WHERE NOT forever AND `+age+` >= $1 AND `+age+` < $2 ORDER BY `+age+` OFFSET $3 LIMIT $4)
@@ -128,27 +140,23 @@ func (p *pruning) nextPage(ctx context.Context) (page map[string]*oldMarkers, mo
 
 // delete runs a statement, unless another replica is in one.
 func (p *pruning) delete(ctx context.Context, statement string, args ...any) (deleted int64, err error) {
-	tx, err := p.db.BeginTx(ctx, readCommitted)
+	err = p.transact(ctx, func(ctx context.Context, tx *sql.Tx) error {
+		const isBusy = `SELECT NOT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' pruning', 0))`
+		if err := tx.QueryRowContext(ctx, isBusy).Scan(&p.otherTurn); err != nil || p.otherTurn {
+			return err
+		}
+		result, err := tx.ExecContext(ctx, statement, args...)
+		if err != nil {
+			return err
+		}
+		deleted, err = result.RowsAffected()
+		return err
+	})
 	if err != nil {
 		return 0, err
 	}
-	defer tx.Rollback()
-	var busy bool
-	err = tx.QueryRowContext(ctx, `SELECT NOT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' pruning', 0))`).Scan(&busy)
-	if err != nil || busy {
-		p.otherTurn = true
-		return 0, err
-	}
-	result, err := tx.ExecContext(ctx, statement, args...)
-	if err == nil {
-		err = tx.Commit()
-	}
-	if err != nil {
-		return 0, err
-	}
-	deleted, err = result.RowsAffected()
 	p.total += deleted
-	return deleted, err
+	return deleted, nil
 }
 
 // checkHorizon fails if a message that looks new may be a copy of a pruned one.

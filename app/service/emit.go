@@ -11,6 +11,7 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/emit"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/outbox"
 )
 
@@ -18,6 +19,7 @@ import (
 // commits, by whichever replica runs. Call it after the transaction's other writes, and roll back if it fails.
 // Events with one topic and key keep their order; an empty key asks for none.
 //
+// The transaction's commit is made durable, if your sessions have synchronous_commit turned down.
 // Each call makes a new event. A handler should use its own Tx.Emit, which gives repeated work the same id.
 func (s *Service) Emit(ctx context.Context, tx *sql.Tx, topic, key string, e handlers.Event) error {
 	if tx == nil {
@@ -50,6 +52,10 @@ func (s *Service) EmitThrough(ctx context.Context, tx Execer, topic, key string,
 	}
 	emitted, err := emitter.Result(err)
 	if err != nil {
+		return err
+	}
+	// The relay sends what it can see. With synchronous_commit off, that is before a crash can no longer undo it.
+	if _, err := tx.ExecContext(ctx, postgres.Durable); err != nil {
 		return err
 	}
 	return outbox.Add(ctx, tx, emitted...)

@@ -76,8 +76,15 @@ func sharePool(config Config, consumers []handlers.Consumer) (pools, error) {
 	return p, nil
 }
 
-// relayRounds is how many topics the relay sends at once.
-func relayRounds(connections int) int { return min(max(connections/6, 1), 4) }
+// relayRounds is how many topics the relay sends at once. A pool that states no limit may have one all the same, as a pgxpool
+// has. The rounds must not be able to take all of it, since each may need a second connection.
+func relayRounds(config Config) int {
+	most := 4
+	if config.DB.Stats().MaxOpenConnections == 0 {
+		most = postgres.FewestUnstated - 1
+	}
+	return min(max(config.Connections/6, 1), most)
+}
 
 // checkPoolSize refuses a pool in which the service's jobs could wait for each other for ever.
 func checkPoolSize(config Config, needed int) error {

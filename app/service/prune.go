@@ -49,7 +49,7 @@ func (p pruner) pruneMarkers(ctx context.Context) error {
 	for _, consumer := range behind {
 		inUse = append(inUse, "p.consumer = "+pq.QuoteLiteral(consumer))
 	}
-	_, err = idempotency.PruneExcept(ctx, p.pools.chores.Pool(), p.config.Retention, strings.Join(inUse, " OR "))
+	_, err = idempotency.PruneExcept(ctx, p.pools.chores.TransactSQL, p.config.Retention, strings.Join(inUse, " OR "))
 	return err
 }
 

@@ -85,7 +85,7 @@ func New(config Config) (_ *Service, err error) {
 		return nil, err
 	}
 	if config.DB != nil && len(s.brokers) > 0 {
-		s.relay = outbox.NewRelay(s.pools.relay, relayRounds(config.Connections), s.brokers[0], config.Log)
+		s.relay = outbox.NewRelay(s.pools.relay, relayRounds(config), s.brokers[0], config.Log)
 	}
 	return s, nil
 }

@@ -57,9 +57,9 @@ type routeErrorKey struct{}
 // returns. If a stale statement may be the cause, the route runs again, and only a repeat of that error is answered.
 func (a *api) transact(ctx context.Context, work func(context.Context, *sql.Tx) error) error {
 	var routeErr, previous error
-	return a.DB.Transact(context.WithValue(ctx, routeErrorKey{}, &routeErr), func(ctx context.Context, tx *postgres.Tx) error {
+	return a.DB.TransactSQL(context.WithValue(ctx, routeErrorKey{}, &routeErr), func(ctx context.Context, tx *sql.Tx) error {
 		previous, routeErr = routeErr, nil
-		err := work(ctx, tx.SQL())
+		err := work(ctx, tx)
 		if postgres.MayBeStale(routeErr) && (previous == nil || previous.Error() != routeErr.Error()) {
 			return routeErr
 		}

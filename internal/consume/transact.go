@@ -24,7 +24,7 @@ import (
 // idempotency returns the middleware that commits the marker, the handler's writes and its events together.
 func (c *Consumer) idempotency() message.HandlerMiddleware {
 	cfg := idempotency.Config{
-		Transact:     c.transact,
+		Transact:     c.db.TransactSQL,
 		Consumer:     c.spec.Name,
 		Marker:       MarkerOf,
 		Emit:         saveEmitted,
@@ -69,10 +69,6 @@ func (c *Consumer) idempotency() message.HandlerMiddleware {
 		return c.rt.Guard(c.spec, standard)
 	}
 	return standard
-}
-
-func (c *Consumer) transact(ctx context.Context, work func(context.Context, *sql.Tx) error) error {
-	return c.db.Transact(ctx, func(ctx context.Context, tx *postgres.Tx) error { return work(ctx, tx.SQL()) })
 }
 
 // shares reports whether a handler's messages may be in one transaction.

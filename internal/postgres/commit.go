@@ -1,10 +1,8 @@
 package postgres
 
 import (
-	"context"
 	"database/sql"
 	"errors"
-	"fmt"
 	"strings"
 	"time"
 
@@ -114,24 +112,4 @@ func (tx *Tx) commitAndAsk() error {
 		pause.For(ctx, wait)
 	}
 	return errUnreplicated
-}
-
-// Check refuses a pool on which a guarantee would not hold.
-func (db *DB) Check(ctx context.Context) error {
-	if db.own {
-		return nil
-	}
-	return db.transact(ctx, oneStatement, func(ctx context.Context, tx *Tx) error {
-		if !tx.hasStandby || tx.conn.pq != nil {
-			return nil
-		}
-		var user string
-		var mayRead bool
-		err := tx.QueryRowContext(ctx, `SELECT quote_ident(current_user), pg_has_role('pg_read_all_stats', 'USAGE')`).Scan(&user, &mayRead)
-		if err != nil || mayRead {
-			return err
-		}
-		return fmt.Errorf("the server has a synchronous standby, and this pool's driver does not tell of a commit that the standby lacks; "+
-			"run GRANT pg_read_all_stats TO %s, so that the service can ask, or open its pool with app/pgxdb or app/pqdb", user)
-	})
 }

@@ -64,6 +64,11 @@ func (db *DB) Transact(ctx context.Context, work func(context.Context, *Tx) erro
 	return db.transact(ctx, readWrite, work)
 }
 
+// TransactSQL is [DB.Transact] in the form that package idempotency takes.
+func (db *DB) TransactSQL(ctx context.Context, work func(context.Context, *sql.Tx) error) error {
+	return db.Transact(ctx, func(ctx context.Context, tx *Tx) error { return work(ctx, tx.sql) })
+}
+
 func (db *DB) transact(ctx context.Context, k kind, work func(context.Context, *Tx) error) error {
 	tx, err := db.begin(ctx, k)
 	if err != nil {

@@ -19,7 +19,6 @@ import (
 	"example.com/millrace/app/crashwatch"
 	"example.com/millrace/app/erase"
 	"example.com/millrace/app/operator"
-	"example.com/millrace/app/pqdb"
 	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/connect"
@@ -43,6 +42,7 @@ type Service struct {
 
 	settings Settings
 	db       *sql.DB // nil without DATABASE_URL
+	setAside int     // how many of the connections are in other pools than db
 	registry *prometheus.Registry
 	log      *slog.Logger
 }
@@ -69,15 +69,13 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger, middlewar
 	}
 	s := &Service{settings: settings, log: log, registry: prometheus.NewRegistry()}
 	if settings.DatabaseURL != "" {
-		if s.db, err = pqdb.Open(settings.DatabaseURL, pqdb.Options{
-			Size: settings.DatabasePool, Timeout: max(settings.HandlerTimeout, postgres.DefaultTimeout), Pooler: settings.DatabasePooler, Primary: true,
-		}); err != nil {
+		if s.db, err = s.openPool(settings.DatabasePool); err != nil {
 			return nil, fmt.Errorf("DATABASE_URL: %w", err)
 		}
 	}
 	s.Service, err = service.New(service.Config{
 		Name:              settings.ServiceName,
-		Modules:           slices.Concat(extras(), owned),
+		Modules:           s.withOwnPools(slices.Concat(extras(), owned)),
 		DB:                s.db,
 		DatabaseName:      connect.Name(settings.DatabaseURL),
 		BrokerURL:         settings.BrokerURL,
@@ -100,6 +98,9 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger, middlewar
 	if err != nil {
 		s.Close()
 		return nil, err
+	}
+	if s.db != nil {
+		s.db.SetMaxOpenConns(settings.DatabasePool - s.setAside)
 	}
 	parts := s.Parts()
 	s.Runtime, s.Brokers = parts.Runtime, parts.Brokers

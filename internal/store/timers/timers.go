@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/lib/pq"
 
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
@@ -36,33 +37,54 @@ func Cancellation(name string) *message.Message {
 // Is reports whether an emitted message sets or cancels a timer.
 func Is(msg *message.Message) bool { return msg.Metadata[nameKey] != "" }
 
+// maxBytes bounds the payloads in one statement.
+const maxBytes = 4 << 20
+
 // Save sets and cancels timers. The last message for each name decides.
 func Save(ctx context.Context, tx postgres.Execer, msgs []*message.Message) error {
 	last := map[string]*message.Message{}
 	for _, msg := range msgs {
 		last[msg.Metadata[nameKey]] = msg
 	}
-	for _, name := range slices.Sorted(maps.Keys(last)) { // In this order two transactions cannot deadlock.
-		if err := save(ctx, tx, name, last[name].Copy()); err != nil {
+	names := slices.Sorted(maps.Keys(last)) // In this order two transactions cannot deadlock.
+	for len(names) > 0 {
+		cancels := last[names[0]].Metadata[dueKey] == ""
+		n := 0 // Neighbours of one kind go in one statement.
+		for size := 0; n < min(len(names), step) && size < maxBytes && (last[names[n]].Metadata[dueKey] == "") == cancels; n++ {
+			size += len(last[names[n]].Payload)
+		}
+		var err error
+		if cancels {
+			_, err = tx.ExecContext(ctx, `DELETE FROM millrace_timers WHERE name = ANY($1)`, pq.StringArray(names[:n]))
+		} else {
+			err = set(ctx, tx, names[:n], last)
+		}
+		if err != nil {
 			return fmt.Errorf("write a timer: %w", err)
 		}
+		names = names[n:]
 	}
 	return nil
 }
 
-func save(ctx context.Context, tx postgres.Execer, name string, msg *message.Message) error {
-	due := msg.Metadata[dueKey]
-	if due == "" {
-		_, err := tx.ExecContext(ctx, `DELETE FROM millrace_timers WHERE name = $1`, name)
-		return err
+func set(ctx context.Context, tx postgres.Execer, names pq.StringArray, byName map[string]*message.Message) error {
+	var dues, topics, headers pq.StringArray
+	var payloads pq.ByteaArray
+	for _, name := range names {
+		msg := byName[name].Copy()
+		dues = append(dues, msg.Metadata[dueKey])
+		topics = append(topics, msg.Metadata[event.Topic])
+		delete(msg.Metadata, nameKey)
+		delete(msg.Metadata, dueKey)
+		headers = append(headers, event.PackHeaders(msg))
+		payloads = append(payloads, msg.Payload)
 	}
-	delete(msg.Metadata, nameKey)
-	delete(msg.Metadata, dueKey)
 	_, err := tx.ExecContext(ctx, `
-		INSERT INTO millrace_timers (name, due_at, topic, headers, payload) VALUES ($1, $2, $3, $4, $5)
+		INSERT INTO millrace_timers (name, due_at, topic, headers, payload)
+		SELECT * FROM unnest($1::text[], $2::timestamptz[], $3::text[], $4::text[], $5::bytea[])
 		ON CONFLICT (name) DO UPDATE
 		SET due_at = excluded.due_at, topic = excluded.topic, headers = excluded.headers, payload = excluded.payload`,
-		name, due, msg.Metadata[event.Topic], event.PackHeaders(msg), append([]byte{}, msg.Payload...))
+		names, dues, topics, headers, payloads)
 	return err
 }
 
