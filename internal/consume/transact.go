@@ -139,6 +139,9 @@ func (c *Consumer) handleAll(ctx context.Context, msgs []*message.Message) ([]*m
 
 func apply(ctx context.Context, handler *job.Handler, jobs []*job.Job) (all []*message.Message, err error) {
 	err = handler.Apply(ctx, jobs)
+	if tx := postgres.TxOf(ctx); tx != nil {
+		tx.CloseRows()
+	}
 	for _, j := range jobs {
 		var emitted []*message.Message
 		emitted, err = j.Emitter.Result(err)

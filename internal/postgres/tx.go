@@ -3,6 +3,8 @@ package postgres
 import (
 	"context"
 	"database/sql"
+	"database/sql/driver"
+	"errors"
 	"fmt"
 	"sync/atomic"
 )
@@ -25,7 +27,24 @@ type Tx struct {
 	kind  kind
 	ended atomic.Bool
 
+	running context.Context // See [Handle].
+	stop    func()
+
+	rows     atomic.Pointer[sql.Rows] // of the latest query
+	overlaid atomic.Bool              // A statement was sent while they were open.
+
 	hasStandby bool // The server waits for one at each commit. It is known only on an owner's pool.
+}
+
+// ErrRowsOpen is the error of a statement that was sent too early.
+var ErrRowsOpen = errors.New("the rows of an earlier query are still open; read them to their end, or close them, before the next statement")
+
+// CloseRows closes those that an owner's code has left open. Call it before that code's context ends,
+// since the driver would then cancel their query and give up the connection.
+func (tx *Tx) CloseRows() {
+	if rows := tx.rows.Swap(nil); rows != nil {
+		_ = rows.Close() // If their query has failed, so does the next statement.
+	}
 }
 
 type txKey struct{}
@@ -67,6 +86,7 @@ func (db *DB) beginOn(conn *connection, k kind) (*Tx, error) {
 	}
 	tx := &Tx{db: db, conn: conn, sql: begun, kind: k}
 	tx.handle = handle{tx}
+	tx.running, tx.stop = context.WithCancel(conn.work)
 	if err := tx.setUp(); err != nil {
 		conn.dropAfter(err)
 		_ = tx.rollBack()
@@ -146,6 +166,9 @@ func (tx *Tx) Rollback() error {
 func (tx *Tx) fail(err error) error {
 	tx.conn.dropAfter(err)
 	_ = tx.Rollback()
+	if tx.overlaid.Load() && errors.Is(err, driver.ErrBadConn) { // That is all that pgx's stdlib says, and it would pass for an outage.
+		return ErrRowsOpen
+	}
 	return tx.conn.explain(err)
 }
 
@@ -161,6 +184,7 @@ func (tx *Tx) rollBack() error {
 	if tx.ended.Swap(true) {
 		return nil
 	}
+	tx.stop() // An abandoned handler may still hold the connection.
 	tx.conn.expectReply(tx.conn.limit())
 	// lib/pq refuses a statement while it has not read all of the last reply, such as after an oversized
 	// error. But it would send ROLLBACK, and take the rest of that reply for a message of any length.
@@ -200,7 +224,11 @@ func (h handle) QueryContext(ctx context.Context, query string, args ...any) (*s
 	if err := CheckStatement(query); err != nil {
 		return nil, err
 	}
-	return h.tx.sql.QueryContext(h.watch(ctx), query, args...)
+	rows, err := h.tx.sql.QueryContext(h.watch(ctx), query, args...)
+	if err == nil {
+		h.tx.rows.Store(rows)
+	}
+	return rows, err
 }
 
 func (h handle) QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row {
@@ -217,7 +245,7 @@ func (h handle) PrepareContext(ctx context.Context, query string) (*sql.Stmt, er
 	return h.tx.sql.PrepareContext(h.watch(ctx), query)
 }
 
-func (h handle) Context() context.Context { return h.tx.conn.work }
+func (h handle) Context() context.Context { return h.tx.running }
 
 func (h handle) Raw(use func(driverConn any) error) error {
 	h.tx.conn.expectReply(h.tx.conn.limit())
@@ -233,6 +261,11 @@ func (h handle) Raw(use func(driverConn any) error) error {
 func (h handle) watch(ctx context.Context) context.Context {
 	if h.tx.db.own {
 		return ctx
+	}
+	if rows := h.tx.rows.Load(); rows != nil {
+		if _, closed := rows.Columns(); closed == nil {
+			h.tx.overlaid.Store(true)
+		}
 	}
 	h.tx.conn.expectReply(h.tx.conn.limit())
 	if TxOf(ctx) == h.tx {
