@@ -17,6 +17,7 @@ var layers = []string{
 	"app/console app/history app/erase app/check app/crashwatch",
 	"app/operator internal/admin",
 	"internal/operate",
+	"internal/drivers app/pgxdb",
 	"app/service",
 	"internal/consume internal/api internal/modules internal/settings",
 	"internal/ledger app/contract",

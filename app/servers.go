@@ -13,7 +13,7 @@ import (
 	"regexp"
 	"strings"
 
-	"example.com/millrace/app/pqdb"
+	"example.com/millrace/internal/drivers"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/service"
 )
@@ -68,7 +68,7 @@ func findServers(ctx context.Context) (s servers, running bool) {
 	if err != nil || json.Unmarshal(text, &s) != nil {
 		return s, false
 	}
-	db, err := pqdb.Open(s.DatabaseURL, pqdb.Options{})
+	db, err := drivers.Open(s.DatabaseURL, drivers.Options{})
 	if err != nil {
 		return s, false
 	}
@@ -78,7 +78,7 @@ func findServers(ctx context.Context) (s servers, running bool) {
 
 // join gives a service a schema of its own, and in place of the default ports a pair that stays its own.
 func (s servers) join(ctx context.Context, settings *service.Settings) error {
-	db, err := pqdb.Open(s.DatabaseURL, pqdb.Options{})
+	db, err := drivers.Open(s.DatabaseURL, drivers.Options{})
 	if err != nil {
 		return err
 	}

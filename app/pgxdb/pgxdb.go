@@ -28,9 +28,20 @@ import (
 //
 // The service may use all of pool's connections, unless its Config.Connections is lower.
 func FromPool(pool *pgxpool.Pool) *sql.DB {
-	db := stdlib.OpenDBFromPool(pool)
+	db := sql.OpenDB(poolConnector{stdlib.GetPoolConnector(pool)})
+	db.SetMaxIdleConns(0)
 	db.SetMaxOpenConns(int(pool.Stat().MaxConns())) // The service shares out as many as it finds here.
 	return db
+}
+
+type poolConnector struct{ driver.Connector }
+
+func (c poolConnector) Connect(ctx context.Context) (driver.Conn, error) {
+	borrowed, err := c.Connector.Connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return newConn(borrowed), nil
 }
 
 // Emit is [service.Service.Emit] for a transaction of pgx's.

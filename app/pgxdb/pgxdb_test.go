@@ -25,8 +25,6 @@ type OrderPlaced struct {
 
 func (e OrderPlaced) Validate() error { return handlers.CheckID("orderId", e.OrderID) }
 
-type handler = func(context.Context, *handlers.Tx, OrderPlaced) error
-
 // billing has a table that takes duplicates.
 func billing(consumers ...handlers.Consumer) handlers.Module {
 	return handlers.Module{
@@ -57,12 +55,8 @@ func run(t *testing.T, db *sql.DB, modules ...handlers.Module) *service.Service 
 
 func TestAnEventInAPgxTransactionIsPublishedOnlyIfThatCommits(t *testing.T) {
 	t.Parallel()
-	url, db := testenv.Database(t)
+	url, db := testenv.DirectDatabase(t)
 	pool := ownersPool(t, url)
-	var charge handler = func(ctx context.Context, tx *handlers.Tx, e OrderPlaced) error {
-		_, err := tx.ExecContext(ctx, `INSERT INTO charges VALUES ($1)`, e.OrderID)
-		return err
-	}
 	svc := run(t, pgxdb.FromPool(pool), billing(handlers.Plain("charge", "orders", charge)))
 
 	place := func(orderID string, end func(pgx.Tx, context.Context) error) {

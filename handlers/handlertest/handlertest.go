@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"example.com/millrace/app/pgxdb"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/modules"
@@ -46,6 +47,23 @@ type Kit struct {
 // A module with settings gets them from the environment and their defaults.
 func New(t testing.TB, owned ...handlers.Module) *Kit {
 	t.Helper()
+	kit, _ := newKit(t, owned)
+	return kit
+}
+
+// NewOnPgx is [New] with a pool on pgx, for handlers that use pgxdb.Tx.
+func NewOnPgx(t testing.TB, owned ...handlers.Module) *Kit {
+	t.Helper()
+	kit, url := newKit(t, owned)
+	db, err := pgxdb.Open(url, pgxdb.Options{Timeout: 30 * time.Second})
+	require.NoError(t, err)
+	t.Cleanup(func() { db.Close() })
+	kit.DB = db
+	return kit
+}
+
+func newKit(t testing.TB, owned []handlers.Module) (_ *Kit, url string) {
+	t.Helper()
 	owned, err := settings.FromEnvironment(owned)
 	require.NoError(t, err)
 	consumers, err := modules.Consumers(owned...)
@@ -59,7 +77,7 @@ func New(t testing.TB, owned ...handlers.Module) *Kit {
 	}
 	url, db := testenv.Database(t, modules.Schemas(owned...)...)
 	testenv.Distribute(t, url, db, modules.Distributed(owned...)...)
-	return &Kit{DB: db, t: t, modules: owned, consumers: consumers, formats: formats}
+	return &Kit{DB: db, t: t, modules: owned, consumers: consumers, formats: formats}, url
 }
 
 // Use adds middleware to every consumer, as app.Config does.

@@ -11,14 +11,14 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/app/pqdb"
+	"example.com/millrace/internal/drivers"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 )
 
-func open(t *testing.T, url string, o pqdb.Options) *sql.DB {
-	db, err := pqdb.Open(url, o)
+func open(t *testing.T, url string, o drivers.Options) *sql.DB {
+	db, err := drivers.Open(url, o)
 	require.NoError(t, err)
 	t.Cleanup(func() { db.Close() })
 	return db
@@ -30,7 +30,7 @@ func TestASilentConnectionIsAnOutageThatEnds(t *testing.T) {
 	proxy, err := embedded.NewProxy(testenv.URL(t, "postgres"))
 	require.NoError(t, err)
 	defer proxy.Close()
-	db := open(t, proxy.URL, pqdb.Options{Size: 1})
+	db := open(t, proxy.URL, drivers.Options{Size: 1})
 	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 	defer cancel()
 	require.NoError(t, db.PingContext(t.Context()))
@@ -50,7 +50,7 @@ func TestAFrozenTransactionLosesItsLocks(t *testing.T) {
 			t.Parallel()
 			url, other := testenv.Database(t)
 			testenv.Exec(t, other, `CREATE TABLE t AS SELECT 1 AS n`)
-			frozen, err := open(t, url, pqdb.Options{Timeout: 100 * time.Millisecond, Pooler: pooler}).BeginTx(t.Context(), nil)
+			frozen, err := open(t, url, drivers.Options{Timeout: 100 * time.Millisecond, Pooler: pooler}).BeginTx(t.Context(), nil)
 			require.NoError(t, err)
 			_, err = frozen.ExecContext(t.Context(), `UPDATE t SET n = 2`)
 			require.NoError(t, err)
@@ -65,7 +65,7 @@ func TestAFrozenTransactionLosesItsLocks(t *testing.T) {
 func TestStatementsArePreparedOnceUnlessPooledOrLong(t *testing.T) {
 	t.Parallel()
 	for pooler, want := range map[bool]int{false: 1, true: 0} {
-		db := open(t, testenv.URL(t, "postgres"), pqdb.Options{Size: 1, Pooler: pooler})
+		db := open(t, testenv.URL(t, "postgres"), drivers.Options{Size: 1, Pooler: pooler})
 		for i := range 3 {
 			require.Equal(t, i, testenv.Value[int](t, db, `SELECT $1::int`, i))
 		}
@@ -81,7 +81,7 @@ func TestStatementsArePreparedOnceUnlessPooledOrLong(t *testing.T) {
 func TestAStatementThatAMigrationHasOutdatedIsPreparedAnew(t *testing.T) {
 	t.Parallel()
 	url, _ := testenv.Database(t)
-	db := open(t, url, pqdb.Options{Size: 1})
+	db := open(t, url, drivers.Options{Size: 1})
 	const query = `SELECT n FROM t WHERE $1`
 	testenv.Exec(t, db, `CREATE TABLE t AS SELECT 1 AS n`)
 	testenv.Exec(t, db, query, true)
@@ -94,20 +94,20 @@ func TestAStatementThatAMigrationHasOutdatedIsPreparedAnew(t *testing.T) {
 func TestErrorsAreToldApartAndHoldNoPassword(t *testing.T) {
 	t.Parallel()
 	for _, bad := range []string{"postgres://u:hunter2%zz@h/db", "postgres://u:12/hunter2@h/db", "hunter2"} {
-		_, err := pqdb.Open(bad, pqdb.Options{})
+		_, err := drivers.Open(bad, drivers.Options{})
 		require.Error(t, err, bad)
 		assert.NotContains(t, err.Error(), "hunter2")
 	}
 	u, err := url.Parse(testenv.URL(t, "postgres"))
 	require.NoError(t, err)
-	_, err = open(t, u.String(), pqdb.Options{}).ExecContext(t.Context(), `SELECT 1/0`)
+	_, err = open(t, u.String(), drivers.Options{}).ExecContext(t.Context(), `SELECT 1/0`)
 	assert.False(t, postgres.IsTransient(err))
 
 	u.User = url.UserPassword("nobody", "hunter2")
-	err = open(t, u.String(), pqdb.Options{}).PingContext(t.Context())
+	err = open(t, u.String(), drivers.Options{}).PingContext(t.Context())
 	assert.True(t, postgres.IsRefused(err), "got %v", err)
 
 	u.Host = embedded.FreeAddr()
-	err = open(t, u.String(), pqdb.Options{}).PingContext(t.Context())
+	err = open(t, u.String(), drivers.Options{}).PingContext(t.Context())
 	assert.True(t, postgres.IsTransient(err) && !postgres.IsRefused(err), "got %v", err)
 }

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/app/pqdb"
+	"example.com/millrace/internal/drivers"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
@@ -18,7 +18,7 @@ func TestCommitsAreDurableUnlessTheURLAsksOtherwise(t *testing.T) {
 	url := testenv.Own(t, embedded.Postgres).URL
 	admin := testenv.Open(t, url)
 	level := func(url string, pooler bool) string {
-		return testenv.Value[string](t, open(t, url, pqdb.Options{Pooler: pooler}), `SHOW synchronous_commit`)
+		return testenv.Value[string](t, open(t, url, drivers.Options{Pooler: pooler}), `SHOW synchronous_commit`)
 	}
 	for byDefault, want := range map[string]string{"off": "on", "local": "on", "remote_write": "remote_write", "remote_apply": "remote_apply"} {
 		testenv.Exec(t, admin, `ALTER DATABASE postgres SET synchronous_commit = `+byDefault)
@@ -32,7 +32,7 @@ func TestCommitsAreDurableUnlessTheURLAsksOtherwise(t *testing.T) {
 
 func TestAnErrorThatWillRecurIsNoOutage(t *testing.T) {
 	t.Parallel()
-	db := open(t, testenv.URL(t, "postgres"), pqdb.Options{})
+	db := open(t, testenv.URL(t, "postgres"), drivers.Options{})
 	for statement, text := range map[string]string{
 		`SET LOCAL temp_file_limit = 0; SET LOCAL work_mem = 64; SELECT count(*) FROM generate_series(1, 100000)`: "temp_file_limit",
 
@@ -60,8 +60,8 @@ func TestAServerWithoutTLSIsRefusedWithAdvice(t *testing.T) {
 	t.Parallel()
 	u := parse(t, testenv.Own(t, embedded.Postgres).URL)
 	u.RawQuery = ""
-	require.NoError(t, tryURL(t, u.String(), pqdb.Options{}), "it is on loopback")
-	err := tryURL(t, u.String()+"?sslmode=require", pqdb.Options{})
+	require.NoError(t, tryURL(t, u.String(), drivers.Options{}), "it is on loopback")
+	err := tryURL(t, u.String()+"?sslmode=require", drivers.Options{})
 	assert.True(t, postgres.IsRefused(err))
 	assert.ErrorContains(t, postgres.Explain(err), "sslmode=disable")
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/app/pqdb"
+	"example.com/millrace/internal/drivers"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
@@ -21,8 +21,8 @@ func parse(t *testing.T, raw string) *url.URL {
 }
 
 // tryURL returns the error from opening a pool and connecting.
-func tryURL(t *testing.T, url string, o pqdb.Options) error {
-	db, err := pqdb.Open(url, o)
+func tryURL(t *testing.T, url string, o drivers.Options) error {
+	db, err := drivers.Open(url, o)
 	if err != nil {
 		return err
 	}
@@ -39,19 +39,19 @@ func TestURLsAsProvidersHandThemOut(t *testing.T) {
 		plain + "&pgbouncer=true&connection_limit=1&supa=base-pooler.x\n",
 		strings.Replace(plain, host, embedded.FreeAddr()+","+host, 1),
 	} {
-		assert.NoError(t, tryURL(t, given, pqdb.Options{}), given)
+		assert.NoError(t, tryURL(t, given, drivers.Options{}), given)
 	}
 	for option, advice := range map[string]string{
 		"channel_binding=require": "channel_binding", "gssencmode=require": "gssencmode",
 		"sslaccept=strict": `"sslaccept".*remove that option`, "connect_timeout=soon": "connect_timeout",
 	} {
-		assert.Regexp(t, advice, tryURL(t, plain+"&"+option, pqdb.Options{}))
+		assert.Regexp(t, advice, tryURL(t, plain+"&"+option, drivers.Options{}))
 	}
 }
 
 func TestAVariableThatTheDriverRefusesIsNamed(t *testing.T) {
 	t.Setenv("PGCHANNELBINDING", "require")
-	_, err := pqdb.Open("postgres://localhost/db", pqdb.Options{})
+	_, err := drivers.Open("postgres://localhost/db", drivers.Options{})
 	assert.ErrorContains(t, err, "PGCHANNELBINDING")
 }
 
@@ -59,16 +59,16 @@ func TestAPoolFindsThePrimaryAmongItsHosts(t *testing.T) {
 	t.Parallel()
 	primary, standby := testenv.Replicated(t)
 	for _, option := range []string{"", "&target_session_attrs=read-write"} {
-		err := tryURL(t, standby.URL+option, pqdb.Options{Primary: true})
+		err := tryURL(t, standby.URL+option, drivers.Options{Primary: true})
 		require.ErrorIs(t, err, postgres.ErrReadOnly)
 		require.False(t, postgres.IsRefused(err))
 	}
-	_, err := open(t, standby.URL, pqdb.Options{}).BeginTx(t.Context(), nil)
+	_, err := open(t, standby.URL, drivers.Options{}).BeginTx(t.Context(), nil)
 	require.True(t, postgres.IsTransient(err), "got %v", err)
 
 	both := parse(t, standby.URL)
 	both.Host += "," + parse(t, primary.URL).Host
-	db := open(t, both.String(), pqdb.Options{Primary: true})
+	db := open(t, both.String(), drivers.Options{Primary: true})
 	const port = `SELECT current_setting('port')`
 	assert.Equal(t, parse(t, primary.URL).Port(), testenv.Value[string](t, db, port))
 	primary.Crash()

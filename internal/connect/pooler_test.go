@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/app/pqdb"
+	"example.com/millrace/internal/drivers"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 )
@@ -49,7 +49,7 @@ func TestBehindAPoolerNoStatementIsAnotherClients(t *testing.T) {
 		require.NoError(t, err)
 		defer theirs.Close()
 
-		adding, subtracting := open(t, url, pqdb.Options{}), open(t, url, pqdb.Options{})
+		adding, subtracting := open(t, url, drivers.Options{}), open(t, url, drivers.Options{})
 		prepared, err := subtracting.PrepareContext(t.Context(), `SELECT 10 - $1::int`)
 		require.NoError(t, err)
 		defer prepared.Close()
@@ -69,7 +69,7 @@ func TestBehindAPoolerSettingsNeitherLeakNorGetLost(t *testing.T) {
 	eachPooler(t, "1", func(t *testing.T, url string) {
 		other := stranger(t, url)
 		testenv.Exec(t, other, `SET lock_timeout = 7; SET synchronous_commit = off; SET search_path = theirs`)
-		db := open(t, url, pqdb.Options{})
+		db := open(t, url, drivers.Options{})
 		want := "5s on " + parse(t, url).Query().Get("search_path")
 		assert.Equal(t, want, testenv.Value[string](t, db, settings))
 		assert.Equal(t, want, testenv.Value[string](t, db, settings+` WHERE $1`, true))
@@ -83,7 +83,7 @@ func TestBehindAPoolerSettingsNeitherLeakNorGetLost(t *testing.T) {
 
 		unnamed := parse(t, url)
 		unnamed.RawQuery = "sslmode=disable&options=-c%20lock_timeout%3D1%20--synchronous-commit%3Dlocal"
-		assert.Equal(t, `5s local "$user", public`, testenv.Value[string](t, open(t, unnamed.String(), pqdb.Options{}), settings))
+		assert.Equal(t, `5s local "$user", public`, testenv.Value[string](t, open(t, unnamed.String(), drivers.Options{}), settings))
 		assert.Equal(t, "7ms off theirs", testenv.Value[string](t, other, settings))
 	})
 }
@@ -95,12 +95,12 @@ func TestASchemaThatOnlyThePoolerChoseIsNotLeftInSilence(t *testing.T) {
 	pooled := parse(t, testenv.PgBouncer(t, direct, "default_pool_size = 1"))
 	testenv.Exec(t, stranger(t, pooled.String()), `SET search_path = `+pooled.Query().Get("search_path"))
 	pooled.RawQuery = "sslmode=disable"
-	assert.ErrorContains(t, tryURL(t, pooled.String(), pqdb.Options{}), "add search_path")
+	assert.ErrorContains(t, tryURL(t, pooled.String(), drivers.Options{}), "add search_path")
 }
 
 func TestBehindAPoolerEveryArgumentWorksAlike(t *testing.T) {
 	eachPooler(t, "2", func(t *testing.T, url string) {
-		direct, pooled := open(t, testenv.URL(t, "postgres"), pqdb.Options{}), open(t, url, pqdb.Options{})
+		direct, pooled := open(t, testenv.URL(t, "postgres"), drivers.Options{}), open(t, url, drivers.Options{})
 		for kind, argument := range map[string]any{
 			"jsonb": json.RawMessage(`{"a":"\n"}`), "json": []byte(`[1]`), "bytea": []byte{0, '\\', 255}, "bytea ": `\x41`,
 			"text": []byte("é"), "numeric": []byte("1.50"), "int": []byte("1234"), "int[]": []int{1, 2}, "text ": []byte(nil),
@@ -114,7 +114,7 @@ func TestBehindAPoolerEveryArgumentWorksAlike(t *testing.T) {
 
 func TestBehindAPoolerAStatementOutsideATransactionCommitsOrSaysWhyNot(t *testing.T) {
 	eachPooler(t, "2", func(t *testing.T, url string) {
-		db := open(t, url, pqdb.Options{Size: 1})
+		db := open(t, url, drivers.Options{Size: 1})
 		testenv.Exec(t, db, `CREATE TABLE t (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)`)
 		const insert = `INSERT INTO t VALUES ($1) RETURNING n`
 		testenv.Exec(t, db, insert, 1)
@@ -153,14 +153,14 @@ func TestBehindASmallPoolerReplicasMigrateInTurn(t *testing.T) {
 			replicas.Go(func() { assert.NoError(t, testenv.Migrate(t.Context(), url, false, schema)) })
 		}
 		replicas.Wait()
-		assert.Equal(t, 1, testenv.Value[int](t, open(t, url, pqdb.Options{}), `SELECT count(*) FROM t`))
+		assert.Equal(t, 1, testenv.Value[int](t, open(t, url, drivers.Options{}), `SELECT count(*) FROM t`))
 	})
 }
 
 func TestThroughPgBouncerAMistakeIsNoOutage(t *testing.T) {
 	t.Parallel()
 	pooled := parse(t, testenv.PgBouncer(t, testenv.URL(t, "postgres")))
-	pooler := pqdb.Options{Pooler: true}
+	pooler := drivers.Options{Pooler: true}
 	_, err := open(t, pooled.String(), pooler).ExecContext(t.Context(), `SELECT $1::int, $2::int`, 1)
 	require.Error(t, err)
 	assert.False(t, postgres.IsTransient(err), "got %v", err)
@@ -179,6 +179,6 @@ func TestSettingsHoldOnAHostThatDropsStartUpParameters(t *testing.T) {
 	t.Parallel()
 	pooled := testenv.PgBouncer(t, testenv.URL(t, "postgres"), "pool_mode = session", testenv.RefuseNothing)
 	for _, pooler := range []bool{false, true} {
-		assert.Equal(t, "5s on s", testenv.Value[string](t, open(t, pooled+"&search_path=s", pqdb.Options{Pooler: pooler}), settings))
+		assert.Equal(t, "5s on s", testenv.Value[string](t, open(t, pooled+"&search_path=s", drivers.Options{Pooler: pooler}), settings))
 	}
 }

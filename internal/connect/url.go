@@ -29,10 +29,10 @@ type address struct {
 	passwordFile   string
 }
 
-// DriverName returns "pgx" if a URL asks for that, and otherwise "pq".
+// DriverName returns "pgx" or "pq" if a URL asks for one, and otherwise "".
 func DriverName(url string) string {
 	a, _ := parseURL(url) // Open says what is wrong with it.
-	return cmp.Or(a.driver, "pq")
+	return a.driver
 }
 
 // readPassword reads the file anew each time, so that it can be replaced under a running service.

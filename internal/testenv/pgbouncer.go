@@ -1,13 +1,10 @@
 package testenv
 
 import (
-	"fmt"
-	"net"
+	"context"
 	"net/url"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -24,40 +21,32 @@ const RefuseNothing = "ignore_startup_parameters = " +
 func PgBouncer(t testing.TB, databaseURL string, settings ...string) string {
 	t.Helper()
 	Slow(t)
-	program, err := exec.LookPath("pgbouncer")
-	if err != nil {
-		if program, err = exec.LookPath("/usr/sbin/pgbouncer"); err != nil {
-			Need(t, fmt.Errorf("PgBouncer is %w", embedded.ErrNotInstalled))
-		}
-	}
-	server, err := url.Parse(databaseURL)
-	require.NoError(t, err)
-	pooled := *server
-	pooled.Host = embedded.FreeAddr()
-	password, _ := server.User.Password()
-	dir := t.TempDir()
-	config := fmt.Sprintf("[databases]\n%s = host=%s port=%s\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = %s\n"+
-		"unix_socket_dir =\nauth_type = scram-sha-256\nauth_file = users\npool_mode = transaction\nmax_client_conn = 400\n%s\n",
-		server.Path[1:], server.Hostname(), server.Port(), pooled.Port(), strings.Join(settings, "\n"))
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "config"), []byte(config), 0o600))
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "users"), fmt.Appendf(nil, "%q %q\n", server.User.Username(), password), 0o600))
+	return Own(t, func(ctx context.Context) (*embedded.Server, error) {
+		return embedded.PgBouncer(ctx, databaseURL, settings...)
+	}).URL
+}
 
-	cmd := exec.Command(program, "config")
-	if os.Geteuid() == 0 {
-		cmd.Args = append(cmd.Args, "--user=nobody")
+// sharedPgBouncer gives each transaction another session, and has enough for tests that hold many open.
+var sharedPgBouncer = sync.OnceValues(func() (*embedded.Server, error) {
+	database, err := servers["postgres"]()
+	if err != nil {
+		return nil, err
 	}
-	cmd.Dir = dir
-	require.NoError(t, cmd.Start())
-	t.Cleanup(func() {
-		_ = cmd.Process.Kill() // Wait then reports that it was killed.
-		_ = cmd.Wait()
-	})
-	Await(t, func() error {
-		socket, err := net.Dial("tcp", pooled.Host)
-		if err != nil {
-			return err
-		}
-		return socket.Close()
-	})
+	return embedded.PgBouncer(context.Background(), database.URL, "server_round_robin = 1", "default_pool_size = 90", "max_client_conn = 900")
+})
+
+// pooledIfAsked returns a URL of the shared database, which with TEST_PGBOUNCER set goes through PgBouncer.
+func pooledIfAsked(t testing.TB, direct string) string {
+	t.Helper()
+	if os.Getenv("TEST_PGBOUNCER") == "" {
+		return direct
+	}
+	bouncer, err := sharedPgBouncer()
+	require.NoError(t, err, "TEST_PGBOUNCER is set") // That is no reason to skip.
+	through, err := url.Parse(bouncer.URL)
+	require.NoError(t, err)
+	pooled, err := url.Parse(direct)
+	require.NoError(t, err)
+	pooled.Host = through.Host
 	return pooled.String()
 }

@@ -1,6 +1,6 @@
 // Package testenv gives tests real servers: those named in TEST_DATABASE_URL,
 // TEST_KAFKA_URL and TEST_AMQP_URL, or else embedded ones, started on first use
-// and shared by the package's tests.
+// and shared by the package's tests. TEST_DRIVER and TEST_PGBOUNCER say how the database is reached.
 package testenv
 
 import (
@@ -17,7 +17,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/app/pqdb"
+	"example.com/millrace/internal/drivers"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/postgres"
 )
@@ -121,12 +121,24 @@ func EachBroker(t *testing.T, test func(t *testing.T, brokerURL string)) {
 	}
 }
 
-// Database gives the test a schema of its own, with the given tables.
+// Database gives the test a schema of its own, with the given tables. With TEST_PGBOUNCER set, it is behind PgBouncer.
 func Database(t testing.TB, schemas ...postgres.Schema) (url string, db *sql.DB) {
+	t.Helper()
+	return database(t, func(direct string) string { return pooledIfAsked(t, direct) }, schemas)
+}
+
+// DirectDatabase is [Database] for a test that needs sessions of its own, or brings its own pooler.
+func DirectDatabase(t testing.TB, schemas ...postgres.Schema) (url string, db *sql.DB) {
+	t.Helper()
+	return database(t, func(direct string) string { return direct }, schemas)
+}
+
+func database(t testing.TB, reach func(direct string) string, schemas []postgres.Schema) (url string, db *sql.DB) {
 	t.Helper()
 	url, drop, err := embedded.NewSchema(t.Context(), URL(t, "postgres"), "test")
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, drop()) })
+	url = reach(url)
 	require.NoError(t, Migrate(t.Context(), url, false, schemas...))
 	db = Open(t, url)
 	Distribute(t, url, db, postgres.CoreTables...)
@@ -136,7 +148,7 @@ func Database(t testing.TB, schemas ...postgres.Schema) (url string, db *sql.DB)
 // Open returns a pool that is closed with the test.
 func Open(t testing.TB, url string) *sql.DB {
 	t.Helper()
-	db, err := pqdb.Open(url, pqdb.Options{Size: 24, Timeout: 30 * time.Second})
+	db, err := drivers.Open(url, drivers.Options{Size: 24, Timeout: 30 * time.Second})
 	require.NoError(t, err)
 	t.Cleanup(func() { db.Close() })
 	return db

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/app/pqdb"
+	"example.com/millrace/internal/drivers"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 )
@@ -47,7 +47,7 @@ func TestAThousandTopicsTakeAFewGoroutines(t *testing.T) {
 func TestTopicsThatKeepTimingOutLeaveRoomForTheOthers(t *testing.T) {
 	t.Parallel()
 	b := newBench(t, "sql://")
-	small, err := pqdb.Open(b.url, pqdb.Options{Size: 6, Timeout: testenv.Patience})
+	small, err := drivers.Open(b.url, drivers.Options{Size: 6, Timeout: testenv.Patience})
 	require.NoError(t, err)
 	t.Cleanup(func() { small.Close() })
 	b.addToTopics("stuck", 10)
