@@ -108,7 +108,7 @@ func (cmd benchCmd) Run(ctx context.Context, parent *Command, settings service.S
 		defer cluster.Stop()
 		settings.DatabaseURL = cluster.Coordinator.URL
 	}
-	on, err := startServers(ctx, settings, parent.Broker, "")
+	on, err := startServers(ctx, settings, *parent)
 	if err != nil {
 		return err
 	}

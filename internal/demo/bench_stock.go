@@ -17,20 +17,29 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"example.com/millrace/app/pqdb"
 	"example.com/millrace/handlers/payments"
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/connect"
+	"example.com/millrace/internal/drivers"
 	"example.com/millrace/internal/postgres"
 )
+
+// stockDriver returns the name that package sql has for a URL's driver.
+func stockDriver(url string) string {
+	if connect.DriverName(url) == "pgx" {
+		return "pgx"
+	}
+	return "postgres"
+}
 
 // runStock is Watermill as it comes, with no deduplication: a transaction per message, and the router
 // publishes the result. Durability is turned up to match, so every publish waits for the broker.
 func runStock(ctx context.Context, j job, p *parent) error {
 	tuned := j.Bench.isTuned()
 	connections := tunedWidth * len(j.Settings.Consumers)
-	db, err := sql.Open("postgres", j.Settings.DatabaseURL)
+	db, err := sql.Open(stockDriver(j.Settings.DatabaseURL), withoutDriver(j.Settings.DatabaseURL))
 	if tuned { // This pool prepares its statements.
-		db, err = pqdb.Open(j.Settings.DatabaseURL, pqdb.Options{Size: connections})
+		db, err = drivers.Open(j.Settings.DatabaseURL, drivers.Options{Size: connections})
 	}
 	if err != nil {
 		return err

@@ -60,6 +60,7 @@ func (c *chaos) start(ctx context.Context, settings service.Settings, parent *Co
 	if err := c.startDatabase(ctx, parent.Citus); err != nil {
 		return err
 	}
+	c.on.settings.DatabaseURL = withDriver(c.on.settings.DatabaseURL, parent.Driver)
 	if err := c.startBroker(ctx, parent.Broker); err != nil {
 		return err
 	}

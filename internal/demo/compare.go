@@ -21,7 +21,7 @@ type compareCmd struct {
 }
 
 func (cmd compareCmd) Run(ctx context.Context, parent *Command, settings service.Settings) error {
-	on, err := startServers(ctx, settings, parent.Broker, parent.Client)
+	on, err := startServers(ctx, settings, *parent)
 	if err != nil {
 		return err
 	}

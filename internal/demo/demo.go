@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 
 	"golang.org/x/sync/errgroup"
@@ -20,6 +21,7 @@ import (
 type Command struct {
 	Broker string `default:"kafka" help:"kafka, apache-kafka, rabbitmq or sql to start one, or a broker's URL."`
 	Client string `default:"" enum:",watermill" placeholder:"watermill" help:"Carry the messages with Watermill's own publisher and subscriber, on Kafka or RabbitMQ."`
+	Driver string `default:"" enum:",pq,pgx" placeholder:"pgx" help:"Reach PostgreSQL with pgx in place of lib/pq."`
 	Citus  int    `placeholder:"WORKERS" help:"For chaos and bench: start Citus, which must be installed, in place of one PostgreSQL."`
 	JSON   bool   `name:"json" help:"Print JSON."`
 
@@ -68,7 +70,8 @@ type servers struct {
 }
 
 // startServers starts PostgreSQL unless settings name one, and the broker unless it is a URL.
-func startServers(ctx context.Context, settings service.Settings, broker, client string) (*servers, error) {
+func startServers(ctx context.Context, settings service.Settings, c Command) (*servers, error) {
+	broker := c.Broker
 	s := &servers{settings: settings}
 	s.settings.BrokerURL, s.settings.PreviousBrokerURL = broker, ""
 	var starting errgroup.Group
@@ -98,7 +101,8 @@ func startServers(ctx context.Context, settings service.Settings, broker, client
 		s.stop()
 		return nil, err
 	}
-	s.settings.BrokerURL = withClient(s.settings.BrokerURL, client)
+	s.settings.BrokerURL = withClient(s.settings.BrokerURL, c.Client)
+	s.settings.DatabaseURL = withDriver(s.settings.DatabaseURL, c.Driver)
 	return s, nil
 }
 
@@ -121,6 +125,21 @@ func withOption(url, option string) string {
 	}
 	return url + "?" + option
 }
+
+// withDriver goes over any driver that the URL names.
+func withDriver(url, driver string) string {
+	switch {
+	case driver == "":
+		return url
+	case !strings.Contains(url, "://"): // keywords and values
+		return url + " driver=" + driver
+	}
+	return withOption(withoutDriver(url), "driver="+driver)
+}
+
+var driverOption = regexp.MustCompile(`[?&]driver=\w+$|driver=\w+&`)
+
+func withoutDriver(url string) string { return driverOption.ReplaceAllString(url, "") }
 
 func withClient(url, client string) string {
 	if client == "" {

@@ -23,7 +23,7 @@ var lessons = []func(context.Context, *servers) (lesson, error){
 // would, while a second worker joins.
 func rebalanceLesson(ctx context.Context, on *servers) (l lesson, err error) {
 	if !on.isKafka() {
-		if on, err = startServers(ctx, on.settings, "kafka", ""); err != nil {
+		if on, err = startServers(ctx, on.settings, Command{Broker: "kafka"}); err != nil {
 			return l, err
 		}
 		defer on.stop()

@@ -32,7 +32,7 @@ func (cmd webCmd) Run(ctx context.Context, parent *Command, settings service.Set
 		return fmt.Errorf("--addr: %w", err)
 	}
 	defer listener.Close()
-	on, err := startServers(ctx, settings, parent.Broker, parent.Client)
+	on, err := startServers(ctx, settings, *parent)
 	if err != nil {
 		return err
 	}
