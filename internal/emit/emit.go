@@ -155,6 +155,12 @@ func (em *Emitter) checkDeclared(topic, orderingKey string, e Event, t reflect.T
 	return nil
 }
 
+// Fail returns err, and makes it the handler's result even if the handler ignores it.
+func (em *Emitter) Fail(err error) error {
+	em.err = cmp.Or(em.err, err)
+	return err
+}
+
 // Result returns what was emitted, and the handler's error or else an emit's.
 func (em *Emitter) Result(handlerErr error) ([]*message.Message, error) {
 	if em.err != nil && errors.As(em.err, new(Unprepared)) { // The handler may have put this in other words.
