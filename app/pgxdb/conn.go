@@ -3,6 +3,7 @@ package pgxdb
 import (
 	"context"
 	"database/sql/driver"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -91,6 +92,16 @@ func (c *conn) QueryContext(ctx context.Context, query string, args []driver.Nam
 	return watchedRows{result.(*stdlib.Rows), done}, nil
 }
 
+// PrepareContext refuses lib/pq's way to copy rows, for which pgx would wait for ever.
+func (c *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, error) {
+	for command := range postgres.Commands(query) {
+		if command.Is("COPY") {
+			return nil, errors.New("only lib/pq copies rows through a prepared statement; on pgx use pgxdb.Tx(tx).CopyFrom")
+		}
+	}
+	return c.Conn.PrepareContext(ctx, query)
+}
+
 type watchedRows struct {
 	*stdlib.Rows
 	done func()
@@ -153,8 +164,8 @@ func (c *conn) withMode(ctx context.Context, query string, args []any) ([]any, e
 	if len(args) == 0 {
 		return args, nil
 	}
-	rounds, err := c.roundsArguments(ctx, query, args[0])
-	if rounds {
+	unprepared, err := c.runsUnprepared(ctx, query, args[0], len(args))
+	if unprepared {
 		args = slices.Concat([]any{pgx.QueryExecModeDescribeExec}, args)
 	}
 	return args, err
@@ -165,26 +176,38 @@ func (c *conn) withModeNamed(ctx context.Context, query string, args []driver.Na
 	if len(args) == 0 {
 		return args, nil
 	}
-	rounds, err := c.roundsArguments(ctx, query, args[0].Value)
-	if rounds {
+	unprepared, err := c.runsUnprepared(ctx, query, args[0].Value, len(args))
+	if unprepared {
 		args = slices.Concat([]driver.NamedValue{{Value: pgx.QueryExecModeDescribeExec}}, args)
 	}
 	return args, err
 }
 
-var roundingTypes = []uint32{pgtype.Float4OID, pgtype.DateOID, pgtype.TimeOID, pgtype.TimestampOID}
+const (
+	maxStatements = 512 // as many as pgx keeps prepared
+	maxArguments  = 100 // A statement with more lists its rows, so its text is large and seldom comes again.
+)
 
-// maxStatements is as many as pgx keeps prepared.
-const maxStatements = 512
+func (c *conn) runsUnprepared(ctx context.Context, query string, firstArgument any, arguments int) (bool, error) {
+	switch firstArgument.(type) {
+	case pgx.QueryExecMode, pgx.QueryRewriter, pgx.QueryResultFormats, pgx.QueryResultFormatsByOID:
+		return false, nil // The owner has chosen how it runs, or this is not yet the text that will be sent.
+	}
+	switch {
+	case c.rounding == nil:
+		return false, nil
+	case arguments > maxArguments:
+		return true, nil
+	}
+	return c.roundsArguments(ctx, query)
+}
+
+var roundingTypes = []uint32{pgtype.Float4OID, pgtype.DateOID, pgtype.TimeOID, pgtype.TimestampOID}
 
 // roundsArguments reports whether a statement has a parameter whose type takes a number or a time by cutting it short.
 // If it stayed prepared, it would go on doing so after its column had been widened, and no error would tell.
-func (c *conn) roundsArguments(ctx context.Context, query string, firstArgument any) (bool, error) {
-	switch firstArgument.(type) {
-	case pgx.QueryExecMode, pgx.QueryRewriter: // The owner has chosen the mode, or this is not yet the text that will be sent.
-		return false, nil
-	}
-	if rounds, known := c.rounding[query]; known || c.rounding == nil {
+func (c *conn) roundsArguments(ctx context.Context, query string) (bool, error) {
+	if rounds, known := c.rounding[query]; known {
 		return rounds, nil
 	}
 	described, err := c.native.PgConn().Prepare(ctx, "", query, nil)

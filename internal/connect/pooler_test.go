@@ -131,6 +131,11 @@ func TestBehindAPoolerAStatementOutsideATransactionCommitsOrSaysWhyNot(t *testin
 		tx, err := db.BeginTx(t.Context(), nil)
 		require.NoError(t, err)
 		copying, err := tx.PrepareContext(t.Context(), `COPY t FROM STDIN`)
+		if testenv.OnPgx() {
+			assert.ErrorContains(t, err, "CopyFrom")
+			require.NoError(t, tx.Rollback())
+			return
+		}
 		require.NoError(t, err)
 		defer copying.Close()
 		for _, row := range [][]any{{3}, nil} {

@@ -3,6 +3,7 @@ package testenv
 import (
 	"database/sql"
 	"os"
+	"strings"
 	"testing"
 
 	_ "github.com/jackc/pgx/v5/stdlib" // It registers "pgx".
@@ -28,6 +29,9 @@ func init() {
 		panic("TEST_DRIVER is " + name + "; set it to pq, pgx, plain-pq or plain-pgx")
 	}
 }
+
+// OnPgx reports whether TEST_DRIVER asks for pgx.
+func OnPgx() bool { return strings.HasSuffix(os.Getenv("TEST_DRIVER"), "pgx") }
 
 func plain(driver string) func(string, drivers.Options) (*sql.DB, error) {
 	return func(url string, o drivers.Options) (*sql.DB, error) {
