@@ -4,8 +4,8 @@ import (
 	"context"
 	"database/sql"
 
-	"example.com/millrace/app/pqdb"
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/drivers"
 	"example.com/millrace/internal/postgres"
 )
 
@@ -13,7 +13,7 @@ import (
 const backgroundConnections = 2
 
 func (s *Service) openPool(size int) (*sql.DB, error) {
-	return pqdb.Open(s.settings.DatabaseURL, pqdb.Options{
+	return drivers.Open(s.settings.DatabaseURL, drivers.Options{
 		Size:    size,
 		Timeout: max(s.settings.HandlerTimeout, postgres.DefaultTimeout),
 		Pooler:  s.settings.DatabasePooler,

@@ -23,7 +23,6 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/connect"
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/drivers"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub"
