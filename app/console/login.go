@@ -45,7 +45,8 @@ func (c *Console) requireLogin(token string, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		isLogin := c.pageOf(r) == "/login"
 		logsIn := isLogin && r.Method == http.MethodPost
-		switch open := web.HasBearer(r, token) || l.isOpen(r); {
+		open := web.HasBearer(r, token) || l.isOpen(r)
+		switch {
 		case open && isLogin:
 			c.redirect(w, r, l.destination(r))
 		case open:

@@ -95,7 +95,7 @@ func (e *Eraser) checkEnvironment(ctx context.Context) error {
 	if err := e.op.Ping(ctx); err != nil {
 		return err
 	}
-	return e.op.Service().CheckPrefix(ctx)
+	return e.svc.CheckPrefix(ctx)
 }
 
 // Erase removes what a search has found. The log of actions says that it did, and not what.

@@ -47,7 +47,7 @@ func (k Key) State() string {
 	case k.Deploy:
 		return "due after a deploy"
 	}
-	return "due " + k.DueAt.UTC().Format("2006-01-02 15:04:05 UTC")
+	return "due " + operate.FormatTime(k.DueAt)
 }
 
 // selectKeys takes a query for rows of millrace_waiting_keys. Their further column, found, is the id of a message or NULL.
@@ -223,15 +223,5 @@ func (o *Operator) checkNotPaused(ctx context.Context, consumer string) error {
 	if view.Paused {
 		return ErrPaused
 	}
-	return err
-}
-
-// storePause pauses or resumes a consumer on every replica.
-func (o *Operator) storePause(ctx context.Context, consumer string, paused bool) error {
-	statement := `DELETE FROM millrace_paused_consumers WHERE consumer = $1`
-	if paused {
-		statement = `INSERT INTO millrace_paused_consumers VALUES ($1) ON CONFLICT DO NOTHING`
-	}
-	_, err := o.svc.DB.ExecContext(ctx, statement, consumer)
 	return err
 }

@@ -8,9 +8,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/lib/pq"
-
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/lib/pq"
 
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/deadletter"

@@ -23,21 +23,18 @@ import (
 
 // Operator answers an operator's questions. It reads the database and the
 // brokers, so it speaks for all replicas and works when none is running.
-type Operator struct {
-	service *service.Service
-	svc     operate.Service
-}
+type Operator struct{ svc operate.Service }
 
 // New returns the operator of a service, which need not be running. It connects to nothing.
 // It adds the gauges to the service's metrics, so that each scrape asks for the [Status].
 func New(svc *service.Service) *Operator {
-	o := &Operator{svc, operate.Of(svc)}
+	o := &Operator{operate.Of(svc)}
 	o.registerGauges()
 	return o
 }
 
 // Service returns the service that it operates.
-func (o *Operator) Service() *service.Service { return o.service }
+func (o *Operator) Service() *service.Service { return o.svc.Service }
 
 // ErrDeclined is the error of an action that was not confirmed.
 var ErrDeclined = errors.New("nothing was done")

@@ -89,12 +89,10 @@ func (o *Operator) Retire(ctx context.Context, r Retirement) (Action, error) {
 	if r.Confirm != nil && !r.Confirm(fmt.Sprintf("This removes the place of %s on the broker, and parks what waits for it; %s.", r.Consumer, leftBehind)) {
 		return Action{}, ErrDeclined
 	}
-	a := Action{Action: "retire", Subject: "the consumer " + printable.Shorten(200, r.Consumer)}
-	err = o.record(ctx, &a, func() (string, error) {
+	return o.Record(ctx, "retire", "the consumer "+printable.Shorten(200, r.Consumer), func() (string, error) {
 		result, err := o.retire(ctx, r.Consumer, topics)
 		return result + "; " + leftBehind, err
 	})
-	return a, err
 }
 
 // retirable returns the topics of a consumer that may be retired. The ledger does not know those of one that is older than itself.

@@ -10,6 +10,7 @@ import (
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/printable"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -54,22 +55,28 @@ func (o *Operator) findTimers(ctx context.Context, name string, limit int) ([]Ti
 // ErrNoTimer is the error of an action on a timer that is gone.
 var ErrNoTimer = errors.New("there is no such timer; it may have fired, or been cancelled or set again")
 
-// makeDue makes the timer due. Its event keeps its date.
-func (t Timer) makeDue(ctx context.Context, db *postgres.DB) error {
-	return t.change(ctx, db, `UPDATE millrace_timers SET due_at = least(due_at, now())`)
+// RunTimer makes a timer due. Its event keeps its date.
+//
+// It takes the name as a handler gave it, or as [Operator.Timers] shows it. Unless DueAt is zero, the timer must still have that time.
+func (o *Operator) RunTimer(ctx context.Context, t Timer) (Action, error) {
+	return o.Record(ctx, "run", "the timer "+printable.Shorten(200, t.Name), func() (string, error) {
+		return "any running replica fires it within a second", o.changeTimer(ctx, t, `UPDATE millrace_timers SET due_at = least(due_at, now())`)
+	})
 }
 
-// cancel withdraws the timer.
-func (t Timer) cancel(ctx context.Context, db *postgres.DB) error {
-	return t.change(ctx, db, `DELETE FROM millrace_timers`)
+// CancelTimer withdraws a timer, which is given as to [Operator.RunTimer].
+func (o *Operator) CancelTimer(ctx context.Context, t Timer) (Action, error) {
+	return o.Record(ctx, "cancel", "the timer "+printable.Shorten(200, t.Name), func() (string, error) {
+		return "it will not fire", o.changeTimer(ctx, t, `DELETE FROM millrace_timers`)
+	})
 }
 
-// change takes the name as a handler gave it, or as [Operator.Timers] shows it. Unless DueAt is zero, the timer must still have that time.
-func (t Timer) change(ctx context.Context, db *postgres.DB, statement string) error {
+func (o *Operator) changeTimer(ctx context.Context, t Timer, statement string) error {
 	if !hashedName.MatchString(t.Name) {
 		t.Name = idempotency.StoredID(t.Name)
 	}
-	err := db.QueryRowContext(ctx, statement+` WHERE name = $1 AND ($2 OR due_at = $3) RETURNING name`, t.Name, t.DueAt.IsZero(), t.DueAt).Scan(&t.Name)
+	err := o.svc.DB.QueryRowContext(ctx, statement+` WHERE name = $1 AND ($2 OR due_at = $3) RETURNING name`,
+		t.Name, t.DueAt.IsZero(), t.DueAt).Scan(&t.Name)
 	if errors.Is(err, sql.ErrNoRows) {
 		return ErrNoTimer
 	}
@@ -84,7 +91,8 @@ func (o *Operator) TimersByTopic(ctx context.Context) (map[string]int64, error) 
 		topic string
 		count int64
 	}
-	rows, err := postgres.Select(ctx, o.svc.DB, func(r *row) []any { return []any{&r.topic, &r.count} }, `SELECT topic, count(*) FROM millrace_timers GROUP BY 1`)
+	rows, err := postgres.Select(ctx, o.svc.DB, func(r *row) []any { return []any{&r.topic, &r.count} },
+		`SELECT topic, count(*) FROM millrace_timers GROUP BY 1`)
 	counts := map[string]int64{}
 	for _, r := range rows {
 		counts[r.topic] = r.count

@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/printable"
 )
@@ -46,46 +45,17 @@ func (o *Operator) findWaiting(ctx context.Context, s *Status) error {
 	return err
 }
 
-// Pause stops a consumer on every replica. Handlers that are running finish.
-func (o *Operator) Pause(ctx context.Context, consumer string) (Action, error) {
-	return o.setPaused(ctx, consumer, true)
-}
-
-// Resume lets a paused consumer go on.
-func (o *Operator) Resume(ctx context.Context, consumer string) (Action, error) {
-	return o.setPaused(ctx, consumer, false)
-}
-
-func (o *Operator) setPaused(ctx context.Context, consumer string, paused bool) (Action, error) {
-	c, registered := o.svc.Consumer(consumer)
-	if !registered {
-		return Action{}, operate.NoConsumer(consumer)
-	}
-	consumer = c.Name
-	a := Action{Action: "resume", Subject: "the consumer " + consumer}
-	result := "it takes messages again"
-	if paused {
-		a.Action = "pause"
-		result = "within a second no replica starts another of its messages"
-	}
-	err := o.record(ctx, &a, func() (string, error) { return result, o.storePause(ctx, consumer, paused) })
-	return a, err
-}
-
 // RunKey makes a waiting key due.
 func (o *Operator) RunKey(ctx context.Context, consumer, key string) (Action, error) {
-	a := Action{Action: "run", Subject: "the waiting key " + printable.Shorten(200, key) + " of " + consumer}
-	err := o.record(ctx, &a, func() (string, error) {
+	return o.Record(ctx, "run", "the waiting key "+printable.Shorten(200, key)+" of "+consumer, func() (string, error) {
 		return "any replica that runs the consumer takes it up within a second", o.makeDue(ctx, o.svc.FirstName(consumer), key)
 	})
-	return a, err
 }
 
 // CancelKey ends a key's wait. Its messages become dead letters, so none is lost.
 // They may yet be applied, so they hold the key as any such letter does.
 func (o *Operator) CancelKey(ctx context.Context, consumer, key string) (Action, error) {
-	a := Action{Action: "cancel", Subject: "the waiting key " + printable.Shorten(200, key) + " of " + consumer}
-	err := o.record(ctx, &a, func() (string, error) {
+	return o.Record(ctx, "cancel", "the waiting key "+printable.Shorten(200, key)+" of "+consumer, func() (string, error) {
 		if c, registered := o.svc.Consumer(consumer); registered && !consume.HoldsOnCancel(c, key) {
 			parked, err := o.cancelWait(ctx, c.Name, key, false)
 			return fmt.Sprint(parked, " parked"), err
@@ -93,23 +63,6 @@ func (o *Operator) CancelKey(ctx context.Context, consumer, key string) (Action,
 		parked, err := o.cancelWait(ctx, o.svc.FirstName(consumer), key, true)
 		return fmt.Sprint(parked, " parked; the key is held until its dead letters are replayed or discarded"), err
 	})
-	return a, err
-}
-
-// RunTimer makes a timer due.
-func (o *Operator) RunTimer(ctx context.Context, t Timer) (Action, error) {
-	a := Action{Action: "run", Subject: "the timer " + printable.Shorten(200, t.Name)}
-	err := o.record(ctx, &a, func() (string, error) {
-		return "any running replica fires it within a second", t.makeDue(ctx, o.svc.DB)
-	})
-	return a, err
-}
-
-// CancelTimer withdraws a timer.
-func (o *Operator) CancelTimer(ctx context.Context, t Timer) (Action, error) {
-	a := Action{Action: "cancel", Subject: "the timer " + printable.Shorten(200, t.Name)}
-	err := o.record(ctx, &a, func() (string, error) { return "it will not fire", t.cancel(ctx, o.svc.DB) })
-	return a, err
 }
 
 // WaitingKey is a key with some of its messages.

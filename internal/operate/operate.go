@@ -16,12 +16,12 @@ import (
 
 // Service is a service as an operator reaches it.
 type Service struct {
+	*service.Service
 	service.Parts
-	Group func(handlers.Consumer) string
 }
 
 // Of returns what the extras need of svc.
-func Of(svc *service.Service) Service { return Service{svc.Parts(), svc.Group} }
+func Of(svc *service.Service) Service { return Service{svc, svc.Parts()} }
 
 // Patience is how long an operator waits for a server, before being told that it does not answer.
 const Patience = 4 * time.Second

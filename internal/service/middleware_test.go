@@ -17,7 +17,7 @@ import (
 
 // outcomes returns how the first consumer's messages have ended, once one has.
 func (f *fleet) outcomes() string {
-	const ends = `FROM millrace_consumer_activity WHERE consumer = 'first' AND outcome IN ('applied', 'duplicate', 'ignored', 'parked')`
+	const ends = `FROM millrace_consumer_activity WHERE count > 0 AND consumer = 'first' AND outcome IN ('applied', 'duplicate', 'ignored', 'parked')`
 	testenv.AwaitValue(f.t, f.db, true, `SELECT EXISTS (SELECT `+ends+`)`)
 	return testenv.Value[string](f.t, f.db, `SELECT string_agg(count || ' ' || outcome, ', ') `+ends)
 }
