@@ -93,9 +93,7 @@ func (o *Operator) replayAlone(
 		_ = o.endReplay(ending, letter.ID) // Otherwise it ends by itself, at the limit.
 		return "", keptError{err}
 	}
-	if o.svc.Runtime.Observe == nil { // No replica runs in this process, so nothing else counts it.
-		o.tidy(ctx, `INSERT INTO millrace_consumer_activity (consumer, outcome, count) VALUES ($1, $2, 1)`, c.Name, outcome)
-	}
+	o.svc.SaveActivity(ctx) // No replica may be running in this process.
 	return outcome, nil
 }
 

@@ -121,6 +121,27 @@ func TestAnOwnerClearsDeadLettersFromGo(t *testing.T) {
 	assert.Equal(t, "0 applied, 1 applied already", action.Result)
 }
 
+func TestAReplayIsCountedInAServiceThatIsNotRunning(t *testing.T) {
+	t.Parallel()
+	m := newMembers(t, service.Config{})
+	m.failing.Store(true)
+	m.join("ada@example.com")
+	testenv.AwaitValue(t, m.db, 1, `SELECT count(*) FROM millrace_dead_letters`)
+	m.failing.Store(false)
+	config := m.Parts().Config
+	config.Metrics = nil
+	command, err := service.New(config)
+	require.NoError(t, err)
+	defer command.Close()
+
+	op := operator.New(command)
+	_, err = op.Replay(t.Context(), 1, false)
+	require.NoError(t, err)
+	status, err := op.Status(t.Context())
+	require.NoError(t, err)
+	assert.EqualValues(t, 1, status.Consumers[0].Applied)
+}
+
 func TestAnOwnerErasesATextFromGo(t *testing.T) {
 	t.Parallel()
 	m := newMembers(t, service.Config{Modules: []handlers.Module{erase.Module()}})

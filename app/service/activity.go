@@ -87,22 +87,26 @@ func (a *activity) note(r consume.Report) {
 func (a *activity) keepSaving(ctx context.Context, db *postgres.DB) {
 	for more := true; more; {
 		more = pause.For(ctx, time.Second)
-		a.mu.Lock()
-		rows, hasNotes := slices.Concat(a.counts, a.notes), len(a.notes) > 0
-		a.counts, a.notes = nil, nil
-		a.mu.Unlock()
-		if len(rows) == 0 {
-			continue
-		}
-		encoded, _ := json.Marshal(rows) // They hold only text and numbers.
-		writeReport(ctx, db, `
-			WITH old_counts AS (DELETE FROM millrace_consumer_activity WHERE count > 0 AND at < now() - interval '1 hour'),
-			old_notes AS (
-				DELETE FROM millrace_consumer_activity WHERE $2 AND count = 0 AND id BETWEEN 1 AND (
-					SELECT id FROM millrace_consumer_activity WHERE count = 0 ORDER BY id DESC OFFSET $3 LIMIT 1))
-			INSERT INTO millrace_consumer_activity (consumer, outcome, count, types, detail, event_id, names)
-			SELECT * FROM jsonb_to_recordset($1)
-				AS (consumer text, outcome text, count bigint, types text[], detail text, event_id text, names text[])`,
-			string(encoded), hasNotes, keptNotes)
+		a.save(ctx, db)
 	}
+}
+
+func (a *activity) save(ctx context.Context, db *postgres.DB) {
+	a.mu.Lock()
+	rows, hasNotes := slices.Concat(a.counts, a.notes), len(a.notes) > 0
+	a.counts, a.notes = nil, nil
+	a.mu.Unlock()
+	if len(rows) == 0 {
+		return
+	}
+	encoded, _ := json.Marshal(rows) // They hold only text and numbers.
+	writeReport(ctx, db, `
+		WITH old_counts AS (DELETE FROM millrace_consumer_activity WHERE count > 0 AND at < now() - interval '1 hour'),
+		old_notes AS (
+			DELETE FROM millrace_consumer_activity WHERE $2 AND count = 0 AND id BETWEEN 1 AND (
+				SELECT id FROM millrace_consumer_activity WHERE count = 0 ORDER BY id DESC OFFSET $3 LIMIT 1))
+		INSERT INTO millrace_consumer_activity (consumer, outcome, count, types, detail, event_id, names)
+		SELECT * FROM jsonb_to_recordset($1)
+			AS (consumer text, outcome text, count bigint, types text[], detail text, event_id text, names text[])`,
+		string(encoded), hasNotes, keptNotes)
 }

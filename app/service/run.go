@@ -33,12 +33,6 @@ func (s *Service) Run(ctx context.Context) error {
 	if err := s.start(ctx); err != nil || ctx.Err() != nil {
 		return err
 	}
-	s.runtime.Observe = func(r consume.Report) {
-		s.metrics.observe(r)
-		if r.Outcome == consume.Applied {
-			s.relay.Wake()
-		}
-	}
 	for _, hooks := range s.runtime.Hooks {
 		if hooks.Start != nil {
 			stop := hooks.Start(ctx, s.config.DB, namesOf(s.selected))

@@ -12,6 +12,7 @@
 package service
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"net/http"
@@ -111,8 +112,17 @@ func (s *Service) newRuntime() (*consume.Runtime, error) {
 		Hooks:       modules.Hooks(s.config.Modules...),
 		Log:         s.config.Log,
 		System:      pubsub.DriverOf(s.config.BrokerURL).System,
+		Observe:     s.observe,
 		Health:      &health.Board{},
 	}, nil
+}
+
+// observe hears of every outcome, also of an operator's replay in a service that is not running.
+func (s *Service) observe(r consume.Report) {
+	s.metrics.observe(r)
+	if r.Outcome == consume.Applied && s.relay != nil {
+		s.relay.Wake()
+	}
 }
 
 func (c Config) formats() (map[string]event.Format, error) {
@@ -174,9 +184,15 @@ type Parts struct {
 
 	// Runtime runs a consumer outside its subscription, such as for a replay. It is for this project's own extras, and may change.
 	Runtime *consume.Runtime
+
+	// SaveActivity lets status count what Runtime has done. A running service does that each second.
+	SaveActivity func(context.Context)
 }
 
 // Parts returns them.
 func (s *Service) Parts() Parts {
-	return Parts{Config: s.config, Consumers: s.consumers, Brokers: s.brokers, DB: s.pools.operator, Runtime: s.runtime}
+	return Parts{
+		Config: s.config, Consumers: s.consumers, Brokers: s.brokers, DB: s.pools.operator, Runtime: s.runtime,
+		SaveActivity: func(ctx context.Context) { s.metrics.activity.save(ctx, s.pools.chores) },
+	}
 }
