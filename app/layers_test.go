@@ -15,7 +15,7 @@ var layers = []string{
 	"internal/demo app handlers/handlertest",
 	"internal/service",
 	"app/console app/history app/erase app/check app/crashwatch",
-	"app/operator internal/admin",
+	"app/operator",
 	"internal/operate",
 	"internal/drivers app/pgxdb",
 	"app/service",
