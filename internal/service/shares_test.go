@@ -89,8 +89,10 @@ func TestAWaitingMessageIsToldAndDoesNotStopVacuum(t *testing.T) {
 	r := f.start()
 	f.send(1)
 	testenv.AwaitValue(t, f.db, true, `
-		SELECT coalesce(bool_and(backend_xid IS NULL AND backend_xmin IS NULL), false) FROM pg_stat_activity
-		WHERE application_name = $1 AND xact_start < now() - interval '2 seconds'`, f.settings.ServiceName)
+		SELECT EXISTS (SELECT FROM millrace_broker_offsets JOIN millrace_broker_messages USING (topic)
+		               WHERE holder IS NOT NULL AND published_at < now() - interval '3 seconds')
+		   AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE application_name = $1 AND xact_start < now() - interval '2 seconds')`,
+		f.settings.ServiceName)
 	release()
 	r.awaitStatus(t, hasProblem("the provider answers 503"))
 

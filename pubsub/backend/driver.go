@@ -27,9 +27,6 @@ type Driver struct {
 type Storage struct {
 	Schema postgres.Schema
 
-	// Connections is how many it holds for long, however many consumers there are.
-	Connections int
-
 	// Prune deletes the messages that have been consumed, and are older than retention.
 	Prune func(ctx context.Context, db *postgres.DB, retention time.Duration) error
 }

@@ -10,9 +10,35 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/lib/pq"
 
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 )
+
+// executor runs watermill-sql's statements as the core runs its own, which is safe on any pool.
+type executor struct{ db *postgres.DB }
+
+func (e executor) ExecContext(ctx context.Context, query string, args ...any) (wsql.Result, error) {
+	return e.db.ExecContext(ctx, query, args...)
+}
+
+// QueryContext is only asked for a page, which is at most one row.
+func (e executor) QueryContext(ctx context.Context, query string, args ...any) (wsql.Rows, error) {
+	return &oneRow{Row: e.db.QueryRowContext(ctx, query, args...)}, nil
+}
+
+// oneRow scans as sql.ErrNoRows if there is none, which the subscriber takes for the end.
+type oneRow struct {
+	postgres.Row
+	read bool
+}
+
+func (r *oneRow) Next() (more bool) {
+	more, r.read = !r.read, true
+	return more
+}
+
+func (*oneRow) Close() error { return nil }
 
 // schema replaces watermill-sql's default, whose reads wait for the oldest open
 // transaction, so that one slow handler stalls every topic, and which orders by
@@ -62,17 +88,14 @@ func (s *schema) SelectQuery(wsql.SelectQueryParams) (wsql.Query, error) {
 }
 
 // readOn adds up to limit messages to the page. It adds none if the topic has been deleted and made again.
-func (s *schema) readOn(ctx context.Context, db wsql.ContextExecutor, limit int) error {
-	rows, err := db.QueryContext(ctx,
+func (s *schema) readOn(ctx context.Context, db *postgres.DB, limit int) error {
+	row := db.QueryRowContext(ctx,
 		`WITH turn AS (SELECT position FROM millrace_broker_messages WHERE topic = $1 AND position = $4 AND published_at = $5)`+pageAfter,
 		s.topic, limit, backend.WindowBytes, s.last, s.lastPublishedAt)
-	if err != nil {
+	if _, err := s.UnmarshalMessage(wsql.UnmarshalMessageParams{Row: row}); !errors.Is(err, sql.ErrNoRows) {
 		return err
 	}
-	if rows.Next() {
-		_, err = s.UnmarshalMessage(wsql.UnmarshalMessageParams{Row: rows})
-	}
-	return errors.Join(err, rows.Close())
+	return nil
 }
 
 func (s *schema) UnmarshalMessage(p wsql.UnmarshalMessageParams) (wsql.Row, error) {

@@ -2,6 +2,7 @@ package sqlbroker
 
 import (
 	"context"
+	"crypto/rand"
 	"database/sql"
 	"errors"
 	"fmt"
@@ -20,7 +21,9 @@ func (d *database) Consume(ctx context.Context, topic, group string, out chan<- 
 	adapter := &schema{feed: feed{topic, group}}
 	news, stopListening := d.poller.listen(adapter.feed)
 	defer stopListening()
-	r := &reader{Beginner: wsql.BeginnerFromStdSQL(d.DB.Pool()), database: d, schema: adapter, news: news, fail: fail}
+	r := &reader{executor: executor{d.DB}, database: d, schema: adapter, news: news, fail: fail}
+	r.turn = turn{db: d.DB, feed: adapter.feed, holder: rand.Text()}
+	defer r.turn.release() // The end of ctx may have cut off the answer to a take.
 	subscriber, err := wsql.NewSubscriber(r, wsql.SubscriberConfig{
 		ConsumerGroup:  group,
 		SchemaAdapter:  adapter,
@@ -50,9 +53,10 @@ func (d *database) Consume(ctx context.Context, topic, group string, out chan<- 
 // reader is the database as the subscriber sees it. What that takes for a transaction is only the group's
 // turn, and holds no connection: its statements run each by itself. So any number of consumers fit a small pool.
 type reader struct {
-	wsql.Beginner
+	executor
 	*schema
 	database *database
+	turn     turn
 	news     <-chan standing
 	fail     func(error)
 
@@ -66,7 +70,7 @@ func (r *reader) BeginTx(ctx context.Context, _ *sql.TxOptions) (wsql.Tx, error)
 		if err := r.awaitUnread(ctx); err != nil {
 			return nil, err
 		}
-		if taken, err := r.database.turns.take(ctx, r.feed); taken || err != nil {
+		if taken, err := r.turn.take(ctx); taken || err != nil {
 			return r, err
 		}
 	}
@@ -98,7 +102,7 @@ func (r *reader) awaitUnread(ctx context.Context) error {
 func (r *reader) Commit() error { return r.Rollback() }
 
 func (r *reader) Rollback() error {
-	r.database.turns.release(r.feed)
+	r.turn.release()
 	return nil
 }
 
@@ -115,7 +119,7 @@ func (r *reader) HandleError(_ watermill.LoggerAdapter, empty bool, err error) t
 // deliver returns when all of the page is acked. While that takes long, the page grows by what has
 // been published since, up to a window's worth, so that a slow message holds up no other key.
 //
-// It also confirms the turn. So a slow handler keeps it, and a frozen replica loses it.
+// It also renews the turn. So a slow handler keeps it, and a frozen replica loses it.
 func (r *reader) deliver(ctx context.Context, window *backend.Window) error {
 	room := backend.WindowMessages
 	for ctx.Err() == nil {
@@ -128,13 +132,13 @@ func (r *reader) deliver(ctx context.Context, window *backend.Window) error {
 		if finished && len(r.page) == 0 {
 			return nil
 		}
-		if err := r.database.turns.confirm(r.feed); err != nil {
+		if err := r.turn.renew(ctx); err != nil {
 			return err
 		}
 		if len(r.page) > 0 || window.Full() {
 			continue
 		}
-		if err := r.readOn(ctx, r.Beginner, room); err != nil {
+		if err := r.readOn(ctx, r.db, room); err != nil {
 			return err
 		}
 	}

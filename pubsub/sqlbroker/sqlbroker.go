@@ -6,7 +6,6 @@ package sqlbroker
 
 import (
 	"context"
-	"database/sql"
 	"embed"
 	"errors"
 	"fmt"
@@ -30,12 +29,11 @@ var Schema = postgres.Schema{Name: "broker", Files: migrations}
 
 type database struct {
 	backend.Env
-	turns  *turns
 	poller *poller
 }
 
 func init() {
-	storage := &backend.Storage{Schema: Schema, Connections: 1, Prune: Prune} // The connection holds the turns.
+	storage := &backend.Storage{Schema: Schema, Prune: Prune}
 	backend.Register(backend.Driver{Open: open, System: "postgresql", Storage: storage}, "sql")
 }
 
@@ -48,7 +46,6 @@ func open(u backend.URL, env backend.Env) (backend.Backend, error) {
 	}
 	return &database{
 		Env:    env,
-		turns:  &turns{db: env.DB, held: map[feed]*sql.Conn{}},
 		poller: &poller{db: env.DB, soon: make(chan struct{}, 1), listeners: map[chan standing]feed{}},
 	}, nil
 }
@@ -101,8 +98,7 @@ type producer struct {
 }
 
 func (d *database) Producer(_ context.Context, topic string) (backend.Producer, error) {
-	publisher, err := wsql.NewPublisher(wsql.BeginnerFromStdSQL(d.DB.Pool()),
-		wsql.PublisherConfig{SchemaAdapter: &schema{}}, watermill.NopLogger{})
+	publisher, err := wsql.NewPublisher(executor{d.DB}, wsql.PublisherConfig{SchemaAdapter: &schema{}}, watermill.NopLogger{})
 	if err != nil {
 		return nil, err
 	}

@@ -2,106 +2,61 @@ package sqlbroker
 
 import (
 	"context"
-	"database/sql"
-	"database/sql/driver"
 	"errors"
-	"sync"
+	"time"
 
 	"example.com/millrace/internal/postgres"
 )
 
-// turns are the advisory locks by which one replica at a time reads a group's messages.
-// A row lock would give its transaction an id, and then one waiting message would stop vacuum in the whole database.
-//
-// All of a replica's turns are held by one session, however many consumers it has. That is in a transaction, which keeps
-// the session behind a pooler, and which the server ends if the replica freezes. It is never rolled back, only closed.
-type turns struct {
-	db *postgres.DB
-
-	mu      sync.Mutex
-	session *sql.Conn // nil while no turn is held
-	held    map[feed]*sql.Conn
-}
+// lease is how long a turn outlasts its last renewal, and so how long a killed or frozen replica holds its group up.
+const lease = 5 * time.Second
 
 // feed is what one group reads.
 type feed struct{ topic, group string }
 
-const turnLock = `hashtextextended(current_schema() || ' consumer ' || $1 || ' ' || $2, 0)`
+// turn lets one subscription at a time read a group's messages. It is a lease on the group's row, and each statement about
+// it stands alone. So it holds no connection and no transaction, and leaves nothing in a session that a pooler could keep.
+//
+// Should a holder outlast its lease, two replicas have the same page for a moment. Each keeps the page's order, and markers skip the copies.
+type turn struct {
+	db *postgres.DB
+	feed
+	holder string // is unique to the subscription
+}
 
 // take reports whether it got the turn. If so, call release.
-func (t *turns) take(ctx context.Context, f feed) (taken bool, err error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.held[f] != nil { // The server would grant the lock to its session again.
-		return false, nil
-	}
-	if t.session == nil {
-		if t.session, err = t.db.Pool().Conn(ctx); err != nil {
-			return false, err
-		}
-		if err := t.exec(t.session, `BEGIN ISOLATION LEVEL READ COMMITTED`); err != nil {
-			return false, err
-		}
-	}
-	session := t.session
-	err = session.QueryRowContext(context.WithoutCancel(ctx), `SELECT pg_try_advisory_lock(`+turnLock+`)`, f.topic, f.group).Scan(&taken)
-	switch {
-	case err != nil:
-		t.abandon(session)
-	case taken:
-		t.held[f] = session
-	default:
-		t.endIfUnused()
-	}
-	return taken && err == nil, err
+func (t turn) take(ctx context.Context) (bool, error) {
+	return t.hold(ctx, `(holder IS NULL OR held_until < now())`)
 }
 
-// confirm fails if the turn has been lost. It also keeps the transaction from
-// going idle, and ends the snapshot of its last query, which would hold up vacuum.
-func (t *turns) confirm(f feed) error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.held[f] == nil {
+// renew fails if another has taken the turn.
+func (t turn) renew(ctx context.Context) error {
+	held, err := t.hold(ctx, `holder = $3`)
+	if err == nil && !held {
 		return errors.New("the turn has ended")
-	}
-	return t.exec(t.held[f], `SELECT`)
-}
-
-func (t *turns) release(f feed) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	session := t.held[f]
-	delete(t.held, f)
-	if t.exec(session, `SELECT pg_advisory_unlock(`+turnLock+`)`, f.topic, f.group) == nil {
-		t.endIfUnused()
-	}
-}
-
-func (t *turns) endIfUnused() {
-	for _, session := range t.held {
-		if session == t.session {
-			return
-		}
-	}
-	if session := t.session; t.exec(session, `COMMIT`) == nil {
-		t.session = nil
-		session.Close()
-	}
-}
-
-// exec takes no context, since the end of one subscription must not break the session of all.
-func (t *turns) exec(session *sql.Conn, query string, args ...any) error {
-	_, err := session.ExecContext(context.Background(), query, args...)
-	if err != nil {
-		t.abandon(session)
 	}
 	return err
 }
 
-// abandon closes a session's connection, which frees its locks.
-func (t *turns) abandon(session *sql.Conn) {
-	_ = session.Raw(func(any) error { return driver.ErrBadConn }) // This is how package sql is told not to use it again.
-	if t.session == session {
-		t.session = nil
+// withoutWaiting makes one statement commit without waiting for the disk or a standby. A lease need not survive a crash.
+const withoutWaiting = ` AND set_config('synchronous_commit', 'off', true) = 'off'`
+
+func (t turn) hold(ctx context.Context, condition string) (bool, error) {
+	result, err := t.db.ExecContext(ctx, `
+		UPDATE millrace_broker_offsets SET holder = $3, held_until = now() + make_interval(secs => $4)
+		WHERE topic = $1 AND consumer_group = $2 AND `+condition+withoutWaiting, t.topic, t.group, t.holder, lease.Seconds())
+	if err != nil {
+		return false, err
 	}
+	rows, err := result.RowsAffected()
+	return rows > 0, err
+}
+
+// release takes no context, since it also follows the end of the subscription. If it fails, the lease runs out.
+func (t turn) release() {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	_, _ = t.db.ExecContext(ctx, `
+		UPDATE millrace_broker_offsets SET holder = NULL
+		WHERE topic = $1 AND consumer_group = $2 AND holder = $3`+withoutWaiting, t.topic, t.group, t.holder)
 }
