@@ -40,6 +40,10 @@ type Hooks struct {
 	// stop is called once the replica has drained.
 	Start func(ctx context.Context, db *sql.DB, consumers []string) (stop func())
 
+	// BeforeSubscribe runs each time that a consumer is about to subscribe to a broker, so also after an outage.
+	// While it fails the consumer takes nothing from that broker, and shows the error as its problem.
+	BeforeSubscribe func(ctx context.Context, s Subscription) error
+
 	// AfterBegin runs first in each of the service's transactions, and BeforeCommit last in each that may write.
 	// An error rolls the transaction back.
 	AfterBegin, BeforeCommit func(ctx context.Context, tx SQL) error
@@ -50,6 +54,16 @@ type Hooks struct {
 
 	// Around wraps each step in which a message meets the owner's code. It calls run once, or else returns an error.
 	Around func(ctx context.Context, step Step, run func() error) error
+}
+
+// Subscription is a consumer that is about to read from a broker.
+type Subscription struct {
+	Consumer Consumer
+	DB       *sql.DB
+
+	// AwaitAlone returns nil once no other program reads the consumer's ConsumerGroup or queue, and until then may wait or fail.
+	// RabbitMQ does not tell who reads, so there it waits for the service's other replicas too.
+	AwaitAlone func(context.Context) error
 }
 
 // Step is the decoding of a message, or one try at handling it.

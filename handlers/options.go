@@ -79,6 +79,11 @@ type Options struct {
 	// Binding says how the consumer is fed on RabbitMQ, from someone else's exchange or queue.
 	// Other brokers ignore it. Default: a queue of its own, which gets all of the topic.
 	Binding *Binding
+
+	// ConsumerGroup is the Kafka group that the consumer had before Millrace. It goes on from that group's offsets, under that
+	// very name, once the group's other members have left the topic. A group with no offsets for the topic is refused.
+	// Keep it for good. Other brokers ignore it. Default: a group of its own, which starts at the oldest record.
+	ConsumerGroup string
 }
 
 // Rate is calls a second, shared by every consumer and replica of the service that names it. The consumers
@@ -131,6 +136,7 @@ func (c Consumer) With(o Options) Consumer {
 		RenamedFrom:   cmp.Or(o.RenamedFrom, had.RenamedFrom),
 		ParkUnhandled: o.ParkUnhandled || had.ParkUnhandled,
 		Binding:       cmp.Or(o.Binding, had.Binding),
+		ConsumerGroup: cmp.Or(o.ConsumerGroup, had.ConsumerGroup),
 		StartAt:       cmp.Or(o.StartAt, had.StartAt),
 		Reset:         had.Reset,
 

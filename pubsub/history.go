@@ -17,7 +17,7 @@ func (b *Broker) StartAt(group string, at time.Time) error {
 	if _, keeps := b.backend.(backend.Historian); !keeps {
 		return backend.ErrNoHistory
 	}
-	b.starts[group] = at
+	b.env.Starts[b.prefix+group] = at
 	return nil
 }
 
@@ -28,8 +28,8 @@ func (b *Broker) awaitStart(ctx context.Context, topic, group string) (notBefore
 		if !errors.Is(err, backend.ErrNotYet) {
 			return notBefore, err
 		}
-		at := b.starts[group]
-		b.report.Problem(b.prefix+group, fmt.Errorf("the consumer starts at %s", at.UTC().Format(time.RFC3339)))
+		at := b.env.Starts[b.prefix+group]
+		b.env.Report.Problem(b.prefix+group, fmt.Errorf("the consumer starts at %s", at.UTC().Format(time.RFC3339)))
 		if !pause.For(ctx, time.Until(at)) {
 			return notBefore, ctx.Err()
 		}
@@ -81,7 +81,7 @@ func (b *Broker) through(ctx context.Context, topic string, span backend.Span, r
 		case err == nil, errors.Is(err, backend.ErrDropped), errors.Is(err, backend.ErrRefused):
 			return err
 		}
-		b.log.Warn("reading was interrupted, and will go on", "topic", topic, "error", err)
+		b.env.Log.Warn("reading was interrupted, and will go on", "topic", topic, "error", err)
 		pause.Backoff(ctx, failures)
 	}
 	return nil

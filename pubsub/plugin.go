@@ -48,7 +48,9 @@ func (*plugged) Close() error { return nil }
 func (*plugged) Backlog(context.Context, string, string) (int64, error) {
 	return 0, errors.ErrUnsupported
 }
-func (*plugged) Retire(context.Context, string, string) error   { return errors.ErrUnsupported }
+func (*plugged) Retire(context.Context, string, string) (string, error) {
+	return "", errors.ErrUnsupported
+}
 func (*plugged) Delete(context.Context, string, []string) error { return errors.ErrUnsupported }
 
 // Ping connects a publisher, which is as much as Watermill's interfaces allow.

@@ -43,9 +43,7 @@ type Broker struct {
 	backend backend.Backend
 	name    string
 	prefix  string
-	log     *slog.Logger
-	report  backend.Reporter
-	starts  map[string]time.Time // by group
+	env     backend.Env
 
 	mu        sync.Mutex
 	producers map[string]*producer // nil once closed
@@ -73,12 +71,18 @@ func open(cfg Config) (*Broker, error) {
 		driver:    driver,
 		name:      u.Scheme + "://" + strings.Join(u.Hosts, ","),
 		prefix:    cfg.TopicPrefix,
-		starts:    map[string]time.Time{},
 		producers: map[string]*producer{},
 	}
-	b.log = cmp.Or(cfg.Log, slog.Default()).With("broker", b.name)
-	b.report = reporter{cfg.Reporter, b.prefix, b.log}
-	if b.backend, err = driver.Open(u, backend.Env{Prefix: b.prefix, DB: postgres.New(cfg.DB), Log: b.log, Report: b.report}); err != nil {
+	log := cmp.Or(cfg.Log, slog.Default()).With("broker", b.name)
+	b.env = backend.Env{
+		Prefix:  b.prefix,
+		DB:      postgres.New(cfg.DB),
+		Adopted: map[string]string{},
+		Starts:  map[string]time.Time{},
+		Log:     log,
+		Report:  reporter{cfg.Reporter, b.prefix, log},
+	}
+	if b.backend, err = driver.Open(u, b.env); err != nil {
 		return nil, err
 	}
 	return b, nil
@@ -131,7 +135,7 @@ func (b *Broker) declare(ctx context.Context, topic, group string) (notBefore ti
 	if group == "" {
 		return notBefore, b.backend.Declare(ctx, topic, "")
 	}
-	if at, hasStart := b.starts[group]; hasStart {
+	if at, hasStart := b.env.Starts[b.prefix+group]; hasStart {
 		if err := b.backend.Declare(ctx, topic, ""); err != nil {
 			return notBefore, err
 		}
@@ -172,13 +176,14 @@ func (b *Broker) LeavesOutHeld() bool {
 }
 
 // Retire removes one group's place on the broker: its Kafka group, its RabbitMQ queue with whatever waits there, or its
-// offset on sql://. The topic stays, and so does a queue that was named to [Broker.Bind]. It succeeds if the place is gone
+// offset on sql://. The topic stays, and so does a group or queue that was only adopted: the note then says so.
+// It succeeds if the place is gone
 // already. It returns backend.ErrInUse while a replica consumes from it, and errors.ErrUnsupported on a [Plugin].
-func (b *Broker) Retire(ctx context.Context, topic, group string) error {
-	if err := b.backend.Retire(ctx, b.prefix+topic, b.prefix+group); err != nil {
-		return fmt.Errorf("remove %s from %s: %w", b.prefix+group, b.name, err)
+func (b *Broker) Retire(ctx context.Context, topic, group string) (note string, err error) {
+	if note, err = b.backend.Retire(ctx, b.prefix+topic, b.prefix+group); err != nil {
+		return "", fmt.Errorf("remove %s from %s: %w", b.prefix+group, b.name, err)
 	}
-	return nil
+	return note, nil
 }
 
 // Delete removes a topic, its messages and its groups.

@@ -35,12 +35,16 @@ func TestRetireRemovesOneGroupsPlaceAndNothingElse(t *testing.T) {
 			    OR EXISTS (SELECT FROM millrace_broker_positions WHERE consumer_group LIKE '%' || $1)
 			    OR EXISTS (SELECT FROM millrace_broker_queues WHERE queue LIKE '%' || $1)`
 
+		retire := func(group string) error {
+			_, err := broker.Retire(ctx, "t", group)
+			return err
+		}
 		subscriber := broker.Subscriber(old)
 		defer subscriber.Close()
 		messages, err := subscriber.Subscribe(ctx, "t")
 		require.NoError(t, err)
 		first := testenv.Receive(t, messages)
-		require.ErrorIs(t, broker.Retire(ctx, "t", old), backend.ErrInUse, "while it is busy")
+		require.ErrorIs(t, retire(old), backend.ErrInUse, "while it is busy")
 		first.Ack()
 		testenv.Await(t, func() error {
 			if backlog, err := broker.Backlog(ctx, "t", old); err != nil || backlog > 0 {
@@ -49,11 +53,11 @@ func TestRetireRemovesOneGroupsPlaceAndNothingElse(t *testing.T) {
 			return nil
 		})
 		testenv.AwaitValue(t, db, true, remembered, old)
-		require.ErrorIs(t, broker.Retire(ctx, "t", old), backend.ErrInUse, "while it is idle")
+		require.ErrorIs(t, retire(old), backend.ErrInUse, "while it is idle")
 
 		require.NoError(t, subscriber.Close())
-		testenv.Await(t, func() error { return broker.Retire(ctx, "t", old) })
-		require.NoError(t, broker.Retire(ctx, "t", old), "when it is gone already")
+		testenv.Await(t, func() error { return retire(old) })
+		require.NoError(t, retire(old), "when it is gone already")
 		assert.False(t, testenv.Value[bool](t, db, remembered, old))
 		backlog, err := broker.Backlog(ctx, "t", old)
 		if url[0] == 'a' {
@@ -67,7 +71,7 @@ func TestRetireRemovesOneGroupsPlaceAndNothingElse(t *testing.T) {
 
 		if url[0] == 'a' {
 			broker.Bind(kept, backend.Binding{Queue: kept, Keys: []string{"#"}})
-			require.NoError(t, broker.Retire(ctx, "t", kept))
+			require.NoError(t, retire(kept))
 			_, err = broker.Backlog(ctx, "t", kept)
 			assert.NoError(t, err, "a queue that a Binding names stays")
 		}

@@ -20,11 +20,16 @@ import (
 //
 // Give each topic its own group: on RabbitMQ the group is the queue.
 func (b *Broker) Consume(ctx context.Context, topic, group string, receive func(backend.Delivery)) {
+	b.ConsumeAfter(ctx, topic, group, receive, func(context.Context) error { return nil })
+}
+
+// ConsumeAfter is [Broker.Consume], but it subscribes only once prepare has succeeded, and calls that again after each interruption.
+func (b *Broker) ConsumeAfter(ctx context.Context, topic, group string, receive func(backend.Delivery), prepare func(context.Context) error) {
 	deliveries := backend.NewDeliveries()
 	var notBefore atomic.Pointer[time.Time]
 	go func() {
 		defer close(deliveries)
-		b.keepConsuming(ctx, topic, group, &notBefore, deliveries)
+		b.keepConsuming(ctx, topic, group, prepare, &notBefore, deliveries)
 	}()
 	for d := range deliveries {
 		if d.Message.Context().Err() == nil {
@@ -35,10 +40,15 @@ func (b *Broker) Consume(ctx context.Context, topic, group string, receive func(
 }
 
 // keepConsuming sets notBefore before it delivers anything.
-func (b *Broker) keepConsuming(ctx context.Context, topic, group string, notBefore *atomic.Pointer[time.Time], out chan<- backend.Delivery) {
+func (b *Broker) keepConsuming(
+	ctx context.Context, topic, group string, prepare func(context.Context) error, notBefore *atomic.Pointer[time.Time], out chan<- backend.Delivery,
+) {
 	for failures := 1; ; failures++ {
 		started := time.Now()
 		groupStart, err := b.awaitStart(ctx, topic, group)
+		if err == nil {
+			err = prepare(ctx)
+		}
 		if err == nil {
 			notBefore.Store(&groupStart)
 			err = b.backend.Consume(ctx, b.prefix+topic, b.prefix+group, out)
@@ -47,8 +57,8 @@ func (b *Broker) keepConsuming(ctx context.Context, topic, group string, notBefo
 			failures = 1
 		}
 		if ctx.Err() == nil {
-			b.report.Problem(b.prefix+group, err)
-			b.log.Warn("subscription interrupted, reconnecting", "group", group, "error", err)
+			b.env.Report.Problem(b.prefix+group, err)
+			b.env.Log.Warn("subscription interrupted, reconnecting", "group", group, "error", err)
 		}
 		if !pause.Backoff(ctx, failures) {
 			return

@@ -121,7 +121,7 @@ func (h *History) checkDates(ctx context.Context, c handlers.Consumer, asked bac
 		return err
 	}
 	var missed int64
-	_, err = h.inspect(ctx, c, whole.Passed(), func(m consume.Seen) {
+	_, err = h.inspect(ctx, c, whole.Passed().SinceAdoption(), func(m consume.Seen) {
 		liesBefore := slices.ContainsFunc(asked.Parts, func(p backend.Part) bool { return p.Partition == m.Partition && m.Position < p.From })
 		leftOut := m.ByProducer && (liesBefore || backend.DatedBefore(m.Message, since))
 		if leftOut && known.wouldBeApplied(m) {
@@ -167,6 +167,8 @@ func (h *History) reprocess(
 		}
 		return consume.Run, nil
 	}
+	ofOlderCode := span.Size() - span.SinceAdoption().Size()
+	span = span.SinceAdoption()
 	passed := span.Passed()
 	records, err := h.reread(ctx, c, passed, consume.Rereading{ResetAt: resetAt, Choose: choose, Ended: ended.add}, ended.String, r.Tell)
 	if err != nil {
@@ -180,6 +182,9 @@ func (h *History) reprocess(
 	notes := []string{ended.String()}
 	if backlog := span.Size() - passed.Size(); backlog > 0 {
 		notes = append(notes, fmt.Sprint(backlog, " more are in its backlog, and are left to it"))
+	}
+	if ofOlderCode > 0 {
+		notes = append(notes, fmt.Sprint(ofOlderCode, " from before it took over its ConsumerGroup are left out, since older code has had them"))
 	}
 	if span.Cut {
 		notes = append(notes, "the broker had dropped what came before "+operate.FormatTime(cmp.Or(span.Oldest, time.Now())))

@@ -159,11 +159,13 @@ func (o *Operator) retire(ctx context.Context, consumer string, topics []string)
 	place := "its place on the broker is gone"
 	for _, broker := range o.svc.Brokers {
 		for _, topic := range topics {
-			err := broker.Retire(ctx, topic, o.svc.Group(handlers.Consumer{Name: consumer}))
+			note, err := broker.Retire(ctx, topic, o.svc.Group(handlers.Consumer{Name: consumer}))
 			if errors.Is(err, errors.ErrUnsupported) {
 				place = "its place on " + broker.String() + " must be removed with that broker's own tools"
 			} else if err != nil {
 				return "", err
+			} else if note != "" {
+				place = note
 			}
 		}
 	}

@@ -1,9 +1,11 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"example.com/millrace/handlers"
@@ -15,6 +17,9 @@ import (
 var BrokerSettings = [...]string{"BROKER_URL", "PREVIOUS_BROKER_URL"}
 
 func (s *Service) openBrokers() error {
+	if err := s.checkConsumerGroups(); err != nil {
+		return err
+	}
 	for i, url := range []string{s.config.BrokerURL, s.config.PreviousBrokerURL} {
 		if url == "" {
 			break
@@ -33,11 +38,28 @@ func (s *Service) openBrokers() error {
 			if binding := c.Options.Binding; binding != nil {
 				broker.Bind(s.Group(c), backend.Binding(*binding))
 			}
+			if name := c.Options.ConsumerGroup; name != "" {
+				broker.Adopt(s.Group(c), name)
+			}
 			if at := c.Options.StartAt; !at.IsZero() && broker.StartAt(s.Group(c), at) != nil && i == 0 {
 				return fmt.Errorf("the consumer %s has the option StartAt, but %w. Remove the option: "+
 					"a new consumer gets what is published once its queue is made", c.PresentName, backend.ErrNoHistory)
 			}
 		}
+	}
+	return nil
+}
+
+// checkConsumerGroups refuses two consumers that would read one topic in one group.
+func (s *Service) checkConsumerGroups() error {
+	readers := map[[2]string]string{}
+	for _, c := range s.consumers {
+		group := cmp.Or(c.Options.ConsumerGroup, s.config.TopicPrefix+s.Group(c))
+		if other, taken := readers[[2]string{group, c.Topic}]; taken {
+			return fmt.Errorf("the consumers %s and %s both read %s in the group %q, so each would get only some of it; "+
+				"join them with handlers.Group, or give each a ConsumerGroup of its own", other, c.PresentName, c.Topic, group)
+		}
+		readers[[2]string{group, c.Topic}] = c.PresentName
 	}
 	return nil
 }
@@ -55,11 +77,34 @@ func (s *Service) Declare(ctx context.Context) error {
 		if c.Schedule != nil {
 			continue
 		}
+		if err := s.brokers[0].CheckAdoption(ctx, c.Topic, s.Group(c)); err != nil {
+			return fmt.Errorf("BROKER_URL: the consumer %s: %w", c.PresentName, err)
+		}
 		if err := s.brokers[0].Declare(ctx, c.Topic, s.Group(c)); err != nil {
 			return fmt.Errorf("BROKER_URL: %w", err)
 		}
 	}
 	return nil
+}
+
+// subscribe gives a consumer's messages from one broker to receive, until ctx ends.
+func (s *Service) subscribe(ctx context.Context, broker *pubsub.Broker, c handlers.Consumer, receive func(backend.Delivery)) {
+	c.Handlers = slices.Clone(c.Handlers)
+	for i, inherited := range s.runtime.Ledger.Handlers(c.Name) {
+		c.Handlers[i].KeyPrefix = inherited.KeyPrefix // A hook that makes markers needs the one that is in use.
+	}
+	awaitAlone := func(ctx context.Context) error { return broker.AwaitAlone(ctx, c.Topic, s.Group(c)) }
+	broker.ConsumeAfter(ctx, c.Topic, s.Group(c), receive, func(ctx context.Context) error {
+		for _, hooks := range s.runtime.Hooks {
+			if hooks.BeforeSubscribe == nil {
+				continue
+			}
+			if err := hooks.BeforeSubscribe(ctx, handlers.Subscription{Consumer: c, DB: s.config.DB, AwaitAlone: awaitAlone}); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
 }
 
 // brokerReports takes what one broker says of a group, and files it under the consumer.

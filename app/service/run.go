@@ -97,7 +97,7 @@ func (s *Service) feed(ctx context.Context, c *consume.Consumer, spec handlers.C
 		sources.Go(func() { c.Wake(ctx, s.pools.chores) })
 		for _, broker := range s.brokers {
 			if spec.Schedule == nil {
-				sources.Go(func() { broker.Consume(ctx, spec.Topic, s.Group(spec), c.Receive) })
+				sources.Go(func() { s.subscribe(ctx, broker, spec, c.Receive) })
 			}
 		}
 		sources.Wait()

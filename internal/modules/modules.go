@@ -137,8 +137,10 @@ func checkOptions(c handlers.Consumer) error {
 		return errors.New("SharedTx is for plain and batch handlers, and it has none")
 	case o.Reset != nil && slices.ContainsFunc(c.Handlers, func(h job.Handler) bool { return h.Call != nil }):
 		return errors.New("a rebuild must call no provider, so give the handler that calls one a consumer without Reset")
-	case c.Schedule != nil && (o.Reset != nil || !o.StartAt.IsZero()):
-		return errors.New("the options Reset and StartAt are for a consumer of a topic, and not of a schedule")
+	case o.ConsumerGroup != "" && !o.StartAt.IsZero():
+		return errors.New("ConsumerGroup and StartAt contradict each other: each says where it starts")
+	case c.Schedule != nil && (o.Reset != nil || !o.StartAt.IsZero() || o.ConsumerGroup != ""):
+		return errors.New("the options ConsumerGroup, Reset and StartAt are for a consumer of a topic, and not of a schedule")
 	}
 	return nil
 }

@@ -25,7 +25,8 @@ type Backend interface {
 	Backlog(ctx context.Context, topic, group string) (int64, error)
 
 	// Retire removes the group's place on the topic, if it has one. It returns [ErrInUse] while a replica consumes from it.
-	Retire(ctx context.Context, topic, group string) error
+	// The note says what it has left, since that is someone else's.
+	Retire(ctx context.Context, topic, group string) (note string, err error)
 
 	// Delete removes a topic, its messages and its groups.
 	Delete(ctx context.Context, topic string, groups []string) error
@@ -39,6 +40,18 @@ type Checker interface {
 	// Check finds what would keep the group from consuming, and changes nothing.
 	// The note is for what may be intended, such as a topic that has yet to be created.
 	Check(ctx context.Context, topic, group string) (note string, err error)
+}
+
+// Adopter is a backend whose groups can go on under the names in [Env.Adopted].
+type Adopter interface {
+	// CheckAdoption returns [ErrRefused] if the group would not go on from where it stood. It changes nothing.
+	CheckAdoption(ctx context.Context, topic, group string) error
+}
+
+// Shared is a backend on which another program may be reading a group's messages.
+type Shared interface {
+	// AwaitAlone returns nil once none does. Until then it waits, or returns an error that says who does.
+	AwaitAlone(ctx context.Context, topic, group string) error
 }
 
 // Binding says how a group is fed on RabbitMQ, where its topic is the name of an exchange that someone else has made.

@@ -3,6 +3,7 @@ package backend
 import (
 	"log/slog"
 	"strings"
+	"time"
 
 	"example.com/millrace/internal/postgres"
 )
@@ -14,6 +15,11 @@ type Env struct {
 
 	// DB has the core's tables. It may be nil, and then nothing is remembered.
 	DB *postgres.DB
+
+	// By group: the name that it had before Millrace, and the time at which it is to start.
+	// Package pubsub fills these in before the group is used.
+	Adopted map[string]string
+	Starts  map[string]time.Time
 
 	Log    *slog.Logger
 	Report Reporter

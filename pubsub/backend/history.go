@@ -3,6 +3,7 @@ package backend
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -63,6 +64,9 @@ type Part struct {
 
 	// Next is the first position that the group has not finished.
 	Next int64
+
+	// Adopted is where the consumer took over from older code, whose work has no markers. It is at most 0 if it did not.
+	Adopted int64
 }
 
 // Size counts the positions that are left to read. Not each of them holds a message.
@@ -80,6 +84,24 @@ func (s Span) Passed() Span {
 		s.Parts[i].To = min(p.To, p.Next)
 	}
 	return s
+}
+
+// SinceAdoption returns the part of the span that was not the older code's.
+func (s Span) SinceAdoption() Span {
+	s.Parts = slices.Clone(s.Parts)
+	for i, p := range s.Parts {
+		s.Parts[i].From = max(p.From, p.Adopted)
+	}
+	return s
+}
+
+// OldMessages is the note of a check for a consumer that has not run. otherWay is a further remedy that the broker has.
+func OldMessages(count int64, source, otherWay string) string {
+	if count == 0 {
+		return ""
+	}
+	return fmt.Sprintf("it is new, and is about to read %d old messages from %s. "+
+		"If older code has handled any of them, make their markers with app/adopt%s", count, source, otherWay)
 }
 
 // Record is a message that is read again.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/lib/pq"
 
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 )
@@ -80,4 +81,17 @@ func (d *database) Start(ctx context.Context, topic, group string, at time.Time)
 		FROM millrace_broker_topics WHERE topic = $1
 		ON CONFLICT DO NOTHING`, topic, group, at)
 	return notBefore, err
+}
+
+// Check says how many messages a new group is about to read.
+func (d *database) Check(ctx context.Context, topic, group string) (note string, err error) {
+	var count int64
+	err = d.DB.QueryRowContext(ctx, `
+		SELECT count(*) FROM millrace_broker_messages WHERE topic = $1 AND published_at >= $4
+		AND NOT EXISTS (SELECT FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group IN ($2, $3))`,
+		topic, group, d.FormerName(group), d.Starts[group]).Scan(&count)
+	if postgres.HasCode(err, "42P01") { // The tables have yet to be made.
+		return "", nil
+	}
+	return backend.OldMessages(count, topic, ""), err
 }

@@ -13,10 +13,10 @@ const presence = `hashtextextended(current_schema() || ' present ' || feed.topic
 
 // Retire deletes the group's offset. An idle consumer holds nothing between two polls,
 // so this takes the lock that they need, and watches for one to come and wait for it.
-func (d *database) Retire(ctx context.Context, topic, group string) error {
+func (d *database) Retire(ctx context.Context, topic, group string) (note string, err error) {
 	tx, err := d.DB.Begin(ctx)
 	if err != nil {
-		return err
+		return "", err
 	}
 	defer tx.Rollback()
 
@@ -31,11 +31,11 @@ func (d *database) Retire(ctx context.Context, topic, group string) error {
 			SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid)))`).Scan(&inUse)
 	}
 	if err != nil || inUse {
-		return cmp.Or(err, backend.ErrInUse)
+		return "", cmp.Or(err, backend.ErrInUse)
 	}
 	_, err = tx.ExecContext(ctx, `DELETE FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group = $2`, topic, group)
 	if err != nil {
-		return err
+		return "", err
 	}
-	return tx.Commit()
+	return "", tx.Commit()
 }

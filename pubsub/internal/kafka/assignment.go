@@ -47,6 +47,9 @@ type topicOffsets = map[string]map[int32]kgo.Offset
 // does not fit the log, that is its start: the markers make reading again safe.
 func (m *member) place(ctx context.Context, offsets topicOffsets) (topicOffsets, error) {
 	<-m.connected
+	if err := m.checkAssignment(ctx, m.client, m.topic, m.group); err != nil {
+		return offsets, err
+	}
 	s, err := m.takeSurvey(ctx, m.client, m.topic, m.group)
 	a := m.current()
 	if err != nil || a == nil {

@@ -15,6 +15,8 @@ import (
 // AnswerTimeout is how long a broker may take over what it should answer at once.
 const AnswerTimeout = 5 * time.Second
 
+const clientID = "millrace"
+
 // Timeouts are those that depend on whose Kafka it is.
 type Timeouts struct {
 	Request, Produce time.Duration
@@ -44,7 +46,7 @@ var OptionNames = []string{"sasl", "partitions", "instance_id", "session_timeout
 // clientOptions returns what every connection to the cluster needs.
 func clientOptions(u backend.URL, t Timeouts) ([]kgo.Opt, error) {
 	options := []kgo.Opt{
-		kgo.ClientID("millrace"),
+		kgo.ClientID(clientID),
 		kgo.DisableClientMetrics(),
 		kgo.DialTimeout(AnswerTimeout),
 		kgo.RequestTimeoutOverhead(t.Request),

@@ -40,6 +40,9 @@ type member struct {
 }
 
 func (c *Cluster) Consume(ctx context.Context, topic, group string, out chan<- backend.Delivery) error {
+	if err := c.Enter(ctx, topic, group); err != nil {
+		return err
+	}
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	m := &member{Cluster: c, ctx: ctx, topic: topic, group: group, out: out, connected: make(chan struct{})}
@@ -90,13 +93,16 @@ func fetchOptions(budget *decodeBudget) []kgo.Opt {
 }
 
 func (m *member) consumerOptions() []kgo.Opt {
+	id := m.IdentityOf(m.group)
 	oldest := kgo.NewOffset().AtStart()
 	options := append(fetchOptions(&m.budget),
 		kgo.ConsumeTopics(m.topic),
 		kgo.ConsumeResetOffset(oldest),
 
-		kgo.ConsumerGroup(m.group),
-		kgo.Balancers(kgo.RangeBalancer()), // Every member of a group must offer it, and Watermill's client offers no other.
+		kgo.ConsumerGroup(id.Group),
+		kgo.ClientID(id.ClientID),
+		// A group uses one that all of its members offer, and older code may be among them.
+		kgo.Balancers(kgo.RangeBalancer(), kgo.RoundRobinBalancer(), kgo.StickyBalancer()),
 		kgo.SessionTimeout(m.Timeouts.Session),
 		kgo.RebalanceTimeout(m.Timeouts.Session),
 		kgo.HeartbeatInterval(m.Timeouts.Heartbeat),
@@ -107,8 +113,8 @@ func (m *member) consumerOptions() []kgo.Opt {
 		kgo.OnPartitionsRevoked(m.revoke),
 		kgo.OnPartitionsLost(m.revoke),
 	)
-	if id := m.URL.Options.Get("instance_id"); id != "" {
-		options = append(options, kgo.InstanceID(m.Prefix+id))
+	if id.InstanceID != "" {
+		options = append(options, kgo.InstanceID(id.InstanceID))
 	}
 	return options
 }

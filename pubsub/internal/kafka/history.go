@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/lib/pq"
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -38,11 +39,36 @@ func (c *Cluster) Span(ctx context.Context, topic, group string, since time.Time
 	if span.Elsewhere, err = c.ReadElsewhere(ctx, topic, group, s.log.cluster); err != nil {
 		return span, err
 	}
+	if err := c.markAdopted(ctx, topic, group, s.log, span.Parts); err != nil {
+		return span, err
+	}
 	saved, _, err := c.readPositions(ctx, topic, group, s.log)
 	for id, position := range saved {
 		span.CutSinceSaved = span.CutSinceSaved || position < s.partitions[id].start
 	}
 	return span, err
+}
+
+// markAdopted sets where the consumer took over in each part. Until it has, all that its group has passed is the older code's.
+func (c *Cluster) markAdopted(ctx context.Context, topic, group string, of logID, parts []backend.Part) error {
+	var partitions pq.Int32Array
+	var positions pq.Int64Array
+	if c.DB != nil {
+		err := c.DB.QueryRowContext(ctx, `
+			SELECT array_agg(partition), array_agg(coalesce(adopted_position, 0)) FROM millrace_broker_positions
+			WHERE `+ofGroup+` AND topic_id = $4`, of.cluster, topic, group, of.stamp).Scan(&partitions, &positions)
+		if err != nil {
+			return err
+		}
+	}
+	for i, p := range parts {
+		if row := slices.Index(partitions, p.Partition); row >= 0 {
+			parts[i].Adopted = positions[row]
+		} else if len(partitions) == 0 && c.Adopted[group] != "" {
+			parts[i].Adopted = p.Next
+		}
+	}
+	return nil
 }
 
 // isCompacted asks for the topic's policy, which takes a permission that a consumer need not have.

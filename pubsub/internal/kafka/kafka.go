@@ -29,6 +29,8 @@ type Cluster struct {
 	partitions int32
 	Timeouts   Timeouts
 
+	entered sync.Map // the groups that this process has joined
+
 	mu     sync.Mutex
 	shared *kgo.Client // for admin; nil until needed, and after a network error
 }
@@ -138,7 +140,8 @@ func (c *Cluster) admin(ctx context.Context, call func(*kgo.Client) error) error
 	if err == nil {
 		err = call(client)
 	}
-	if err != nil && !errors.As(err, new(*kerr.Error)) && !errors.Is(err, context.Canceled) {
+	answered := errors.As(err, new(*kerr.Error)) || errors.Is(err, backend.ErrRefused) || errors.Is(err, errNotAlone)
+	if err != nil && !answered && !errors.Is(err, context.Canceled) {
 		c.disconnect(client)
 	}
 	return c.Explain(err)
@@ -184,6 +187,8 @@ func (c *Cluster) Explain(err error) error {
 	case kerr.InvalidTopicException:
 		return fmt.Errorf("%w: %w; Kafka's names have up to 249 letters, digits, dots, dashes and underscores",
 			backend.ErrRefused, err)
+	case kerr.InconsistentGroupProtocol:
+		return fmt.Errorf("%w; have the group's other members offer the assignor range, roundrobin or sticky, or stop them", err)
 	case kerr.FencedInstanceID:
 		return fmt.Errorf("%w; give each replica an instance_id of its own", err)
 	case kerr.MessageTooLarge, kerr.RecordListTooLarge:

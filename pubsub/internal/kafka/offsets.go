@@ -70,19 +70,31 @@ func (s standing) next() int64 {
 	return max(s.start, s.committed)
 }
 
+// takeSurvey refuses an adopted group that has no offsets, so that nothing takes it for a new one.
 func (c *Cluster) takeSurvey(ctx context.Context, client *kgo.Client, topic, group string) (survey, error) {
+	adopted := c.Adopted[group]
+	s, err := c.surveyAs(ctx, client, topic, group, adopted)
+	if err == nil && adopted != "" && !s.hasOffsets() {
+		return survey{}, noOffsets(adopted, topic)
+	}
+	return s, err
+}
+
+// surveyAs looks at the adopted group, or at the consumer's own if that name is empty.
+func (c *Cluster) surveyAs(ctx context.Context, client *kgo.Client, topic, group, adopted string) (survey, error) {
+	name := cmp.Or(adopted, group)
 	found, err := describe(ctx, client, topic)
 	if err != nil {
 		return survey{}, err
 	}
 	admin := kadm.NewClient(client)
-	committed, err := fetchOffsets(ctx, admin, group)
+	committed, err := fetchOffsets(ctx, admin, name)
 	if err != nil && !errors.Is(err, kerr.GroupIDNotFound) { // A group that has yet to start is not found.
-		return survey{}, fmt.Errorf("the group %s: %w", group, err)
+		return survey{}, fmt.Errorf("the group %s: %w", name, err)
 	}
 
 	var inherited kadm.OffsetResponses
-	if former := c.FormerName(group); former != "" && len(committed[topic]) < len(found.Partitions) {
+	if former := c.FormerName(group); former != "" && adopted == "" && len(committed[topic]) < len(found.Partitions) {
 		inherited, err = fetchOffsets(ctx, admin, former)
 		// A group that this user may not even look at has never been its own.
 		if err != nil && !errors.Is(err, kerr.GroupIDNotFound) && !errors.Is(err, kerr.GroupAuthorizationFailed) {
@@ -142,6 +154,11 @@ func (c *Cluster) Backlog(ctx context.Context, topic, group string) (int64, erro
 	var backlog int64
 	err := c.admin(ctx, func(client *kgo.Client) error {
 		s, err := c.takeSurvey(ctx, client, topic, group)
+		if err == nil && !s.hasOffsets() { // It may have adopted a group, and be gone from the code.
+			if last, _ := c.lastAdopted(ctx, s.log.cluster, topic, group); last != "" {
+				s, err = c.surveyAs(ctx, client, topic, group, last)
+			}
+		}
 		if errors.Is(err, kerr.UnknownTopicOrPartition) && s.partitions == nil {
 			return fmt.Errorf("%w: %w", backend.ErrMissing, err)
 		}
@@ -164,6 +181,9 @@ func (c *Cluster) Backlog(ctx context.Context, topic, group string) (int64, erro
 func (c *Cluster) Resume(ctx context.Context, topic, group string, partitions []int32) (map[int32]int64, error) {
 	var s survey
 	err := c.admin(ctx, func(client *kgo.Client) (err error) {
+		if err := c.checkAssignment(ctx, client, topic, group); err != nil {
+			return err
+		}
 		s, err = c.takeSurvey(ctx, client, topic, group)
 		return err
 	})

@@ -52,7 +52,7 @@ func (c *Cluster) savedPositions(ctx context.Context, topic, group string, of lo
 		return saved, err
 	}
 	result, err := c.DB.ExecContext(ctx,
-		`UPDATE millrace_broker_positions SET topic_id = $4, position = -1 WHERE `+ofGroup+` AND topic_id <> $4`,
+		`UPDATE millrace_broker_positions SET topic_id = $4, position = -1, adopted_position = NULL WHERE `+ofGroup+` AND topic_id <> $4`,
 		of.cluster, topic, group, of.stamp)
 	if err != nil {
 		return nil, fmt.Errorf("reset the group's position in the database: %w", err)
@@ -81,12 +81,7 @@ func (m *member) savePositions(ctx context.Context, a *assignment) {
 		return
 	}
 
-	var partitions pq.Int32Array
-	var positions pq.Int64Array
-	for id, position := range committed {
-		partitions = append(partitions, id)
-		positions = append(positions, position)
-	}
+	partitions, positions := asArrays(committed)
 	ctx, cancel := context.WithTimeout(ctx, saveInterval)
 	defer cancel()
 	_, err := m.DB.ExecContext(ctx, `
@@ -98,4 +93,12 @@ func (m *member) savePositions(ctx context.Context, a *assignment) {
 	if err == nil {
 		a.saved = committed
 	}
+}
+
+func asArrays(committed map[int32]int64) (partitions pq.Int32Array, positions pq.Int64Array) {
+	for id, position := range committed {
+		partitions = append(partitions, id)
+		positions = append(positions, position)
+	}
+	return partitions, positions
 }

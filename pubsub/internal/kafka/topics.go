@@ -15,6 +15,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/pubsub/backend"
 )
 
 func (c *Cluster) Declare(ctx context.Context, topic, _ string) error {
@@ -89,7 +90,11 @@ func describe(ctx context.Context, client *kgo.Client, topic string) (found desc
 
 func (c *Cluster) Check(ctx context.Context, topic, group string) (note string, err error) {
 	err = c.admin(ctx, func(client *kgo.Client) error {
-		if err := checkGroup(ctx, client, group); err != nil {
+		if err := checkGroup(ctx, client, c.IdentityOf(group).Group); err != nil {
+			return err
+		}
+		change, err := c.checkMove(ctx, client, topic, group)
+		if err != nil {
 			return err
 		}
 		found, err := describe(ctx, client, topic)
@@ -111,9 +116,37 @@ func (c *Cluster) Check(ctx context.Context, topic, group string) (note string, 
 		if len(allowed) > 0 && !slices.Contains(allowed, kadm.OpWrite) {
 			note += "; this user may not write to " + topic + ", which matters if a handler emits to it"
 		}
+		if err != nil {
+			return err
+		}
+		start, err := c.describeStart(ctx, client, topic, group, change)
+		note = strings.Trim(start+"; "+strings.TrimPrefix(note, "; "), "; ")
 		return err
 	})
-	return strings.TrimPrefix(note, "; "), err
+	return note, err
+}
+
+// describeStart says how many records a consumer that has not run is about to read.
+func (c *Cluster) describeStart(ctx context.Context, client *kgo.Client, topic, group string, change *move) (string, error) {
+	s, err := c.takeSurvey(ctx, client, topic, group)
+	if err != nil || change == nil && s.hasOffsets() {
+		return "", err
+	}
+	span, err := s.span(ctx, kadm.NewClient(client), topic, c.Starts[group])
+	if err != nil {
+		return "", err
+	}
+	unread := span.Size() - span.Passed().Size()
+	if change == nil {
+		return backend.OldMessages(unread, topic, ", or name its group in the option ConsumerGroup"), nil
+	}
+	note := fmt.Sprintf("it goes on from the offsets of the group %q, with %d messages to read", c.IdentityOf(group).Group, unread)
+	if err := c.checkAssignment(ctx, client, topic, group); errors.Is(err, errNotAlone) {
+		return note + "; " + err.Error(), nil
+	} else if err != nil {
+		return "", err
+	}
+	return note, nil
 }
 
 // checkGroup sends the heartbeat of a member that does not exist. Kafka checks the permission first.

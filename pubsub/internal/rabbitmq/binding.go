@@ -3,9 +3,11 @@ package rabbitmq
 import (
 	"context"
 	"fmt"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"example.com/millrace/internal/pause"
 	"example.com/millrace/pubsub/backend"
 )
 
@@ -103,4 +105,26 @@ func (s *Server) bind(ctx context.Context, topic, group string) error {
 		}
 		return nil
 	})
+}
+
+// AwaitAlone waits until the group's queue has no consumer. AMQP does not say whose they are. Once the
+// service has consumed from the queue they may well be its other replicas, so waiting is then no problem.
+func (s *Server) AwaitAlone(ctx context.Context, _, group string) error {
+	for first := true; ; first = false {
+		queue, err := s.inspect(ctx, s.queueOf(group))
+		if err != nil || queue.Consumers == 0 {
+			return err
+		}
+		if first {
+			s.Log.Info("waiting until the queue has no other consumer", "queue", queue.Name)
+		}
+		if used, _, _ := s.recall(ctx, group); used {
+			s.Report.Problem(group, nil)
+		} else {
+			s.Report.Problem(group, fmt.Errorf("%d others still read the queue %s; the consumer waits until they have left", queue.Consumers, queue.Name))
+		}
+		if !pause.For(ctx, time.Second/2) {
+			return ctx.Err()
+		}
+	}
 }

@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	amqp "github.com/rabbitmq/amqp091-go"
+
+	"example.com/millrace/pubsub/backend"
 )
 
 var errNotRabbitMQ = errors.New("the permissions were not checked, since the server is not RabbitMQ")
@@ -22,11 +24,32 @@ func (s *Server) Check(ctx context.Context, topic, group string) (note string, e
 	if err != nil {
 		return "", err
 	}
+	old, err := s.describeStart(ctx, group)
+	if err != nil {
+		return "", err
+	}
+	note = strings.Trim(old+"; "+note, "; ")
 	err = s.checkPermissions(ctx, topic, group)
 	if errors.Is(err, errNotRabbitMQ) {
 		return strings.TrimPrefix(note+"; "+err.Error(), "; "), nil
 	}
 	return note, err
+}
+
+// describeStart says how many messages wait in a queue from which no replica has consumed.
+func (s *Server) describeStart(ctx context.Context, group string) (string, error) {
+	if used, _, _ := s.recall(ctx, group); used { // A check may come before the migration.
+		return "", nil
+	}
+	queue, err := s.inspect(ctx, s.queueOf(group))
+	if _, err := found(err); err != nil {
+		return "", err
+	}
+	note := backend.OldMessages(int64(queue.Messages), "the queue "+s.queueOf(group), "")
+	if queue.Consumers > 0 && s.onlyNamed(group) {
+		note += fmt.Sprintf("; %d other consumers read the queue %s, and what they hold is not counted", queue.Consumers, queue.Name)
+	}
+	return note, nil
 }
 
 // checkOwn is for a group that has no binding.

@@ -33,13 +33,18 @@ func (c cluster) Consume(ctx context.Context, topic, group string, out chan<- ba
 	if err != nil {
 		return err
 	}
+	id := c.IdentityOf(group)
+	cfg.ClientID, cfg.Consumer.Group.InstanceId = id.ClientID, id.InstanceID
+	if err := c.Enter(ctx, topic, group); err != nil {
+		return err
+	}
 	failed, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	m := &member{cluster: c, ctx: ctx, topic: topic, group: group, out: out}
 	subscriber, err := wkafka.NewSubscriber(wkafka.SubscriberConfig{
-		Brokers: c.Addresses, ConsumerGroup: group, Unmarshaler: keyedMarshaler{}, OverwriteSaramaConfig: cfg, Tracer: m,
+		Brokers: c.Addresses, ConsumerGroup: id.Group, Unmarshaler: keyedMarshaler{}, OverwriteSaramaConfig: cfg, Tracer: m,
 	}, wclient.Alarm{Raise: fail})
 	if err != nil {
 		return err

@@ -56,8 +56,8 @@ func (c cluster) saramaConfig() (*sarama.Config, error) {
 	cfg.Consumer.Group.Session.Timeout = c.Timeouts.Session
 	cfg.Consumer.Group.Rebalance.Timeout = c.Timeouts.Session
 	cfg.Consumer.Group.Heartbeat.Interval = c.Timeouts.Heartbeat
-	if id := c.URL.Options.Get("instance_id"); id != "" {
-		cfg.Consumer.Group.InstanceId = c.Prefix + id
+	cfg.Consumer.Group.Rebalance.GroupStrategies = []sarama.BalanceStrategy{ // The default client offers the same.
+		sarama.NewBalanceStrategyRange(), sarama.NewBalanceStrategyRoundRobin(), sarama.NewBalanceStrategySticky(),
 	}
 
 	secure, err := c.URL.TLS(kafka.OptionNames...)
