@@ -15,6 +15,7 @@ import (
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format"
+	"example.com/millrace/pubsub/manage"
 )
 
 // checkEmitted validates each event that the sample has put on the broker against its schemas in the contract.
@@ -52,9 +53,9 @@ func (s shell) checkEmitted(formatName string) map[string]int {
 
 	counts := map[string]int{}
 	for topic, f := range formats {
-		span, err := broker.Span(s.t.Context(), topic, "", time.Time{})
+		span, err := manage.Of(broker).Span(s.t.Context(), topic, "", time.Time{})
 		require.NoError(s.t, err)
-		require.NoError(s.t, broker.Read(s.t.Context(), topic, span, func(r backend.Record) {
+		require.NoError(s.t, manage.Of(broker).Read(s.t.Context(), topic, span, func(r backend.Record) {
 			decoded, err := f.Decode(s.t.Context(), r.Message, func(name string) reflect.Type { return structs[name] })
 			require.NoError(s.t, err)
 			counts[decoded.Type]++

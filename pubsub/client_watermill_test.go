@@ -17,6 +17,7 @@ import (
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/manage"
 )
 
 // withURL returns another client of the same topics and groups.
@@ -108,7 +109,7 @@ func TestWatermillsKafkaClientGoesOnFromTheGroupWithoutThePrefix(t *testing.T) {
 func TestWatermillsAMQPClientDoesNotCountAnUnroutableMessageAsSent(t *testing.T) {
 	t.Parallel()
 	c := connect(t, testenv.URL(t, "rabbitmq")+"?client=watermill")
-	t.Cleanup(func() { assert.NoError(t, c.Delete(context.Background(), "t", c.prefix+"t")) })
+	t.Cleanup(func() { assert.NoError(t, manage.Of(c.Broker).Delete(context.Background(), "t", c.prefix+"t")) })
 	for _, err := range c.Send(t.Context(), "t", []*message.Message{keyed("1", "k"), keyed("2", "k")}) {
 		require.ErrorIs(t, err, backend.ErrUnroutable)
 	}

@@ -21,7 +21,9 @@ import (
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/manage"
 	"example.com/millrace/pubsub/sqlbroker"
+	"example.com/millrace/pubsub/subscriber"
 )
 
 // client is a broker under a prefix of the test's own. Each topic has one group.
@@ -42,16 +44,16 @@ func connect(t *testing.T, url string, topics ...string) client {
 	c := client{broker, t, cfg.TopicPrefix}
 	for _, topic := range topics {
 		require.NoError(t, c.Declare(t.Context(), topic, c.prefix+topic))
-		t.Cleanup(func() { _ = c.Delete(context.Background(), topic, c.prefix+topic) }) // if the test left the server running
+		t.Cleanup(func() { _ = manage.Of(c.Broker).Delete(context.Background(), topic, c.prefix+topic) }) // if the test left the server running
 	}
 	return c
 }
 
 func (c client) subscribe(topic string) (messages <-chan *message.Message, leave func()) {
-	subscriber := c.Subscriber(c.prefix + topic)
-	messages, err := subscriber.Subscribe(c.t.Context(), topic)
+	sub := subscriber.New(c.Broker, c.prefix+topic)
+	messages, err := sub.Subscribe(c.t.Context(), topic)
 	require.NoError(c.t, err)
-	leave = func() { subscriber.Close() }
+	leave = func() { sub.Close() }
 	c.t.Cleanup(leave)
 	return messages, leave
 }
@@ -211,9 +213,9 @@ func roundTrip(t *testing.T, url, topic string) error {
 		assert.NotContains(t, err.Error(), "hunter")
 		return err
 	}
-	subscriber := broker.Subscriber(topic)
-	defer subscriber.Close()
-	messages, err := subscriber.Subscribe(t.Context(), topic)
+	sub := subscriber.New(broker, topic)
+	defer sub.Close()
+	messages, err := sub.Subscribe(t.Context(), topic)
 	if err := cmp.Or(err, broker.Publish(topic, keyed("1", "key"))); err != nil {
 		return err
 	}

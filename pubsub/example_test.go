@@ -9,6 +9,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/pubsub/gochannel"
 
 	"example.com/millrace/pubsub"
+	"example.com/millrace/pubsub/subscriber"
 )
 
 // shared keeps one in-memory broker open, however many of its users close it.
@@ -29,9 +30,9 @@ func ExampleRegister() {
 		panic(err)
 	}
 	defer broker.Close()
-	subscriber := broker.Subscriber("readers")
-	defer subscriber.Close()
-	messages, err := subscriber.Subscribe(context.Background(), "greetings")
+	sub := subscriber.New(broker, "readers")
+	defer sub.Close()
+	messages, err := sub.Subscribe(context.Background(), "greetings")
 	if err != nil {
 		panic(err)
 	}

@@ -44,14 +44,10 @@ type plugged struct {
 
 func (*plugged) Close() error { return nil }
 
-// Watermill's interfaces cannot count or delete.
+// Watermill's interfaces cannot count.
 func (*plugged) Backlog(context.Context, string, string) (int64, error) {
 	return 0, errors.ErrUnsupported
 }
-func (*plugged) Retire(context.Context, string, string) (string, error) {
-	return "", errors.ErrUnsupported
-}
-func (*plugged) Delete(context.Context, string, []string) error { return errors.ErrUnsupported }
 
 // Ping connects a publisher, which is as much as Watermill's interfaces allow.
 func (p *plugged) Ping(ctx context.Context) error {

@@ -1,5 +1,5 @@
-// Package pubsub turns a broker URL into a Watermill publisher and subscribers
-// that lose nothing, keep each key's order, and reconnect by themselves.
+// Package pubsub turns a broker URL into a [Broker], which publishes and consumes. It
+// loses nothing, keeps each key's order, and reconnects by itself.
 //
 // It links no broker. Import the one that you use, or pubsub/all:
 //
@@ -37,7 +37,7 @@ type Config struct {
 	Reporter backend.Reporter
 }
 
-// Broker is a message.Publisher, and the source of subscribers.
+// Broker is a message.Publisher. Package subscriber makes a message.Subscriber of it.
 type Broker struct {
 	driver  backend.Driver
 	backend backend.Backend
@@ -111,6 +111,9 @@ func (r reporter) Lost(group string, messages int64, cause string) {
 	}
 }
 
+// Backend is for package manage. It wants [backend.Env.Prefix] before each topic and group.
+func (b *Broker) Backend() (backend.Backend, backend.Env) { return b.backend, b.env }
+
 // String returns the scheme and hosts, without credentials.
 func (b *Broker) String() string { return b.name }
 
@@ -129,7 +132,7 @@ func (b *Broker) Declare(ctx context.Context, topic, group string) error {
 	return nil
 }
 
-// declare also returns what [backend.Historian.Start] does.
+// declare also returns what [backend.Starter.Start] does.
 func (b *Broker) declare(ctx context.Context, topic, group string) (notBefore time.Time, err error) {
 	topic = b.prefix + topic
 	if group == "" {
@@ -139,20 +142,11 @@ func (b *Broker) declare(ctx context.Context, topic, group string) (notBefore ti
 		if err := b.backend.Declare(ctx, topic, ""); err != nil {
 			return notBefore, err
 		}
-		if notBefore, err = b.backend.(backend.Historian).Start(ctx, topic, b.prefix+group, at); err != nil {
+		if notBefore, err = b.backend.(backend.Starter).Start(ctx, topic, b.prefix+group, at); err != nil {
 			return notBefore, fmt.Errorf("start %s at its time: %w", b.prefix+group, err)
 		}
 	}
 	return notBefore, b.backend.Declare(ctx, topic, b.prefix+group)
-}
-
-// Check finds what would keep the group from consuming, and changes nothing.
-// The note is for what may be intended, such as a topic that has yet to be created.
-func (b *Broker) Check(ctx context.Context, topic, group string) (note string, err error) {
-	if checker, ok := b.backend.(backend.Checker); ok {
-		return checker.Check(ctx, b.prefix+topic, b.prefix+group)
-	}
-	return "", nil
 }
 
 // Backlog counts the messages that wait for the group. RabbitMQ leaves out
@@ -167,32 +161,6 @@ func (b *Broker) Held(group string) int64 {
 		return holder.Held(b.prefix + group)
 	}
 	return 0
-}
-
-// LeavesOutHeld reports whether Backlog does.
-func (b *Broker) LeavesOutHeld() bool {
-	_, ok := b.backend.(backend.Holder)
-	return ok
-}
-
-// Retire removes one group's place on the broker: its Kafka group, its RabbitMQ queue with whatever waits there, or its
-// offset on sql://. The topic stays, and so does a group or queue that was only adopted: the note then says so.
-// It succeeds if the place is gone
-// already. It returns backend.ErrInUse while a replica consumes from it, and errors.ErrUnsupported on a [Plugin].
-func (b *Broker) Retire(ctx context.Context, topic, group string) (note string, err error) {
-	if note, err = b.backend.Retire(ctx, b.prefix+topic, b.prefix+group); err != nil {
-		return "", fmt.Errorf("remove %s from %s: %w", b.prefix+group, b.name, err)
-	}
-	return note, nil
-}
-
-// Delete removes a topic, its messages and its groups.
-func (b *Broker) Delete(ctx context.Context, topic string, groups ...string) error {
-	prefixed := make([]string, len(groups))
-	for i, group := range groups {
-		prefixed[i] = b.prefix + group
-	}
-	return b.backend.Delete(ctx, b.prefix+topic, prefixed)
 }
 
 // Ping checks that the broker answers.

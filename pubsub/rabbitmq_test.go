@@ -19,6 +19,7 @@ import (
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/manage"
 )
 
 func TestAQuorumQueueRedeliversWithItsOwnHeaders(t *testing.T) {
@@ -88,7 +89,7 @@ func TestAManagedRabbitMQ(t *testing.T) {
 	refusesOnlyTheLarge(t, url)
 
 	limited := connect(t, "amqp://app:hunter2@"+plain+"?heartbeat=30")
-	_, err = limited.Check(t.Context(), "missing", "missing")
+	_, err = manage.Of(limited.Broker).Check(t.Context(), "missing", "missing")
 	require.ErrorIs(t, err, backend.ErrRefused)
 	takesOverOnceItsQueueIsMade(t, limited, url)
 }

@@ -14,6 +14,7 @@ import (
 
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/testenv"
+	"example.com/millrace/pubsub/manage"
 )
 
 // It is not parallel, since three brokers need the machine to themselves.
@@ -35,7 +36,7 @@ func TestATopicOnThreeBrokersSurvivesOneOfThem(t *testing.T) {
 		return cmp.Or(err, topics.Error())
 	})
 	require.Len(t, topics[c.prefix+"made"].Partitions[0].Replicas, 3)
-	note, err := c.Check(t.Context(), "made", "group")
+	note, err := manage.Of(c.Broker).Check(t.Context(), "made", "group")
 	require.NoError(t, err)
 	assert.Empty(t, note)
 
@@ -45,7 +46,7 @@ func TestATopicOnThreeBrokersSurvivesOneOfThem(t *testing.T) {
 	}{"single": {1, "has one replica"}, "lagging": {3, "min.insync.replicas=1"}} {
 		_, err := admin.CreateTopic(t.Context(), 1, theirs.replicas, nil, c.prefix+topic)
 		require.NoError(t, err)
-		_, err = c.Check(t.Context(), topic, "group")
+		_, err = manage.Of(c.Broker).Check(t.Context(), topic, "group")
 		assert.ErrorContains(t, err, theirs.fault)
 	}
 }
@@ -84,7 +85,7 @@ func TestANewTopicIsCheckedThoughABrokerHasNotHeardOfIt(t *testing.T) {
 				response := answer(request)
 				return response, nil, response != nil
 			})
-			_, err = c.Check(t.Context(), "new", "group")
+			_, err = manage.Of(c.Broker).Check(t.Context(), "new", "group")
 			assert.ErrorContains(t, err, "min.insync.replicas=1")
 		})
 	}
@@ -95,10 +96,10 @@ func TestATopicOnTheOnlyBrokerPassesTheCheckWithANote(t *testing.T) {
 	for _, name := range []string{"kafka", "apache-kafka"} {
 		t.Run(name, func(t *testing.T) {
 			c := connect(t, testenv.URL(t, name), "t")
-			note, err := c.Check(t.Context(), "t", "group")
+			note, err := manage.Of(c.Broker).Check(t.Context(), "t", "group")
 			require.NoError(t, err)
 			assert.Contains(t, note, "has one replica")
-			note, err = c.Check(t.Context(), "missing", "group")
+			note, err = manage.Of(c.Broker).Check(t.Context(), "missing", "group")
 			require.NoError(t, err)
 			assert.Contains(t, note, "will create")
 		})

@@ -14,7 +14,9 @@ import (
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/manage"
 	"example.com/millrace/pubsub/sqlbroker"
+	"example.com/millrace/pubsub/subscriber"
 )
 
 func TestRetireRemovesOneGroupsPlaceAndNothingElse(t *testing.T) {
@@ -26,7 +28,7 @@ func TestRetireRemovesOneGroupsPlaceAndNothingElse(t *testing.T) {
 		require.NoError(t, err)
 		t.Cleanup(func() { broker.Close() })
 		old, kept := testenv.Name(), testenv.Name()
-		t.Cleanup(func() { _ = broker.Delete(context.Background(), "t", old, kept) })
+		t.Cleanup(func() { _ = manage.Of(broker).Delete(context.Background(), "t", old, kept) })
 		require.NoError(t, broker.Declare(ctx, "t", old))
 		require.NoError(t, broker.Declare(ctx, "t", kept))
 		require.NoError(t, broker.Publish("t", keyed("1", "k")))
@@ -36,12 +38,12 @@ func TestRetireRemovesOneGroupsPlaceAndNothingElse(t *testing.T) {
 			    OR EXISTS (SELECT FROM millrace_broker_queues WHERE queue LIKE '%' || $1)`
 
 		retire := func(group string) error {
-			_, err := broker.Retire(ctx, "t", group)
+			_, err := manage.Of(broker).Retire(ctx, "t", group)
 			return err
 		}
-		subscriber := broker.Subscriber(old)
-		defer subscriber.Close()
-		messages, err := subscriber.Subscribe(ctx, "t")
+		sub := subscriber.New(broker, old)
+		defer sub.Close()
+		messages, err := sub.Subscribe(ctx, "t")
 		require.NoError(t, err)
 		first := testenv.Receive(t, messages)
 		require.ErrorIs(t, retire(old), backend.ErrInUse, "while it is busy")
@@ -55,7 +57,7 @@ func TestRetireRemovesOneGroupsPlaceAndNothingElse(t *testing.T) {
 		testenv.AwaitValue(t, db, true, remembered, old)
 		require.ErrorIs(t, retire(old), backend.ErrInUse, "while it is idle")
 
-		require.NoError(t, subscriber.Close())
+		require.NoError(t, sub.Close())
 		testenv.Await(t, func() error { return retire(old) })
 		require.NoError(t, retire(old), "when it is gone already")
 		assert.False(t, testenv.Value[bool](t, db, remembered, old))

@@ -16,6 +16,7 @@ import (
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/sqlbroker"
+	"example.com/millrace/pubsub/subscriber"
 )
 
 // TestWatermillsSuite runs Watermill's own tests for consumer groups, persistence
@@ -97,13 +98,13 @@ func (g *groupPerTopic) SubscribeInitialize(topic string) error {
 }
 
 func (g *groupPerTopic) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
-	subscriber := g.broker.Subscriber(cmp.Or(g.group, testenv.Name()) + "." + topic)
-	g.subscribers.Store(subscriber, nil)
-	return subscriber.Subscribe(ctx, topic)
+	sub := subscriber.New(g.broker, cmp.Or(g.group, testenv.Name())+"."+topic)
+	g.subscribers.Store(sub, nil)
+	return sub.Subscribe(ctx, topic)
 }
 
 func (g *groupPerTopic) Close() error {
-	for subscriber := range g.subscribers.Range {
+	for sub := range g.subscribers.Range {
 		subscriber.(message.Subscriber).Close()
 	}
 	return nil

@@ -19,6 +19,7 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/printable"
 	"example.com/millrace/internal/store"
+	"example.com/millrace/pubsub/manage"
 )
 
 // Run changes nothing, prints a line for each part, and ends with what it could not check.
@@ -181,7 +182,7 @@ func (s checker) checkBrokers(ctx context.Context, r *report) {
 				if c.Schedule != nil {
 					continue
 				}
-				note, err := broker.Check(ctx, c.Topic, s.Group(c))
+				note, err := manage.Of(broker).Check(ctx, c.Topic, s.Group(c))
 				if err != nil {
 					causes = append(causes, fmt.Errorf("%s: %s: %w", service.BrokerSettings[i], c.Name, err))
 				} else if note != "" {

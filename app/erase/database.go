@@ -14,6 +14,7 @@ import (
 	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/manage"
 )
 
 // Search is what [Eraser.Search] has found. [Eraser.Erase] removes exactly that.
@@ -38,10 +39,10 @@ type row struct {
 func (s *Search) searchDatabase(ctx context.Context, unstarted []string) error {
 	prefixed := pq.StringArray{}
 	for _, topic := range unstarted {
-		prefixed = append(prefixed, s.svc.Brokers[0].Prefix()+topic)
+		prefixed = append(prefixed, manage.Of(s.svc.Brokers[0]).Prefix()+topic)
 	}
 	array, _ := prefixed.Value() // Strings always have that form.
-	names := strings.NewReplacer("$unstarted", pq.QuoteLiteral(array.(string)), "$prefix", pq.QuoteLiteral(s.svc.Brokers[0].Prefix()))
+	names := strings.NewReplacer("$unstarted", pq.QuoteLiteral(array.(string)), "$prefix", pq.QuoteLiteral(manage.Of(s.svc.Brokers[0]).Prefix()))
 	formats := map[string]event.Format{}
 	maps.Copy(formats, s.svc.Runtime.Formats)
 	for _, c := range s.svc.Consumers {

@@ -25,6 +25,8 @@ import (
 	"example.com/millrace/internal/printable"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/manage"
+	"example.com/millrace/pubsub/topiclog"
 )
 
 // Eraser finds a text, and erases it.
@@ -63,7 +65,7 @@ func (e *Eraser) Search(ctx context.Context, r Request) (*Search, error) {
 		read, err := e.readersOn(ctx, broker)
 		switch {
 		case err != nil:
-		case !broker.Keeps():
+		case !manage.Of(broker).Keeps():
 			e.countQueued(ctx, s, broker)
 		case broker.InDatabase():
 			unstarted = read.unstarted()
@@ -107,15 +109,15 @@ func (e *Eraser) Erase(ctx context.Context, s *Search) error {
 }
 
 // readers holds where each consumer of a topic stands on one broker, by topic.
-type readers map[string][]backend.Span
+type readers map[string][]topiclog.Span
 
 // brokerPatience is how long a search waits for one answer of a broker.
 const brokerPatience = 20 * time.Second
 
-func spanOf(ctx context.Context, broker *pubsub.Broker, topic, group string) (backend.Span, error) {
+func spanOf(ctx context.Context, broker *pubsub.Broker, topic, group string) (topiclog.Span, error) {
 	ctx, cancel := context.WithTimeout(ctx, brokerPatience)
 	defer cancel()
-	return broker.Span(ctx, topic, group, time.Time{})
+	return manage.Of(broker).Span(ctx, topic, group, time.Time{})
 }
 
 func (e *Eraser) readersOn(ctx context.Context, broker *pubsub.Broker) (readers, error) {
@@ -124,7 +126,7 @@ func (e *Eraser) readersOn(ctx context.Context, broker *pubsub.Broker) (readers,
 	if err := broker.Ping(ping); err != nil {
 		return nil, err
 	}
-	if !broker.Keeps() {
+	if !manage.Of(broker).Keeps() {
 		return nil, nil
 	}
 	found := readers{}
@@ -143,8 +145,8 @@ func (e *Eraser) readersOn(ctx context.Context, broker *pubsub.Broker) (readers,
 
 // unread reports whether some consumer has yet to come to a position.
 func (r readers) unread(topic string, partition int32, position int64) bool {
-	return slices.ContainsFunc(r[topic], func(span backend.Span) bool {
-		return slices.ContainsFunc(span.Parts, func(p backend.Part) bool { return p.Partition == partition && p.Next <= position })
+	return slices.ContainsFunc(r[topic], func(span topiclog.Span) bool {
+		return slices.ContainsFunc(span.Parts, func(p topiclog.Part) bool { return p.Partition == partition && p.Next <= position })
 	})
 }
 
@@ -160,7 +162,7 @@ func (r readers) unstarted() (topics []string) {
 
 func (r readers) elsewhere() bool {
 	for _, spans := range r {
-		if slices.ContainsFunc(spans, func(span backend.Span) bool { return span.Elsewhere }) {
+		if slices.ContainsFunc(spans, func(span topiclog.Span) bool { return span.Elsewhere }) {
 			return true
 		}
 	}
@@ -203,7 +205,7 @@ func (e *Eraser) searchTopics(ctx context.Context, s *Search, broker *pubsub.Bro
 	topics := known
 	undeclared := e.modulesWithNoEmits()
 	if len(undeclared) > 0 && len(named) == 0 {
-		all, err := broker.Topics(ctx)
+		all, err := manage.Of(broker).Topics(ctx)
 		if err != nil {
 			return err
 		}
@@ -225,7 +227,7 @@ func (e *Eraser) searchTopics(ctx context.Context, s *Search, broker *pubsub.Bro
 			allowance -= span.Size()
 		}
 		if err == nil {
-			err = broker.Read(ctx, topic, span, func(r backend.Record) {
+			err = manage.Of(broker).Read(ctx, topic, span, func(r backend.Record) {
 				s.searchRecord(ctx, broker.String(), topic, r, read.unread(topic, r.Partition, r.Position))
 			})
 		}

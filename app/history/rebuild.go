@@ -12,7 +12,7 @@ import (
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/pause"
-	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/topiclog"
 )
 
 // Rebuild is an operator's request to make a read model again.
@@ -127,7 +127,7 @@ func (h *History) applyAll(ctx context.Context, c handlers.Consumer, r Rebuild, 
 		return "", err
 	}
 	if span.Cut && !r.Partial {
-		return "", backend.ErrDropped
+		return "", topiclog.ErrDropped
 	}
 	known, err := h.readPastWithMarkers(ctx, c)
 	if err != nil {
@@ -149,7 +149,7 @@ func (h *History) applyAll(ctx context.Context, c handlers.Consumer, r Rebuild, 
 	}
 	removed, err := h.removed(ctx, c, span, records)
 	if err == nil && removed > 0 {
-		err = backend.ErrDropped
+		err = topiclog.ErrDropped
 	}
 	return ended.String(), err
 }

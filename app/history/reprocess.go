@@ -17,6 +17,7 @@ import (
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/topiclog"
 )
 
 // Reprocess is an operator's request to apply what a consumer has missed.
@@ -111,7 +112,7 @@ func (h *History) awaitTurn(ctx context.Context, c handlers.Consumer, tell Progr
 
 // checkDates fails if the consumer has missed a message that its producer has dated before since, and that may have come later.
 // It does so before anything is applied, because such a message may be the first of its key.
-func (h *History) checkDates(ctx context.Context, c handlers.Consumer, asked backend.Span, since time.Time, tell Progress) error {
+func (h *History) checkDates(ctx context.Context, c handlers.Consumer, asked topiclog.Span, since time.Time, tell Progress) error {
 	whole, err := h.span(ctx, c, c.Options.StartAt, reprocessInstead)
 	if err != nil {
 		return err
@@ -122,7 +123,7 @@ func (h *History) checkDates(ctx context.Context, c handlers.Consumer, asked bac
 	}
 	var missed int64
 	_, err = h.inspect(ctx, c, whole.Passed().SinceAdoption(), func(m consume.Seen) {
-		liesBefore := slices.ContainsFunc(asked.Parts, func(p backend.Part) bool { return p.Partition == m.Partition && m.Position < p.From })
+		liesBefore := slices.ContainsFunc(asked.Parts, func(p topiclog.Part) bool { return p.Partition == m.Partition && m.Position < p.From })
 		leftOut := m.ByProducer && (liesBefore || backend.DatedBefore(m.Message, since))
 		if leftOut && known.wouldBeApplied(m) {
 			missed++
@@ -136,7 +137,7 @@ func (h *History) checkDates(ctx context.Context, c handlers.Consumer, asked bac
 }
 
 func (h *History) reprocess(
-	ctx context.Context, c handlers.Consumer, span backend.Span, since, resetAt time.Time, r Reprocess,
+	ctx context.Context, c handlers.Consumer, span topiclog.Span, since, resetAt time.Time, r Reprocess,
 ) (result string, err error) {
 	// This is read after the span. So it has each of the passed messages that waits or is parked, now or later.
 	known, err := h.readPast(ctx, c)

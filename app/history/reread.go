@@ -20,6 +20,8 @@ import (
 	"example.com/millrace/internal/printable"
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/manage"
+	"example.com/millrace/pubsub/topiclog"
 )
 
 // Progress hears, each second, how far a long action has come. It may be nil.
@@ -46,8 +48,8 @@ func (h *History) rereadable(ctx context.Context, consumer string) (handlers.Con
 }
 
 // span says what to do instead on a broker that keeps no history.
-func (h *History) span(ctx context.Context, c handlers.Consumer, since time.Time, instead string) (backend.Span, error) {
-	span, err := h.svc.Brokers[0].Span(ctx, c.Topic, h.svc.Group(c), since)
+func (h *History) span(ctx context.Context, c handlers.Consumer, since time.Time, instead string) (topiclog.Span, error) {
+	span, err := manage.Of(h.svc.Brokers[0]).Span(ctx, c.Topic, h.svc.Group(c), since)
 	if errors.Is(err, backend.ErrNoHistory) {
 		err = fmt.Errorf("%w, so it has no history to read again. %s", err, instead)
 	}
@@ -56,7 +58,7 @@ func (h *History) span(ctx context.Context, c handlers.Consumer, since time.Time
 
 // reread gives a span to the consumer, and returns how many records it had. state says how far it has come.
 func (h *History) reread(
-	ctx context.Context, c handlers.Consumer, span backend.Span, r consume.Rereading, state func() string, tell Progress,
+	ctx context.Context, c handlers.Consumer, span topiclog.Span, r consume.Rereading, state func() string, tell Progress,
 ) (records int64, err error) {
 	ctx, stop := context.WithCancelCause(ctx)
 	var watching sync.WaitGroup
@@ -76,7 +78,7 @@ func (h *History) reread(
 		}
 	})
 	r.Read = func(ctx context.Context, each func(backend.Record)) error {
-		return h.svc.Brokers[0].Read(ctx, c.Topic, span, func(record backend.Record) {
+		return manage.Of(h.svc.Brokers[0]).Read(ctx, c.Topic, span, func(record backend.Record) {
 			read.Add(1)
 			if !span.ProducersDate || !backend.DatedBefore(record.Message, c.Options.StartAt) {
 				each(record)
@@ -89,7 +91,7 @@ func (h *History) reread(
 
 // inspect is reread for a look at each message. None is run.
 func (h *History) inspect(
-	ctx context.Context, c handlers.Consumer, span backend.Span, look func(consume.Seen), tell Progress,
+	ctx context.Context, c handlers.Consumer, span topiclog.Span, look func(consume.Seen), tell Progress,
 ) (records int64, err error) {
 	model, err := readmodel.Get(ctx, h.svc.DB, c.Name)
 	if err != nil {
@@ -105,11 +107,11 @@ func (h *History) inspect(
 
 // removed counts what the broker has removed from within a span that had so many records when it was read.
 // A producer's transactions take positions too, so if there were fewer it takes another reading to tell.
-func (h *History) removed(ctx context.Context, c handlers.Consumer, span backend.Span, records int64) (int64, error) {
+func (h *History) removed(ctx context.Context, c handlers.Consumer, span topiclog.Span, records int64) (int64, error) {
 	if records == span.Size() {
 		return 0, nil
 	}
-	return h.svc.Brokers[0].Removed(ctx, c.Topic, span)
+	return manage.Of(h.svc.Brokers[0]).Removed(ctx, c.Topic, span)
 }
 
 // These are the endings of a message that is not run.

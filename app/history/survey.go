@@ -12,7 +12,7 @@ import (
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/printable"
-	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/topiclog"
 )
 
 // The flags with which an operator accepts a flaw.
@@ -41,7 +41,7 @@ func (r Rebuild) check(flaws []flaw) error {
 }
 
 // flawsOf returns those that the broker tells of, before anything is read.
-func flawsOf(c handlers.Consumer, span backend.Span) (flaws []flaw) {
+func flawsOf(c handlers.Consumer, span topiclog.Span) (flaws []flaw) {
 	lacksStart := "the broker no longer has the start of the topic " + c.Topic + ": "
 	if span.Cut {
 		flaws = append(flaws, flaw{lacksStart + "it has dropped what came before " + operate.FormatTime(cmp.Or(span.Oldest, time.Now())), partial})
@@ -58,7 +58,7 @@ func flawsOf(c handlers.Consumer, span backend.Span) (flaws []flaw) {
 // survey is what one reading of a topic has shown. Nothing is written meanwhile.
 type survey struct {
 	*past
-	span backend.Span
+	span topiclog.Span
 
 	removed       int64 // positions that the broker has emptied
 	erasedRecords int64

@@ -15,6 +15,7 @@ import (
 	"example.com/millrace/internal/printable"
 	"example.com/millrace/internal/store/waiting"
 	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/manage"
 )
 
 // findGone gives a row to each consumer that the ledger has and this build lacks. In a rollout other replicas still run it.
@@ -159,7 +160,7 @@ func (o *Operator) retire(ctx context.Context, consumer string, topics []string)
 	place := "its place on the broker is gone"
 	for _, broker := range o.svc.Brokers {
 		for _, topic := range topics {
-			note, err := broker.Retire(ctx, topic, o.svc.Group(handlers.Consumer{Name: consumer}))
+			note, err := manage.Of(broker).Retire(ctx, topic, o.svc.Group(handlers.Consumer{Name: consumer}))
 			if errors.Is(err, errors.ErrUnsupported) {
 				place = "its place on " + broker.String() + " must be removed with that broker's own tools"
 			} else if err != nil {

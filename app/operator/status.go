@@ -12,6 +12,7 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/printable"
 	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/pubsub/manage"
 )
 
 // Status is the state of the whole service.
@@ -103,7 +104,7 @@ func (o *Operator) Status(ctx context.Context) (Status, error) {
 	for b, broker := range o.svc.Brokers {
 		s.Brokers[b] = broker.String()
 		for i, backlog := range backlogs[b] { // The registered consumers come first, in their order.
-			if backlog.Messages != nil && broker.LeavesOutHeld() {
+			if backlog.Messages != nil && manage.Of(broker).LeavesOutHeld() {
 				*backlog.Messages += s.Consumers[i].inHand
 				s.Consumers[i].inHand = 0
 				backlog.AtLeast = err != nil

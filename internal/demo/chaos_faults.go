@@ -13,6 +13,7 @@ import (
 
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/pubsub/manage"
 )
 
 // chaosFault is one kind of fault. Its weight says how often it is chosen.
@@ -213,7 +214,7 @@ func (c *chaos) deleteExchange(topic string) func(context.Context) error {
 	return func(ctx context.Context) error {
 		ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 		defer cancel()
-		if c.stage.broker.Delete(ctx, topic) != nil {
+		if manage.Of(c.stage.broker).Delete(ctx, topic) != nil {
 			return errNotNow
 		}
 		return nil
@@ -232,7 +233,7 @@ func (c *chaos) deleteTopic(ctx context.Context) error {
 		}
 	}
 	for ctx.Err() == nil {
-		err := c.stage.broker.Delete(ctx, "checkouts", c.stage.job.Settings.ServiceName+".orders.place")
+		err := manage.Of(c.stage.broker).Delete(ctx, "checkouts", c.stage.job.Settings.ServiceName+".orders.place")
 		if err == nil || errors.Is(err, kerr.UnknownTopicOrPartition) {
 			break
 		}

@@ -20,6 +20,7 @@ import (
 	"example.com/millrace/internal/service"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/manage"
 )
 
 // These are the sample's consumers. Faults are aimed at the charger.
@@ -103,7 +104,7 @@ func (s *stage) close() {
 	var err error
 	for topic, names := range groups {
 		if err == nil {
-			err = s.broker.Delete(ctx, topic, names...)
+			err = manage.Of(s.broker).Delete(ctx, topic, names...)
 		}
 	}
 	s.service.Close()

@@ -17,6 +17,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/internal/testenv"
+	"example.com/millrace/pubsub/manage"
 )
 
 func payGroup(members ...handlers.Member) handlers.Consumer {
@@ -226,7 +227,7 @@ func TestRetiringNeedsForceOnlyIfItCannotCount(t *testing.T) {
 		kept := handlers.Plain("kept", "others", pay[Transfer])
 		p.with(kept, payer).start().stop()
 		r := p.with(kept).start()
-		require.NoError(t, p.broker.Delete(t.Context(), "payouts", p.settings.ServiceName+".pay"))
+		require.NoError(t, manage.Of(p.broker).Delete(t.Context(), "payouts", p.settings.ServiceName+".pay"))
 		_, err := r.Operator.Retire(t.Context(), operator.Retirement{Consumer: "pay"})
 		require.NoError(t, err, "a topic that is gone holds nothing")
 

@@ -17,6 +17,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/manage"
 )
 
 func (f *fleet) sendRaw(body string, headers message.Metadata) {
@@ -116,7 +117,7 @@ func TestAConsumerIsFedFromSomeoneElsesTopology(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f, owner := newRabbitFleet(t)
 			f.options.Binding = &c.binding
-			require.NoError(t, f.broker.Delete(t.Context(), "in", f.bareGroup()))
+			require.NoError(t, manage.Of(f.broker).Delete(t.Context(), "in", f.bareGroup()))
 			output, err := f.check()
 			require.Error(t, err)
 			assert.Contains(t, output, "does not exist; have it made")

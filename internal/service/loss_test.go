@@ -8,6 +8,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 
 	"example.com/millrace/internal/testenv"
+	"example.com/millrace/pubsub/manage"
 )
 
 // runAndStop has a replica apply n events, and leave.
@@ -92,7 +93,7 @@ func TestADeletedSQLTopicIsReported(t *testing.T) {
 	f.send(10)
 	r := f.start()
 	f.awaitOnce()
-	require.NoError(t, f.broker.Delete(t.Context(), "in"))
+	require.NoError(t, manage.Of(f.broker).Delete(t.Context(), "in"))
 	r.awaitStatus(t, func(c consumerStatus) bool { return c.Lost == 1 && isDrained(c) })
 	f.send(10)
 	f.awaitOnceInOrder()

@@ -14,6 +14,8 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
+	"example.com/millrace/pubsub/manage"
+	"example.com/millrace/pubsub/subscriber"
 )
 
 // environments returns fleets of one service on one broker, with a database each. Nothing of theirs is declared yet.
@@ -86,12 +88,12 @@ func TestAGroupGoesOnWhereItStoodWithoutThePrefix(t *testing.T) {
 		f := environments(t, url, "prod-")[0]
 		former := f.declareFormer()
 		require.NoError(t, f.broker.Publish("in", message.NewMessage("done", []byte("This would be parked."))))
-		subscriber := former.Subscriber(f.bareGroup())
-		messages, err := subscriber.Subscribe(t.Context(), f.topic())
+		sub := subscriber.New(former, f.bareGroup())
+		messages, err := sub.Subscribe(t.Context(), f.topic())
 		require.NoError(t, err)
 		testenv.Receive(t, messages).Ack()
 		awaitBacklog(t, former, f.topic(), f.bareGroup(), 0)
-		require.NoError(t, subscriber.Close())
+		require.NoError(t, sub.Close())
 
 		f.send(300)
 		f.declare(url)
@@ -131,8 +133,8 @@ func TestAnEnvironmentWithNoPrefixKeepsItsQueueAndOnlyItsOwnMessages(t *testing.
 	fleets := apart(environments(t, testenv.URL(t, "rabbitmq"), "", "staging-"))
 	prod, staging := fleets[0], fleets[1]
 	t.Cleanup(func() { // These names are not the test's own.
-		assert.NoError(t, prod.broker.Delete(context.Background(), "in", prod.bareGroup()))
-		assert.NoError(t, prod.broker.Delete(context.Background(), "out", prod.settings.ServiceName+".second"))
+		assert.NoError(t, manage.Of(prod.broker).Delete(context.Background(), "in", prod.bareGroup()))
+		assert.NoError(t, manage.Of(prod.broker).Delete(context.Background(), "out", prod.settings.ServiceName+".second"))
 	})
 	prod.declareFormer()
 	staging.declareFormer()
@@ -156,9 +158,9 @@ func TestANewEnvironmentLeavesALiveQueueAlone(t *testing.T) {
 	t.Parallel()
 	fleets := apart(environments(t, testenv.URL(t, "rabbitmq"), "live-", "staging-"))
 	live, staging := fleets[0], fleets[1]
-	subscriber := live.declareFormer().Subscriber(live.bareGroup())
-	defer subscriber.Close()
-	messages, err := subscriber.Subscribe(t.Context(), live.topic())
+	sub := subscriber.New(live.declareFormer(), live.bareGroup())
+	defer sub.Close()
+	messages, err := sub.Subscribe(t.Context(), live.topic())
 	require.NoError(t, err)
 	live.send(1)
 	held := testenv.Receive(t, messages)

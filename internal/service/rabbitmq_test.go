@@ -18,6 +18,7 @@ import (
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/manage"
 )
 
 // newRabbitFleet also returns a channel, on which the test acts as an administrator or another service.
@@ -64,7 +65,7 @@ func TestADeletedQueueIsReportedAndMadeAgain(t *testing.T) {
 
 // replaceExchange leaves the first consumer an exchange of someone else's making, and no queue.
 func (f *fleet) replaceExchange(owner *amqp.Channel, kind string) {
-	require.NoError(f.t, f.broker.Delete(f.t.Context(), "in", f.bareGroup()))
+	require.NoError(f.t, manage.Of(f.broker).Delete(f.t.Context(), "in", f.bareGroup()))
 	require.NoError(f.t, owner.ExchangeDeclare(f.topic(), kind, true, false, false, false, nil))
 }
 

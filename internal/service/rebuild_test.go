@@ -19,6 +19,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/manage"
 )
 
 // kafkaClient is another team's client of the fleet's first topic.
@@ -102,12 +103,12 @@ func TestARebuildRefusesATopicThatWasOnceCompacted(t *testing.T) {
 	f.send(50) // These close the segments.
 	f.consumeAll(t)
 	testenv.Await(t, func() error {
-		span, err := f.broker.Span(t.Context(), "in", "", time.Time{})
+		span, err := manage.Of(f.broker).Span(t.Context(), "in", "", time.Time{})
 		if err != nil {
 			return err
 		}
 		left := 0
-		if err := f.broker.Read(t.Context(), "in", span, func(backend.Record) { left++ }); err != nil || left < f.sent {
+		if err := manage.Of(f.broker).Read(t.Context(), "in", span, func(backend.Record) { left++ }); err != nil || left < f.sent {
 			return err
 		}
 		return errors.New("nothing is compacted yet")
@@ -142,7 +143,7 @@ func TestARebuildRefusesKeysThatAddedPartitionsHaveSplit(t *testing.T) {
 	grown, err := kadm.NewClient(f.kafkaClient()).UpdatePartitions(t.Context(), 6, f.topic())
 	require.NoError(t, errors.Join(err, grown.Error()))
 	testenv.Await(t, func() error {
-		if span, err := f.broker.Span(t.Context(), "in", "", time.Time{}); err != nil || len(span.Parts) < 6 {
+		if span, err := manage.Of(f.broker).Span(t.Context(), "in", "", time.Time{}); err != nil || len(span.Parts) < 6 {
 			return errors.Join(err, errors.New("the partitions are not there yet"))
 		}
 		return nil
@@ -263,7 +264,7 @@ func TestARebuildRefusesATopicThatWasMadeAgain(t *testing.T) {
 			if name == "pruned" {
 				f.pruneMarkers()
 			}
-			require.NoError(t, f.broker.Delete(t.Context(), "in"))
+			require.NoError(t, manage.Of(f.broker).Delete(t.Context(), "in"))
 			f.send(10)
 			f.consumeAll(t)
 			f.mustRefuseToRebuild(why)

@@ -23,6 +23,7 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/service"
 	"example.com/millrace/internal/testenv"
+	"example.com/millrace/pubsub/manage"
 	"example.com/millrace/pubsub/sqlbroker"
 )
 
@@ -342,7 +343,7 @@ func TestARebuildThatCouldNotBeRightDeletesNothing(t *testing.T) {
 		},
 		"were not found in the topic": func(f *fleet, r replica) {
 			r.stop()
-			require.NoError(f.t, f.asReadModel().broker.Delete(f.t.Context(), "in"))
+			require.NoError(f.t, manage.Of(f.asReadModel().broker).Delete(f.t.Context(), "in"))
 		},
 		"empty the model: a bug": func(f *fleet, r replica) {
 			r.stop()

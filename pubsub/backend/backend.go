@@ -24,22 +24,8 @@ type Backend interface {
 	// Backlog counts the messages that wait for the group. It may return [ErrMissing].
 	Backlog(ctx context.Context, topic, group string) (int64, error)
 
-	// Retire removes the group's place on the topic, if it has one. It returns [ErrInUse] while a replica consumes from it.
-	// The note says what it has left, since that is someone else's.
-	Retire(ctx context.Context, topic, group string) (note string, err error)
-
-	// Delete removes a topic, its messages and its groups.
-	Delete(ctx context.Context, topic string, groups []string) error
-
 	Ping(ctx context.Context) error
 	Close() error
-}
-
-// Checker is a backend that can say what is wrong with a group.
-type Checker interface {
-	// Check finds what would keep the group from consuming, and changes nothing.
-	// The note is for what may be intended, such as a topic that has yet to be created.
-	Check(ctx context.Context, topic, group string) (note string, err error)
 }
 
 // Adopter is a backend whose groups can go on under the names in [Env.Adopted].

@@ -24,6 +24,7 @@ import (
 	_ "example.com/millrace/pubsub/rabbitmq"
 	"example.com/millrace/pubsub/sqlbroker"
 	_ "example.com/millrace/pubsub/sqlbroker"
+	"example.com/millrace/pubsub/subscriber"
 )
 
 type bench struct {
@@ -65,9 +66,9 @@ func (b *bench) add(topic string, ids ...string) *sql.Tx {
 // subscribe returns a function that waits for the topic's next id.
 func (b *bench) subscribe(topic string) (next func() string) {
 	require.NoError(b.t, b.broker.Declare(b.t.Context(), topic, b.prefix+topic))
-	subscriber := b.broker.Subscriber(b.prefix + topic)
-	b.t.Cleanup(func() { subscriber.Close() })
-	messages, err := subscriber.Subscribe(b.t.Context(), topic)
+	sub := subscriber.New(b.broker, b.prefix+topic)
+	b.t.Cleanup(func() { sub.Close() })
+	messages, err := sub.Subscribe(b.t.Context(), topic)
 	require.NoError(b.t, err)
 	return func() string {
 		msg := testenv.Receive(b.t, messages)

@@ -11,10 +11,11 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/topiclog"
 )
 
-func (d *database) Span(ctx context.Context, topic, group string, since time.Time) (span backend.Span, err error) {
-	var p backend.Part
+func (d *database) Span(ctx context.Context, topic, group string, since time.Time) (span topiclog.Span, err error) {
+	var p topiclog.Part
 	var start int64
 	var oldest sql.NullTime
 	err = d.DB.QueryRowContext(ctx, `
@@ -26,12 +27,12 @@ func (d *database) Span(ctx context.Context, topic, group string, since time.Tim
 	if err != nil {
 		return span, err
 	}
-	span = backend.Span{Parts: []backend.Part{p}, Cut: start > 1 && p.From <= start, Oldest: oldest.Time}
-	span.Elsewhere, err = d.ReadElsewhere(ctx, topic, group, "sql")
+	span = topiclog.Span{Parts: []topiclog.Part{p}, Cut: start > 1 && p.From <= start, Oldest: oldest.Time}
+	span.Elsewhere, err = topiclog.ReadElsewhere(ctx, d.Env, topic, group, "sql")
 	return span, err
 }
 
-func (d *database) Read(ctx context.Context, topic string, parts []backend.Part, each func(backend.Record) error) error {
+func (d *database) Read(ctx context.Context, topic string, parts []topiclog.Part, each func(backend.Record) error) error {
 	for p := &parts[0]; p.From < p.To; {
 		var last int64
 		var headers pq.StringArray
@@ -40,7 +41,7 @@ func (d *database) Read(ctx context.Context, topic string, parts []backend.Part,
 			topic, min(p.To-p.From, backend.WindowMessages/2), backend.WindowBytes/2, p.From).
 			Scan(&last, &headers, &bodies, new(time.Time))
 		if errors.Is(err, sql.ErrNoRows) || err == nil && last-int64(len(bodies)) >= p.From {
-			return backend.ErrDropped
+			return topiclog.ErrDropped
 		} else if err != nil {
 			return err
 		}
@@ -54,7 +55,7 @@ func (d *database) Read(ctx context.Context, topic string, parts []backend.Part,
 	return nil
 }
 
-func (d *database) Count(ctx context.Context, topic string, parts []backend.Part) (count int64, err error) {
+func (d *database) Count(ctx context.Context, topic string, parts []topiclog.Part) (count int64, err error) {
 	p := &parts[0]
 	err = d.DB.QueryRowContext(ctx, `SELECT count(*) FROM millrace_broker_messages WHERE topic = $1 AND position >= $2 AND position < $3`,
 		topic, p.From, p.To).Scan(&count)
@@ -93,5 +94,5 @@ func (d *database) Check(ctx context.Context, topic, group string) (note string,
 	if postgres.HasCode(err, "42P01") { // The tables have yet to be made.
 		return "", nil
 	}
-	return backend.OldMessages(count, topic, ""), err
+	return topiclog.OldMessages(count, topic, ""), err
 }

@@ -17,6 +17,7 @@ import (
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/sqlbroker"
+	"example.com/millrace/pubsub/subscriber"
 )
 
 // keepingPooler does what PgCat does with the connection of a client that has died: it rolls back, and keeps the session.
@@ -55,9 +56,9 @@ func keepingPooler(t *testing.T, databaseURL string) (pooledURL string, kill fun
 func subscribe(t *testing.T, db *sql.DB) (*pubsub.Broker, <-chan *message.Message) {
 	broker, err := pubsub.Open(pubsub.Config{URL: "sql://", DB: db, Log: slog.New(slog.DiscardHandler)})
 	require.NoError(t, err)
-	subscriber := broker.Subscriber("group")
-	t.Cleanup(func() { subscriber.Close() })
-	messages, err := subscriber.Subscribe(t.Context(), "topic")
+	sub := subscriber.New(broker, "group")
+	t.Cleanup(func() { sub.Close() })
+	messages, err := sub.Subscribe(t.Context(), "topic")
 	require.NoError(t, err)
 	return broker, messages
 }

@@ -27,23 +27,27 @@ type Identity struct{ Group, ClientID, InstanceID string }
 // IdentityOf takes the group's own name. In an adopted group, the ids tell one consumer's members from all others.
 func (c *Cluster) IdentityOf(group string) Identity {
 	id := Identity{Group: group, ClientID: clientID}
-	var suffix string
-	if adopted := c.Adopted[group]; adopted != "" {
-		suffix = "." + group
-		id = Identity{Group: adopted, ClientID: clientID + suffix}
-	}
 	if instance := c.URL.Options.Get("instance_id"); instance != "" {
-		id.InstanceID = c.Prefix + instance + suffix
+		id.InstanceID = c.Prefix + instance
+	}
+	if adopted := c.Adopted[group]; adopted != "" {
+		id.Group, id.ClientID = adopted, AdopterID(group)
+		if id.InstanceID != "" {
+			id.InstanceID += "." + group
+		}
 	}
 	return id
 }
 
-// lastAdopted returns the group under which a consumer has last read, or "" for its own.
-func (c *Cluster) lastAdopted(ctx context.Context, cluster, topic, group string) (name string, err error) {
+// AdopterID is the client id of a consumer's members in a group that it has adopted.
+func AdopterID(group string) string { return clientID + "." + group }
+
+// LastAdopted returns the group under which a consumer has last read, or "" for its own.
+func (c *Cluster) LastAdopted(ctx context.Context, cluster, topic, group string) (name string, err error) {
 	if c.DB == nil {
 		return "", nil
 	}
-	err = c.DB.QueryRowContext(ctx, `SELECT coalesce(max(adopted_group), '') FROM millrace_broker_positions WHERE `+ofGroup,
+	err = c.DB.QueryRowContext(ctx, `SELECT coalesce(max(adopted_group), '') FROM millrace_broker_positions WHERE `+OfGroup,
 		cluster, topic, group).Scan(&name)
 	if err != nil && !postgres.HasCode(err, "42P01", "42703") { // A check may come before the migration of the table or the column.
 		return "", fmt.Errorf("read the consumer's group from the database: %w", err)
@@ -51,23 +55,23 @@ func (c *Cluster) lastAdopted(ctx context.Context, cluster, topic, group string)
 	return name, nil
 }
 
-// move is a consumer's change from one group to another.
-type move struct {
-	to      survey
+// Move is a consumer's change from one group to another.
+type Move struct {
+	to      Survey
 	isFirst bool // It has never read the topic.
 }
 
 func (c *Cluster) CheckAdoption(ctx context.Context, topic, group string) error {
-	return c.admin(ctx, func(client *kgo.Client) error {
-		_, err := c.checkMove(ctx, client, topic, group)
+	return c.Admin(ctx, func(client *kgo.Client) error {
+		_, err := c.CheckMove(ctx, client, topic, group)
 		return err
 	})
 }
 
-// checkMove returns nil if the consumer stays in its group, and fails if it would skip or repeat anything.
-func (c *Cluster) checkMove(ctx context.Context, client *kgo.Client, topic, group string) (*move, error) {
+// CheckMove returns nil if the consumer stays in its group, and fails if it would skip or repeat anything.
+func (c *Cluster) CheckMove(ctx context.Context, client *kgo.Client, topic, group string) (*Move, error) {
 	adopted := c.Adopted[group]
-	found, err := describe(ctx, client, topic)
+	found, err := Describe(ctx, client, topic)
 	switch missing := errors.Is(err, kerr.UnknownTopicOrPartition); {
 	case missing && adopted == "":
 		return nil, nil
@@ -76,21 +80,21 @@ func (c *Cluster) checkMove(ctx context.Context, client *kgo.Client, topic, grou
 	case err != nil:
 		return nil, err
 	}
-	last, err := c.lastAdopted(ctx, found.cluster, topic, group)
+	last, err := c.LastAdopted(ctx, found.Cluster, topic, group)
 	if err != nil || adopted == "" && last == "" {
 		return nil, err
 	}
-	now, err := c.takeSurvey(ctx, client, topic, group)
+	now, err := c.TakeSurvey(ctx, client, topic, group)
 	if err != nil {
 		return nil, err
 	}
 	if adopted == last {
-		saved, _, err := c.readPositions(ctx, topic, group, now.log)
+		saved, _, err := c.ReadPositions(ctx, topic, group, now.Log)
 		if err != nil {
 			return nil, err
 		}
 		// A partition that has been added since is read from its start.
-		maps.DeleteFunc(now.partitions, func(id int32, p standing) bool { return p.committed >= 0 || saved[id] == 0 })
+		maps.DeleteFunc(now.Partitions, func(id int32, p Standing) bool { return p.committed >= 0 || saved[id] == 0 })
 		return nil, now.checkEachOffset(adopted, topic)
 	}
 
@@ -98,12 +102,12 @@ func (c *Cluster) checkMove(ctx context.Context, client *kgo.Client, topic, grou
 	if err != nil {
 		return nil, err
 	}
-	if !now.hasOffsets() || !now.standsAt(was) {
+	if !now.HasOffsets() || !now.standsAt(was) {
 		return nil, fmt.Errorf("%w: it has read %s in the group %q, and the group %q stands elsewhere. Put the option ConsumerGroup back "+
 			"as it was, or stop every replica and copy the offsets with kafka-consumer-groups.sh --reset-offsets --export and --from-file",
 			backend.ErrRefused, topic, cmp.Or(last, group), cmp.Or(adopted, group))
 	}
-	return &move{to: now, isFirst: last == "" && !was.hasOffsets()}, now.checkEachOffset(cmp.Or(adopted, group), topic)
+	return &Move{to: now, isFirst: last == "" && !was.HasOffsets()}, now.checkEachOffset(cmp.Or(adopted, group), topic)
 }
 
 func noOffsets(name, topic string) error {
@@ -112,9 +116,9 @@ func noOffsets(name, topic string) error {
 }
 
 // standsAt reports whether a group has each offset that another has.
-func (s survey) standsAt(other survey) bool {
-	for id, p := range other.partitions {
-		if p.committed >= 0 && p.committed != s.partitions[id].committed {
+func (s Survey) standsAt(other Survey) bool {
+	for id, p := range other.Partitions {
+		if p.committed >= 0 && p.committed != s.Partitions[id].committed {
 			return false
 		}
 	}
@@ -123,16 +127,16 @@ func (s survey) standsAt(other survey) bool {
 
 // checkEachOffset refuses a partition that has records, and no offset that fits them. Sarama commits none
 // for a partition from which it has had nothing, and by default it starts at the newest record.
-func (s survey) checkEachOffset(name, topic string) error {
-	for _, id := range slices.Sorted(maps.Keys(s.partitions)) {
-		switch p := s.partitions[id]; {
+func (s Survey) checkEachOffset(name, topic string) error {
+	for _, id := range slices.Sorted(maps.Keys(s.Partitions)) {
+		switch p := s.Partitions[id]; {
 		case p.unknown != nil && p.committed < 0:
 			return fmt.Errorf("partition %d of %s: %w", id, topic, p.unknown)
-		case p.rereads() || p.committed < 0 && p.end > p.start:
+		case p.rereads() || p.committed < 0 && p.end > p.Start:
 			return fmt.Errorf("%[1]w: the group %[2]q has no offset that fits partition %[3]d of %[4]s, so nothing says whether its "+
 				"%[5]d records were handled. Stop the group's members, and run kafka-consumer-groups.sh --group %[2]q --topic %[4]s:%[3]d "+
 				"--reset-offsets --execute, with --to-latest to skip them or --to-earliest to read them",
-				backend.ErrRefused, name, id, topic, p.end-p.start)
+				backend.ErrRefused, name, id, topic, p.end-p.Start)
 		}
 	}
 	return nil
@@ -146,9 +150,9 @@ func (c *Cluster) Enter(ctx context.Context, topic, group string) error {
 	if err := c.AwaitAlone(ctx, topic, group); err != nil {
 		return err
 	}
-	var change *move
-	err := c.admin(ctx, func(client *kgo.Client) (err error) {
-		change, err = c.checkMove(ctx, client, topic, group)
+	var change *Move
+	err := c.Admin(ctx, func(client *kgo.Client) (err error) {
+		change, err = c.CheckMove(ctx, client, topic, group)
 		return err
 	})
 	if err == nil && change != nil && c.DB != nil {
@@ -161,9 +165,9 @@ func (c *Cluster) Enter(ctx context.Context, topic, group string) error {
 }
 
 // recordMove keeps the positions of a replica that was quicker, and may have read on since.
-func (c *Cluster) recordMove(ctx context.Context, topic, group string, m move) error {
+func (c *Cluster) recordMove(ctx context.Context, topic, group string, m Move) error {
 	committed := map[int32]int64{}
-	for id, p := range m.to.partitions {
+	for id, p := range m.to.Partitions {
 		committed[id] = p.committed
 	}
 	partitions, positions := asArrays(committed)
@@ -173,7 +177,7 @@ func (c *Cluster) recordMove(ctx context.Context, topic, group string, m move) e
 		FROM unnest($5::integer[], $6::bigint[]) AS p (partition, position) ORDER BY partition
 		ON CONFLICT (cluster, topic, consumer_group, partition) DO UPDATE SET adopted_group = excluded.adopted_group,
 			adopted_position = coalesce(millrace_broker_positions.adopted_position, excluded.adopted_position)`,
-		m.to.log.cluster, topic, group, m.to.log.stamp, partitions, positions, c.Adopted[group], m.isFirst)
+		m.to.Log.Cluster, topic, group, m.to.Log.Stamp, partitions, positions, c.Adopted[group], m.isFirst)
 	if err != nil {
 		return fmt.Errorf("record the consumer's group in the database: %w", err)
 	}
@@ -186,18 +190,19 @@ func (c *Cluster) AwaitAlone(ctx context.Context, topic, group string) error {
 	if c.Adopted[group] == "" {
 		return nil
 	}
-	return c.admin(ctx, func(client *kgo.Client) error { return c.checkAlone(ctx, client, topic, group) })
+	return c.Admin(ctx, func(client *kgo.Client) error { return c.checkAlone(ctx, client, topic, group) })
 }
 
 var (
-	errNotAlone    = errors.New("the consumer waits until that has left the topic")
-	errRebalancing = fmt.Errorf("it may read this topic; %w", errNotAlone)
+	// ErrNotAlone says that another program reads the topic in the adopted group.
+	ErrNotAlone    = errors.New("the consumer waits until that has left the topic")
+	errRebalancing = fmt.Errorf("it may read this topic; %w", ErrNotAlone)
 )
 
 // checkAlone lets members stay that read only other topics. Kafka does not tell a member's topics during a rebalance.
 func (c *Cluster) checkAlone(ctx context.Context, client *kgo.Client, topic, group string) (unsure error) {
 	id := c.IdentityOf(group)
-	members, err := membersOf(ctx, client, id.Group)
+	members, err := MembersOf(ctx, client, id.Group)
 	if err != nil {
 		return err
 	}
@@ -207,14 +212,14 @@ func (c *Cluster) checkAlone(ctx context.Context, client *kgo.Client, topic, gro
 		case !ok || len(joined.Topics) == 0:
 			unsure = fmt.Errorf("the group %q is rebalancing, with the client %q in it: %w", id.Group, m.ClientID, errRebalancing)
 		case slices.Contains(joined.Topics, topic):
-			return fmt.Errorf("the client %q at %s still reads %s in the group %q; %w", m.ClientID, m.ClientHost, topic, id.Group, errNotAlone)
+			return fmt.Errorf("the client %q at %s still reads %s in the group %q; %w", m.ClientID, m.ClientHost, topic, id.Group, ErrNotAlone)
 		}
 	}
 	return unsure
 }
 
-// checkAssignment ends a subscription if older code has come back. If that is not known yet, another assignment will follow.
-func (c *Cluster) checkAssignment(ctx context.Context, client *kgo.Client, topic, group string) error {
+// CheckAssignment ends a subscription if older code has come back. If that is not known yet, another assignment will follow.
+func (c *Cluster) CheckAssignment(ctx context.Context, client *kgo.Client, topic, group string) error {
 	if c.Adopted[group] == "" {
 		return nil
 	}
@@ -224,7 +229,8 @@ func (c *Cluster) checkAssignment(ctx context.Context, client *kgo.Client, topic
 	return nil
 }
 
-func membersOf(ctx context.Context, client *kgo.Client, name string) ([]kadm.DescribedGroupMember, error) {
+// MembersOf returns none for a group that does not exist.
+func MembersOf(ctx context.Context, client *kgo.Client, name string) ([]kadm.DescribedGroupMember, error) {
 	groups, err := kadm.NewClient(client).DescribeGroups(ctx, name)
 	if err = cmp.Or(err, groups[name].Err); err != nil && !errors.Is(err, kerr.GroupIDNotFound) {
 		return nil, fmt.Errorf("the group %s: %w", name, err)

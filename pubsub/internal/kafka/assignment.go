@@ -20,7 +20,7 @@ type assignment struct {
 	adding sync.Mutex // is held while records go into the window
 
 	mu         sync.Mutex
-	log        logID
+	log        LogID
 	partitions map[int32]*progress
 	commitErr  error
 
@@ -47,24 +47,24 @@ type topicOffsets = map[string]map[int32]kgo.Offset
 // does not fit the log, that is its start: the markers make reading again safe.
 func (m *member) place(ctx context.Context, offsets topicOffsets) (topicOffsets, error) {
 	<-m.connected
-	if err := m.checkAssignment(ctx, m.client, m.topic, m.group); err != nil {
+	if err := m.CheckAssignment(ctx, m.client, m.topic, m.group); err != nil {
 		return offsets, err
 	}
-	s, err := m.takeSurvey(ctx, m.client, m.topic, m.group)
+	s, err := m.TakeSurvey(ctx, m.client, m.topic, m.group)
 	a := m.current()
 	if err != nil || a == nil {
 		return offsets, err
 	}
-	saved, err := m.savedPositions(ctx, m.topic, m.group, s.log)
+	saved, err := m.savedPositions(ctx, m.topic, m.group, s.Log)
 	if err != nil && !s.isSettled() {
 		return offsets, err
 	}
 	a.mu.Lock()
-	a.log = s.log
+	a.log = s.Log
 	a.mu.Unlock()
 
 	for id := range offsets[m.topic] {
-		p, found := s.partitions[id]
+		p, found := s.Partitions[id]
 		position, hasRun := saved[id]
 		if p.inherited && hasRun { // Its own offset has expired since it took over, or was deleted on purpose.
 			p.committed, p.otherLog = -1, false
@@ -75,21 +75,21 @@ func (m *member) place(ctx context.Context, offsets topicOffsets) (topicOffsets,
 		case p.rereads():
 			m.Log.Warn("the group's offset is not of this log, which is read from its start",
 				"group", m.group, "partition", id, "offset", p.committed, "logEnd", p.end)
-		case p.committed >= p.start && p.inherited:
+		case p.committed >= p.Start && p.inherited:
 			offsets[m.topic][id] = kgo.NewOffset().At(p.committed)
 			a.restart(id, p.committed)
 			continue
-		case p.committed >= p.start:
+		case p.committed >= p.Start:
 			a.restart(id, p.committed).committed.Store(p.committed)
 			continue
 		case p.committed >= 0:
-			m.reportGap(id, p.committed, p.start)
+			m.reportGap(id, p.committed, p.Start)
 		case hasRun:
-			m.reportGap(id, position, p.start)
+			m.reportGap(id, position, p.Start)
 		}
 		offsets[m.topic][id] = kgo.NewOffset().AtStart()
 		if p.unknown == nil {
-			a.restart(id, p.start)
+			a.restart(id, p.Start)
 		}
 	}
 	m.savePositions(ctx, a)
@@ -121,7 +121,7 @@ func (m *member) commit(ctx context.Context) {
 		return
 	}
 	a.mu.Lock()
-	stamp := a.log.stamp
+	stamp := a.log.Stamp
 	offsets := map[int32]kgo.EpochOffset{}
 	moved := map[int32]*progress{}
 	for id, p := range a.partitions {

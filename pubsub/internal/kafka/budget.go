@@ -13,26 +13,27 @@ const (
 )
 
 var (
-	errOverBudget = errors.New("enough is decompressed for now")
+	// ErrOverBudget is no failure of a fetch.
+	ErrOverBudget = errors.New("enough is decompressed for now")
 	decompressor  = kgo.DefaultDecompressor()
 )
 
-// decodeBudget stops decompressing a fetch once it has produced decodedBytes. Kafka's own
+// DecodeBudget stops decompressing a fetch once it has produced decodedBytes. Kafka's own
 // limits count compressed bytes, and a megabyte of zstd can hold gigabytes. The client
 // keeps the batches that were decoded, and fetches the others again.
-type decodeBudget struct{ spent atomic.Int64 }
+type DecodeBudget struct{ spent atomic.Int64 }
 
-func (b *decodeBudget) Decompress(batch []byte, codec kgo.CompressionCodecType) ([]byte, error) {
+func (b *DecodeBudget) Decompress(batch []byte, codec kgo.CompressionCodecType) ([]byte, error) {
 	if b.spent.Load() >= decodedBytes {
-		return nil, errOverBudget
+		return nil, ErrOverBudget
 	}
 	decoded, err := decompressor.Decompress(batch, codec)
 	b.spent.Add(int64(len(decoded)))
 	return decoded, err
 }
 
-// renew grants a new budget once the last is spent, and the window has taken most of it.
-func (b *decodeBudget) renew(buffered int64) {
+// Renew grants a new budget once the last is spent, and the window has taken most of it.
+func (b *DecodeBudget) Renew(buffered int64) {
 	if b.spent.Load() >= decodedBytes && buffered < decodedBytes/2 {
 		b.spent.Store(0)
 	}

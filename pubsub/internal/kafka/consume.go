@@ -20,8 +20,10 @@ const (
 	// CommitInterval is what Azure Event Hubs allows.
 	CommitInterval = 250 * time.Millisecond
 
-	saveInterval   = time.Second
-	recordsPerPoll = 500
+	saveInterval = time.Second
+
+	// RecordsPerPoll is how many are taken from the client at once.
+	RecordsPerPoll = 500
 )
 
 // member is this replica's place in a group.
@@ -32,7 +34,7 @@ type member struct {
 	out          chan<- backend.Delivery
 	client       *kgo.Client
 	connected    chan struct{} // is closed once client is set
-	budget       decodeBudget
+	budget       DecodeBudget
 
 	committing sync.Mutex // keeps a late commit from following a later one
 	mu         sync.Mutex
@@ -50,7 +52,7 @@ func (c *Cluster) Consume(ctx context.Context, topic, group string, out chan<- b
 	// The client outlives ctx, so that it can commit and leave the group.
 	clientCtx, hangUp := context.WithCancel(context.WithoutCancel(ctx))
 	defer hangUp()
-	client, err := c.newClient(ctx, append(m.consumerOptions(), kgo.WithContext(clientCtx))...)
+	client, err := c.NewClient(ctx, append(m.consumerOptions(), kgo.WithContext(clientCtx))...)
 	if err != nil {
 		return err
 	}
@@ -82,7 +84,8 @@ func (c *Cluster) Consume(ctx context.Context, topic, group string, out chan<- b
 	return c.Explain(err)
 }
 
-func fetchOptions(budget *decodeBudget) []kgo.Opt {
+// FetchOptions are those of any client that reads.
+func FetchOptions(budget *DecodeBudget) []kgo.Opt {
 	return []kgo.Opt{
 		kgo.FetchIsolationLevel(kgo.ReadCommitted()),
 		kgo.KeepControlRecords(), // The offset must pass them too, or the backlog would never reach zero.
@@ -95,7 +98,7 @@ func fetchOptions(budget *decodeBudget) []kgo.Opt {
 func (m *member) consumerOptions() []kgo.Opt {
 	id := m.IdentityOf(m.group)
 	oldest := kgo.NewOffset().AtStart()
-	options := append(fetchOptions(&m.budget),
+	options := append(FetchOptions(&m.budget),
 		kgo.ConsumeTopics(m.topic),
 		kgo.ConsumeResetOffset(oldest),
 
@@ -123,8 +126,8 @@ func (m *member) consumerOptions() []kgo.Opt {
 // assignment in which they were polled. A rebalance may end that while they wait for room, and drops them.
 func (m *member) poll() error {
 	for m.ctx.Err() == nil {
-		m.budget.renew(m.client.BufferedFetchBytes())
-		fetches := m.client.PollRecords(m.ctx, recordsPerPoll)
+		m.budget.Renew(m.client.BufferedFetchBytes())
+		fetches := m.client.PollRecords(m.ctx, RecordsPerPoll)
 		a := m.current()
 		m.client.AllowRebalance()
 		var err error
@@ -138,7 +141,7 @@ func (m *member) poll() error {
 
 func (m *member) take(a *assignment, fetched kgo.FetchPartition) error {
 	truncated, _ := errors.AsType[*kgo.ErrDataLoss](fetched.Err)
-	if fetched.Err != nil && truncated == nil && !errors.Is(fetched.Err, errOverBudget) {
+	if fetched.Err != nil && truncated == nil && !errors.Is(fetched.Err, ErrOverBudget) {
 		return fetched.Err
 	}
 	if a == nil {
@@ -161,7 +164,7 @@ func (m *member) take(a *assignment, fetched kgo.FetchPartition) error {
 		p = a.restart(fetched.Partition, first)
 	}
 	m.reportGap(fetched.Partition, p.next, min(first, fetched.LogStartOffset))
-	origin := originOf(fetched.Partition)
+	origin := OriginOf(fetched.Partition)
 	for _, record := range fetched.Records {
 		if !a.window.AwaitRoom() {
 			break
@@ -175,7 +178,8 @@ func (m *member) take(a *assignment, fetched kgo.FetchPartition) error {
 	return nil
 }
 
-func originOf(partition int32) backend.Origin {
+// OriginOf names a partition.
+func OriginOf(partition int32) backend.Origin {
 	return backend.Origin{Partition: fmt.Sprint("partition ", partition)}
 }
 

@@ -26,7 +26,7 @@ type Cluster struct {
 	URL        backend.URL
 	Addresses  []string
 	options    []kgo.Opt
-	partitions int32
+	Partitions int32 // of a topic that is created
 	Timeouts   Timeouts
 
 	entered sync.Map // the groups that this process has joined
@@ -41,7 +41,7 @@ func New(u backend.URL, env backend.Env) (backend.Backend, error) {
 	if err != nil || partitions < 1 {
 		return nil, errors.New("the option partitions must be a number from 1 to 32767")
 	}
-	c := &Cluster{Env: env, URL: u, partitions: int32(partitions)}
+	c := &Cluster{Env: env, URL: u, Partitions: int32(partitions)}
 	if c.Timeouts, err = timeoutsFor(u); err != nil {
 		return nil, err
 	}
@@ -62,11 +62,14 @@ func New(u backend.URL, env backend.Env) (backend.Backend, error) {
 	return WithWatermill(c), nil
 }
 
+// Default returns the backend on the default client, also from one that embeds it.
+func (c *Cluster) Default() *Cluster { return c }
+
 // WithWatermill is nil unless package kafka/watermill is linked.
 var WithWatermill func(*Cluster) backend.Backend
 
-// newClient returns a client that starts from a host which has just answered. One that answered earlier may be dead.
-func (c *Cluster) newClient(ctx context.Context, options ...kgo.Opt) (*kgo.Client, error) {
+// NewClient returns a client that starts from a host which has just answered. One that answered earlier may be dead.
+func (c *Cluster) NewClient(ctx context.Context, options ...kgo.Opt) (*kgo.Client, error) {
 	probe, err := c.firstToAnswer(ctx)
 	if err != nil {
 		return nil, c.Explain(err)
@@ -134,13 +137,13 @@ func (c *Cluster) firstToAnswer(ctx context.Context) (*kgo.Client, error) {
 	return nil, errors.Join(errs...)
 }
 
-// admin runs call on the shared client. If Kafka does not answer, the next call starts from the URL again.
-func (c *Cluster) admin(ctx context.Context, call func(*kgo.Client) error) error {
+// Admin runs call on the shared client. If Kafka does not answer, the next call starts from the URL again.
+func (c *Cluster) Admin(ctx context.Context, call func(*kgo.Client) error) error {
 	client, err := c.sharedClient(ctx)
 	if err == nil {
 		err = call(client)
 	}
-	answered := errors.As(err, new(*kerr.Error)) || errors.Is(err, backend.ErrRefused) || errors.Is(err, errNotAlone)
+	answered := errors.As(err, new(*kerr.Error)) || errors.Is(err, backend.ErrRefused) || errors.Is(err, ErrNotAlone)
 	if err != nil && !answered && !errors.Is(err, context.Canceled) {
 		c.disconnect(client)
 	}
@@ -157,7 +160,7 @@ func (c *Cluster) disconnect(client *kgo.Client) {
 }
 
 func (c *Cluster) Ping(ctx context.Context) error {
-	return c.admin(ctx, func(client *kgo.Client) error { return client.Ping(ctx) })
+	return c.Admin(ctx, func(client *kgo.Client) error { return client.Ping(ctx) })
 }
 
 func (c *Cluster) Close() error {

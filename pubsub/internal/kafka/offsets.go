@@ -20,18 +20,18 @@ import (
 // It tells an offset of this log from one of an earlier topic with the same name.
 const topicStamp = "topic-id:"
 
-// logID tells a topic from every other of its name.
-type logID struct{ cluster, stamp string }
+// LogID tells a topic from every other of its name.
+type LogID struct{ Cluster, Stamp string }
 
-// survey is where a group stands in a topic.
-type survey struct {
-	log        logID
-	partitions map[int32]standing
+// Survey is where a group stands in a topic.
+type Survey struct {
+	Log        LogID
+	Partitions map[int32]Standing
 }
 
 // isSettled reports whether the group has an offset of its own in each partition of this very log.
-func (s survey) isSettled() bool {
-	for _, p := range s.partitions {
+func (s Survey) isSettled() bool {
+	for _, p := range s.Partitions {
 		if p.committed < 0 || p.inherited || p.otherLog {
 			return false
 		}
@@ -39,9 +39,9 @@ func (s survey) isSettled() bool {
 	return true
 }
 
-// hasOffsets reports whether the group has committed in any partition.
-func (s survey) hasOffsets() bool {
-	for _, p := range s.partitions {
+// HasOffsets reports whether the group has committed in any partition.
+func (s Survey) HasOffsets() bool {
+	for _, p := range s.Partitions {
 		if p.committed >= 0 {
 			return true
 		}
@@ -49,9 +49,9 @@ func (s survey) hasOffsets() bool {
 	return false
 }
 
-// standing is where a group stands in one partition.
-type standing struct {
-	start, end int64
+// Standing is where a group stands in one partition.
+type Standing struct {
+	Start, end int64
 	unknown    error // why the partition's leader did not give those two
 
 	committed int64 // -1 if the group has no offset
@@ -60,37 +60,37 @@ type standing struct {
 }
 
 // rereads reports whether the committed offset says nothing about this log, which must then be read from its start.
-func (s standing) rereads() bool { return s.otherLog || s.unknown == nil && s.committed > s.end }
+func (s Standing) rereads() bool { return s.otherLog || s.unknown == nil && s.committed > s.end }
 
-// next returns the first offset that the group has yet to read, and that can still be read.
-func (s standing) next() int64 {
+// Next returns the first offset that the group has yet to read, and that can still be read.
+func (s Standing) Next() int64 {
 	if s.rereads() {
-		return s.start
+		return s.Start
 	}
-	return max(s.start, s.committed)
+	return max(s.Start, s.committed)
 }
 
-// takeSurvey refuses an adopted group that has no offsets, so that nothing takes it for a new one.
-func (c *Cluster) takeSurvey(ctx context.Context, client *kgo.Client, topic, group string) (survey, error) {
+// TakeSurvey refuses an adopted group that has no offsets, so that nothing takes it for a new one.
+func (c *Cluster) TakeSurvey(ctx context.Context, client *kgo.Client, topic, group string) (Survey, error) {
 	adopted := c.Adopted[group]
 	s, err := c.surveyAs(ctx, client, topic, group, adopted)
-	if err == nil && adopted != "" && !s.hasOffsets() {
-		return survey{}, noOffsets(adopted, topic)
+	if err == nil && adopted != "" && !s.HasOffsets() {
+		return Survey{}, noOffsets(adopted, topic)
 	}
 	return s, err
 }
 
 // surveyAs looks at the adopted group, or at the consumer's own if that name is empty.
-func (c *Cluster) surveyAs(ctx context.Context, client *kgo.Client, topic, group, adopted string) (survey, error) {
+func (c *Cluster) surveyAs(ctx context.Context, client *kgo.Client, topic, group, adopted string) (Survey, error) {
 	name := cmp.Or(adopted, group)
-	found, err := describe(ctx, client, topic)
+	found, err := Describe(ctx, client, topic)
 	if err != nil {
-		return survey{}, err
+		return Survey{}, err
 	}
 	admin := kadm.NewClient(client)
 	committed, err := fetchOffsets(ctx, admin, name)
 	if err != nil && !errors.Is(err, kerr.GroupIDNotFound) { // A group that has yet to start is not found.
-		return survey{}, fmt.Errorf("the group %s: %w", name, err)
+		return Survey{}, fmt.Errorf("the group %s: %w", name, err)
 	}
 
 	var inherited kadm.OffsetResponses
@@ -98,7 +98,7 @@ func (c *Cluster) surveyAs(ctx context.Context, client *kgo.Client, topic, group
 		inherited, err = fetchOffsets(ctx, admin, former)
 		// A group that this user may not even look at has never been its own.
 		if err != nil && !errors.Is(err, kerr.GroupIDNotFound) && !errors.Is(err, kerr.GroupAuthorizationFailed) {
-			return survey{}, fmt.Errorf("the group %s: %w", former, err)
+			return Survey{}, fmt.Errorf("the group %s: %w", former, err)
 		}
 	}
 
@@ -109,9 +109,9 @@ func (c *Cluster) surveyAs(ctx context.Context, client *kgo.Client, topic, group
 	ends, endErr := admin.ListEndOffsets(ctx, topic)
 
 	stamp := topicStamp + kadm.TopicID(found.TopicID).String()
-	s := survey{log: logID{found.cluster, stamp}, partitions: map[int32]standing{}}
+	s := Survey{Log: LogID{found.Cluster, stamp}, Partitions: map[int32]Standing{}}
 	for _, partition := range found.Partitions {
-		p := standing{committed: -1}
+		p := Standing{committed: -1}
 		start, hasStart := starts.Lookup(topic, partition.Partition)
 		end, hasEnd := ends.Lookup(topic, partition.Partition)
 		p.unknown = cmp.Or(start.Err, end.Err)
@@ -119,7 +119,7 @@ func (c *Cluster) surveyAs(ctx context.Context, client *kgo.Client, topic, group
 			p.unknown = cmp.Or[error](startErr, endErr, kerr.LeaderNotAvailable)
 		}
 		if p.unknown == nil {
-			p.start, p.end = start.Offset, end.Offset
+			p.Start, p.end = start.Offset, end.Offset
 		}
 		offset, ok := committed.Lookup(topic, partition.Partition)
 		if !ok {
@@ -130,7 +130,7 @@ func (c *Cluster) surveyAs(ctx context.Context, client *kgo.Client, topic, group
 			p.committed = offset.At
 			p.otherLog = strings.HasPrefix(offset.Metadata, topicStamp) && offset.Metadata != stamp
 		}
-		s.partitions[partition.Partition] = p
+		s.Partitions[partition.Partition] = p
 	}
 	return s, nil
 }
@@ -152,21 +152,21 @@ func fetchOffsets(ctx context.Context, admin *kadm.Client, group string) (kadm.O
 
 func (c *Cluster) Backlog(ctx context.Context, topic, group string) (int64, error) {
 	var backlog int64
-	err := c.admin(ctx, func(client *kgo.Client) error {
-		s, err := c.takeSurvey(ctx, client, topic, group)
-		if err == nil && !s.hasOffsets() { // It may have adopted a group, and be gone from the code.
-			if last, _ := c.lastAdopted(ctx, s.log.cluster, topic, group); last != "" {
+	err := c.Admin(ctx, func(client *kgo.Client) error {
+		s, err := c.TakeSurvey(ctx, client, topic, group)
+		if err == nil && !s.HasOffsets() { // It may have adopted a group, and be gone from the code.
+			if last, _ := c.LastAdopted(ctx, s.Log.Cluster, topic, group); last != "" {
 				s, err = c.surveyAs(ctx, client, topic, group, last)
 			}
 		}
-		if errors.Is(err, kerr.UnknownTopicOrPartition) && s.partitions == nil {
+		if errors.Is(err, kerr.UnknownTopicOrPartition) && s.Partitions == nil {
 			return fmt.Errorf("%w: %w", backend.ErrMissing, err)
 		}
-		for id, p := range s.partitions {
+		for id, p := range s.Partitions {
 			if p.unknown != nil {
 				return fmt.Errorf("partition %d of %s: %w", id, topic, p.unknown)
 			}
-			backlog += p.end - p.next()
+			backlog += p.end - p.Next()
 		}
 		return err
 	})
@@ -179,12 +179,12 @@ func (c *Cluster) Backlog(ctx context.Context, topic, group string) (int64, erro
 // Resume returns the offsets from which another client's member goes on in its partitions, and reports
 // what the group has lost there. It leaves out a partition that is to be read from its start.
 func (c *Cluster) Resume(ctx context.Context, topic, group string, partitions []int32) (map[int32]int64, error) {
-	var s survey
-	err := c.admin(ctx, func(client *kgo.Client) (err error) {
-		if err := c.checkAssignment(ctx, client, topic, group); err != nil {
+	var s Survey
+	err := c.Admin(ctx, func(client *kgo.Client) (err error) {
+		if err := c.CheckAssignment(ctx, client, topic, group); err != nil {
 			return err
 		}
-		s, err = c.takeSurvey(ctx, client, topic, group)
+		s, err = c.TakeSurvey(ctx, client, topic, group)
 		return err
 	})
 	if err != nil {
@@ -193,11 +193,11 @@ func (c *Cluster) Resume(ctx context.Context, topic, group string, partitions []
 	m := &member{Cluster: c, topic: topic, group: group}
 	offsets := map[int32]int64{}
 	for _, id := range partitions {
-		if p := s.partitions[id]; p.committed >= 0 && p.unknown == nil {
+		if p := s.Partitions[id]; p.committed >= 0 && p.unknown == nil {
 			if !p.rereads() {
-				m.reportGap(id, p.committed, p.start)
+				m.reportGap(id, p.committed, p.Start)
 			}
-			offsets[id] = p.next()
+			offsets[id] = p.Next()
 		}
 	}
 	return offsets, nil

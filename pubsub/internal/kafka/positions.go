@@ -14,10 +14,11 @@ import (
 // with their topic. So a copy is kept in the database. The copy only says what was lost, and never where
 // to read: that is for Kafka's own offsets, which an operator may move or delete.
 
-const ofGroup = `cluster = $1 AND topic = $2 AND consumer_group = $3`
+// OfGroup selects a group's rows.
+const OfGroup = `cluster = $1 AND topic = $2 AND consumer_group = $3`
 
-// readPositions returns the copy, by partition. It leaves out what is of an earlier topic of this name, and says whether there is any.
-func (c *Cluster) readPositions(ctx context.Context, topic, group string, of logID) (saved map[int32]int64, earlier bool, err error) {
+// ReadPositions returns the copy, by partition. It leaves out what is of an earlier topic of this name, and says whether there is any.
+func (c *Cluster) ReadPositions(ctx context.Context, topic, group string, of LogID) (saved map[int32]int64, earlier bool, err error) {
 	if c.DB == nil {
 		return nil, false, nil
 	}
@@ -27,7 +28,7 @@ func (c *Cluster) readPositions(ctx context.Context, topic, group string, of log
 		earlier   bool
 	}
 	rows, err := postgres.Select(ctx, c.DB, func(r *row) []any { return []any{&r.partition, &r.position, &r.earlier} },
-		`SELECT partition, position, topic_id <> $4 FROM millrace_broker_positions WHERE `+ofGroup, of.cluster, topic, group, of.stamp)
+		`SELECT partition, position, topic_id <> $4 FROM millrace_broker_positions WHERE `+OfGroup, of.Cluster, topic, group, of.Stamp)
 	if err != nil {
 		return nil, false, fmt.Errorf("read the group's position from the database: %w", err)
 	}
@@ -44,16 +45,16 @@ func (c *Cluster) readPositions(ctx context.Context, topic, group string, of log
 
 // savedPositions returns the copy, by partition. If the copy is of an earlier topic of this name, that is
 // reported as a loss, by the one replica that replaces it.
-func (c *Cluster) savedPositions(ctx context.Context, topic, group string, of logID) (map[int32]int64, error) {
+func (c *Cluster) savedPositions(ctx context.Context, topic, group string, of LogID) (map[int32]int64, error) {
 	ctx, cancel := context.WithTimeout(ctx, AnswerTimeout)
 	defer cancel()
-	saved, earlier, err := c.readPositions(ctx, topic, group, of)
+	saved, earlier, err := c.ReadPositions(ctx, topic, group, of)
 	if !earlier {
 		return saved, err
 	}
 	result, err := c.DB.ExecContext(ctx,
-		`UPDATE millrace_broker_positions SET topic_id = $4, position = -1, adopted_position = NULL WHERE `+ofGroup+` AND topic_id <> $4`,
-		of.cluster, topic, group, of.stamp)
+		`UPDATE millrace_broker_positions SET topic_id = $4, position = -1, adopted_position = NULL WHERE `+OfGroup+` AND topic_id <> $4`,
+		of.Cluster, topic, group, of.Stamp)
 	if err != nil {
 		return nil, fmt.Errorf("reset the group's position in the database: %w", err)
 	}
@@ -89,7 +90,7 @@ func (m *member) savePositions(ctx context.Context, a *assignment) {
 		SELECT $1, $2, $3, $4, * FROM unnest($5::integer[], $6::bigint[])
 		ON CONFLICT (cluster, topic, consumer_group, partition)
 		DO UPDATE SET topic_id = excluded.topic_id, position = excluded.position WHERE excluded.position >= 0`,
-		of.cluster, m.topic, m.group, of.stamp, partitions, positions)
+		of.Cluster, m.topic, m.group, of.Stamp, partitions, positions)
 	if err == nil {
 		a.saved = committed
 	}

@@ -23,7 +23,7 @@ type producer struct {
 // Producer keeps the client's defaults: it is idempotent, waits for all in-sync
 // replicas, and hashes keys as Java's client does.
 func (c *Cluster) Producer(ctx context.Context, topic string) (backend.Producer, error) {
-	client, err := c.newClient(ctx,
+	client, err := c.NewClient(ctx,
 		kgo.DefaultProduceTopic(topic), kgo.ProducerBatchCompression(kgo.NoCompression()), kgo.ManualFlushing(),
 		kgo.BrokerMaxWriteBytes(maxRequestBytes), kgo.ProduceRequestTimeout(c.Timeouts.Produce))
 	if err != nil {

@@ -26,7 +26,7 @@ func (m *member) watch() error {
 	joined := time.Now() // when it last had an assignment
 	held := map[int32]heldAt{}
 	for pause.For(m.ctx, watchInterval) {
-		found, err := describe(m.ctx, m.client, m.topic)
+		found, err := Describe(m.ctx, m.client, m.topic)
 		if err != nil {
 			return err
 		}

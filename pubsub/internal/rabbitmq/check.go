@@ -8,7 +8,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/topiclog"
 )
 
 var errNotRabbitMQ = errors.New("the permissions were not checked, since the server is not RabbitMQ")
@@ -45,7 +45,7 @@ func (s *Server) describeStart(ctx context.Context, group string) (string, error
 	if _, err := found(err); err != nil {
 		return "", err
 	}
-	note := backend.OldMessages(int64(queue.Messages), "the queue "+s.queueOf(group), "")
+	note := topiclog.OldMessages(int64(queue.Messages), "the queue "+s.queueOf(group), "")
 	if queue.Consumers > 0 && s.onlyNamed(group) {
 		note += fmt.Sprintf("; %d other consumers read the queue %s, and what they hold is not counted", queue.Consumers, queue.Name)
 	}
