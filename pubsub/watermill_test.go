@@ -105,7 +105,7 @@ func (g *groupPerTopic) Subscribe(ctx context.Context, topic string) (<-chan *me
 
 func (g *groupPerTopic) Close() error {
 	for sub := range g.subscribers.Range {
-		subscriber.(message.Subscriber).Close()
+		sub.(message.Subscriber).Close()
 	}
 	return nil
 }
