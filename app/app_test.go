@@ -120,8 +120,9 @@ func (s shell) fail(input string, args ...string) string {
 }
 
 type server struct {
-	url  string
-	stop func(os.Signal) (output string, err error)
+	url     string
+	stop    func(os.Signal) (output string, err error)
+	process *os.Process
 }
 
 func (s shell) serve() server { return s.start("/readyz", "serve") }
@@ -155,7 +156,7 @@ func (s shell) start(path string, args ...string) server {
 		}
 		return err
 	})
-	return server{"http://" + addr, stop}
+	return server{"http://" + addr, stop, cmd.Process}
 }
 
 func TestAWrongSettingGetsOneLineWithARightValue(t *testing.T) {

@@ -13,7 +13,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/internal/testenv"
-	"example.com/millrace/pubsub"
 )
 
 // takeOverFormat3 has a released program leave half done what only its data format can hold.
@@ -36,10 +35,7 @@ func newReleasedShop(t *testing.T, program string) (current *shop, old shell) {
 	s = s.with("TEST_MODULE=spending")
 	old = s.with("TEST_PROGRAM=" + program)
 	old.run("", "migrate")
-	broker, err := pubsub.Open(pubsub.Config{URL: "sql://", TopicPrefix: s.setting("TOPIC_PREFIX"), DB: db})
-	require.NoError(t, err)
-	t.Cleanup(func() { broker.Close() })
-	return &shop{shell: s, db: db, broker: broker}, old
+	return &shop{shell: s, db: db, broker: openBesideARelease(t, s, db)}, old
 }
 
 func takeOverWaitingForAVersion(t *testing.T, program string) {
@@ -54,6 +50,7 @@ func takeOverWaitingForAVersion(t *testing.T, program string) {
 	_, _ = rolledBack.stop(os.Kill)
 
 	assert.Contains(t, s.with("SERVICE_NAME=other").fail("", "check"), "Set SERVICE_NAME=")
+	assert.Contains(t, s.with("TOPIC_PREFIX=other.").fail("", "check"), "belongs to the environment")
 	s.run("", "check")
 	s.serve()
 	s.total -= 4

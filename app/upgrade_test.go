@@ -45,6 +45,7 @@ func TestWorkThatAReleaseLeftHalfDoneIsTakenOver(t *testing.T) {
 			} else {
 				mustRun(t, exec.CommandContext(t.Context(), "go", "build", "-C", source, "-o", program))
 			}
+			meetOldReplicas(t, release, program)
 			for _, broker := range []string{"apache-kafka", "rabbitmq", "sql"} {
 				t.Run(broker, func(t *testing.T) {
 					t.Parallel()
@@ -63,7 +64,7 @@ func TestWorkThatAReleaseLeftHalfDoneIsTakenOver(t *testing.T) {
 type upgrade struct {
 	t            *testing.T
 	db           *sql.DB
-	brokerURL    string
+	publisher    *pubsub.Broker
 	old, current shell
 	ships        bool // The release has shipping, with its waiting messages, timers and webhooks, and it remembers discards.
 	provider     *keyLog
@@ -80,7 +81,7 @@ const (
 
 func newUpgrade(t *testing.T, brokerURL, program string, ships bool) *upgrade {
 	provider := &keyLog{keys: map[string]map[string]bool{}, accepted: map[string]bool{}}
-	u := &upgrade{t: t, brokerURL: brokerURL, ships: ships, provider: provider, answers: map[string]string{}}
+	u := &upgrade{t: t, ships: ships, provider: provider, answers: map[string]string{}}
 	endpoint := httptest.NewServer(u.provider)
 	t.Cleanup(endpoint.Close)
 	u.current, u.db = newShell(t, brokerURL)
@@ -94,6 +95,7 @@ func newUpgrade(t *testing.T, brokerURL, program string, ships bool) *upgrade {
 
 func (u *upgrade) leaveWorkHalfDone() {
 	t, old := u.t, u.old.serve()
+	u.publisher = openBesideARelease(t, u.old, u.db)
 	testenv.Exec(t, u.db, `INSERT INTO wallets SELECT 'w' || n, 1000 FROM generate_series(0, 9) n`)
 	testenv.Exec(t, u.db, `INSERT INTO wallets VALUES ('full', 9223372036854775807)`)
 	u.credit(u.old, "pruned", "w1")
@@ -185,6 +187,20 @@ func (u *upgrade) audit() {
 	}
 }
 
+// openBesideARelease returns this build's client of the shell's broker. On sql:// it reaches
+// the release's tables through views in a schema of its own, which follow them when they are renamed.
+func openBesideARelease(t *testing.T, s shell, db *sql.DB) *pubsub.Broker {
+	_, beside := testenv.Database(t)
+	schema := testenv.Value[string](t, db, `SELECT current_schema()`)
+	for _, table := range []string{"broker_topics", "broker_messages", "broker_offsets"} {
+		testenv.Exec(t, beside, fmt.Sprintf(`CREATE VIEW millrace_%s AS TABLE %s.%[1]s`, table, schema))
+	}
+	broker, err := pubsub.Open(pubsub.Config{URL: s.setting("BROKER_URL"), TopicPrefix: s.setting("TOPIC_PREFIX"), DB: beside})
+	require.NoError(t, err)
+	t.Cleanup(func() { broker.Close() })
+	return broker
+}
+
 // checkOut sends the first so many checkouts.
 func (u *upgrade) checkOut(s shell, count int) {
 	var lines strings.Builder
@@ -200,12 +216,9 @@ func (u *upgrade) credit(s shell, id, wallet string) {
 
 // creditByCloudEvent sends an event that 80af29a knew by the id in its data, and later programs by the one in its headers.
 func (u *upgrade) creditByCloudEvent() {
-	client, err := pubsub.Open(pubsub.Config{URL: u.brokerURL, TopicPrefix: strings.TrimPrefix(u.old.env[3], "TOPIC_PREFIX="), DB: u.db})
-	require.NoError(u.t, err)
-	defer client.Close()
 	msg := message.NewMessage("", []byte(`{"eventId":"inner","type":"WalletCredited","walletId":"w1","amount":7}`))
 	msg.Metadata = message.Metadata{"ce_specversion": "1.0", "ce_id": "outer", "ce_source": "/a", "ce_type": "WalletCredited"}
-	require.NoError(u.t, client.Publish("wallets", msg))
+	require.NoError(u.t, u.publisher.Publish("wallets", msg))
 }
 
 func (u *upgrade) order(s server, key string) (answer string) {
