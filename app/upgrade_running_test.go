@@ -108,11 +108,11 @@ func meetAFrozenReplica(t *testing.T, program string, reports bool) {
 	s.run("", "migrate")
 
 	s.run(oneCredit, "publish", "wallets", "--key-field", "walletId")
+	failures := testenv.Value[int](t, db, `SELECT sum(xact_rollback) FROM pg_stat_database`)
 	require.NoError(t, replica.process.Signal(syscall.SIGCONT))
 	status, _ := call(t, "POST", replica.url+"/orders", "k", `{"walletId":"w","amount":1}`)
 	assert.GreaterOrEqual(t, status, http.StatusInternalServerError)
-	testenv.AwaitValue(t, db, true, `SELECT EXISTS (SELECT FROM pg_stat_activity WHERE query LIKE '%INTO dead' || '_letters%') OR
-		(SELECT sum(xact_rollback) > 100 FROM pg_stat_database)`)
+	testenv.AwaitValue(t, db, true, `SELECT sum(xact_rollback) > $1 + 10 FROM pg_stat_database`, failures) // It has tried for a while.
 	_, _ = replica.stop(os.Kill)
 	assert.Zero(t, testenv.Value[int](t, db, `SELECT count(*) + (`+balance+`) FROM orders`))
 

@@ -16,6 +16,8 @@ DECLARE
     watched regclass[];
     watch_began timestamptz;
     seems_frozen boolean;
+    polls constant text := 'FROM outbox WHERE topic > t.topic|DELETE FROM timers WHERE ctid|INSERT INTO (consumer_replicas|consumer_activity)|'
+        '\m(paused_consumers|consumer_rebuilds|broker_offsets|broker_positions)\M';
     item record;
     part record;
 BEGIN
@@ -81,8 +83,7 @@ BEGIN
             seems_frozen := EXISTS (
                 SELECT FROM consumer_replicas, (
                     SELECT max(state_change) AS last_poll FROM pg_stat_activity
-                    WHERE datname = current_database() AND pid <> pg_backend_pid()
-                      AND query ~ 'FROM outbox WHERE topic > t.topic|DELETE FROM timers WHERE ctid|INSERT INTO consumer_replicas'
+                    WHERE datname = current_database() AND pid <> pg_backend_pid() AND query ~ polls
                     GROUP BY client_addr) AS clients
                 WHERE last_poll < watch_began AND last_poll BETWEEN seen_at - interval '2 seconds' AND seen_at + interval '2 seconds'
                   AND seen_at < (SELECT backend_start FROM pg_stat_activity WHERE pid = pg_backend_pid()));
