@@ -18,6 +18,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/alecthomas/kong"
 
+	"example.com/millrace/app/citus"
 	core "example.com/millrace/app/service"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/printable"
@@ -56,7 +57,6 @@ type cli struct {
 	Local       localCommands  `embed:""`
 	Serve       serveCmd       `cmd:"" help:"Migrate, then run the service."`
 	Migrate     migrateCmd     `cmd:"" help:"Bring the tables up to date."`
-	Distribute  distributeCmd  `cmd:"" help:"On Citus, spread the large tables over the workers."`
 	Check       checkCmd       `cmd:"" help:"Try the database and broker settings, and say what is wrong."`
 	Contract    contractCmd    `cmd:"" help:"Print what the service receives and sends, or check that against other documents."`
 	Publish     publishCmd     `cmd:"" help:"Send events from JSON."`
@@ -105,7 +105,7 @@ func run(config Config, args []string) error {
 		kong.BindTo(ctx, (*context.Context)(nil)),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true}),
 	}
-	commands := slices.Clone(config.Commands)
+	commands := slices.Concat(citus.Module().Commands, config.Commands)
 	for _, m := range config.Modules {
 		commands = append(commands, m.Commands...)
 	}

@@ -25,7 +25,6 @@ import (
 	"example.com/millrace/app"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/embedded"
-	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
 )
@@ -69,12 +68,15 @@ type shell struct {
 }
 
 // newShell has a schema, topics and groups of its own.
-func newShell(t testing.TB, brokerURL string) (shell, *sql.DB) {
+func newShell(t testing.TB, brokerURL string) (shell, *sql.DB) { return newShellFor(t, brokerURL) }
+
+// newShellFor lets another program make the tables, if they are to be spread over Citus. env names it.
+func newShellFor(t testing.TB, brokerURL string, env ...string) (shell, *sql.DB) {
 	url, db := testenv.Database(t)
 	name := testenv.Name()
 	s := shell{t, []string{"DATABASE_URL=" + url, "BROKER_URL=" + brokerURL, "SERVICE_NAME=" + name, "TOPIC_PREFIX=" + name + "."}}
-	if postgres.HasCitus(db) {
-		s.run("", "distribute")
+	if testenv.HasCitus(t, db) {
+		s.with(env...).run("", "distribute")
 	}
 	return s, db
 }

@@ -14,7 +14,7 @@ import (
 var layers = []string{
 	"internal/demo app handlers/handlertest",
 	"internal/service",
-	"app/console app/history app/erase app/check app/crashwatch",
+	"app/console app/history app/erase app/check app/citus app/crashwatch",
 	"app/operator",
 	"internal/operate",
 	"internal/drivers app/pgxdb",

@@ -82,18 +82,6 @@ func (migrateCmd) Run(ctx context.Context, c *cli) error {
 	})
 }
 
-type distributeCmd struct{}
-
-func (distributeCmd) Run(ctx context.Context, c *cli) error {
-	return c.with(func(s *service.Service) error {
-		err := s.Distribute(ctx, os.Stdout)
-		if err == nil {
-			fmt.Println("The tables are spread.")
-		}
-		return err
-	})
-}
-
 type checkCmd struct{}
 
 func (checkCmd) Run(ctx context.Context, c *cli) error {

@@ -31,7 +31,7 @@ func takeOverFormat3(t *testing.T, program string) {
 
 // newReleasedShop returns a shop whose tables the released program has made, and that program.
 func newReleasedShop(t *testing.T, program string) (current *shop, old shell) {
-	s, db := newShell(t, "sql://")
+	s, db := newShellFor(t, "sql://", "TEST_PROGRAM="+program, "TEST_MODULE=spending")
 	s = s.with("TEST_MODULE=spending")
 	old = s.with("TEST_PROGRAM=" + program)
 	old.run("", "migrate")
@@ -90,7 +90,7 @@ func takeOverACallInDoubt(t *testing.T, program string) {
 		<-r.Context().Done()
 	}))
 	t.Cleanup(provider.Close)
-	s, db := newShell(t, "sql://")
+	s, db := newShellFor(t, "sql://", "TEST_PROGRAM="+program)
 	s = s.with("RECEIPT_URL=" + provider.URL)
 	old := s.with("TEST_PROGRAM=" + program)
 	replica := old.serve()

@@ -39,7 +39,7 @@ const (
 )
 
 func refuseARunningReplica(t *testing.T, program string) {
-	s, db := newShell(t, "sql://")
+	s, db := newShellFor(t, "sql://", "TEST_PROGRAM="+program)
 	s = s.with("HTTP_ADDR=127.0.0.1:0", "ADMIN_ADDR=127.0.0.1:0")
 	old := s.with("TEST_PROGRAM=" + program)
 	replica := old.serve()
@@ -64,7 +64,7 @@ func refuseARunningReplica(t *testing.T, program string) {
 }
 
 func refuseAReplicaOfTheAPI(t *testing.T, program string) {
-	s, db := newShell(t, "sql://")
+	s, db := newShellFor(t, "sql://", "TEST_PROGRAM="+program)
 	s = s.with(asImporter)
 	replica := s.with("TEST_PROGRAM=" + program).serve()
 	assert.Contains(t, s.fail("", "migrate"), stopThem)

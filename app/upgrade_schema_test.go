@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/console"
 	"example.com/millrace/app/crashwatch"
 	"example.com/millrace/app/erase"
 	"example.com/millrace/idempotency"
@@ -29,7 +30,7 @@ func releasedDatabase(t *testing.T, schemas ...postgres.Schema) *sql.DB {
 
 func upgradeTables(t *testing.T, db *sql.DB) {
 	t.Helper()
-	require.NoError(t, postgres.MigrateOn(t.Context(), db, modules.Schemas(crashwatch.Module(), erase.Module())...))
+	require.NoError(t, postgres.MigrateOn(t.Context(), db, modules.Schemas(console.Module(), crashwatch.Module(), erase.Module())...))
 }
 
 func newSchemaLines(t *testing.T) []string {
@@ -174,7 +175,7 @@ func TestAnUpgradeFrom500f22bMendsItsRowsAndKeepsItsGrants(t *testing.T) {
 	assert.Equal(t, "_key=k", testenv.Value[string](t, db, `SELECT headers FROM millrace_waiting_messages`), "it was never applied, so it must emit")
 	assert.Equal(t, "over", testenv.Value[string](t, db, `SELECT string_agg(consumer, ' ') FROM millrace_consumer_versions WHERE forgotten`))
 	assert.Zero(t, testenv.Value[int](t, db, `SELECT count(*) FROM millrace_provider_calls`), "its call was refused, and is not in doubt")
-	wait, _, err := rates.Take(t.Context(), db, rates.Request{Name: "bank", Interval: time.Millisecond, Wanted: 1, Most: 1})
+	wait, _, err := rates.Take(t.Context(), postgres.New(db), rates.Request{Name: "bank", Interval: time.Millisecond, Wanted: 1, Most: 1})
 	require.NoError(t, err)
 	assert.Less(t, wait, time.Second, "what a slow rate had booked holds up a fast one")
 }

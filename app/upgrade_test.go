@@ -28,14 +28,14 @@ import (
 )
 
 func TestWorkThatAReleaseLeftHalfDoneIsTakenOver(t *testing.T) {
-	if os.Getenv("TEST_CITUS") != "" {
-		t.Skip("those releases do not run on Citus")
-	}
 	testenv.Slow(t)
 	t.Parallel()
 	for _, release := range []string{"80af29a", "8a5f431", "500f22b"} {
 		t.Run(release, func(t *testing.T) {
 			t.Parallel()
+			if os.Getenv("TEST_CITUS") != "" && release != "500f22b" {
+				t.Skip("that release does not run on Citus")
+			}
 			source := t.TempDir()
 			testenv.Unpack(t, release, source)
 			program := filepath.Join(source, "released")
@@ -84,7 +84,7 @@ func newUpgrade(t *testing.T, brokerURL, program string, ships bool) *upgrade {
 	u := &upgrade{t: t, ships: ships, provider: provider, answers: map[string]string{}}
 	endpoint := httptest.NewServer(u.provider)
 	t.Cleanup(endpoint.Close)
-	u.current, u.db = newShell(t, brokerURL)
+	u.current, u.db = newShellFor(t, brokerURL, "TEST_PROGRAM="+program)
 	u.current = u.current.with("RECEIPT_URL=" + endpoint.URL + "/receipts")
 	if ships {
 		u.current = u.current.with("CARRIER_URL="+endpoint.URL+"/shipments", "CARRIER_SECRET=whsec_"+base64.StdEncoding.EncodeToString([]byte("secret")))

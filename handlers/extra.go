@@ -48,9 +48,15 @@ type Hooks struct {
 	// An error rolls the transaction back.
 	AfterBegin, BeforeCommit func(ctx context.Context, tx SQL) error
 
+	// AfterEmit runs in an owner's own transaction, which the two above never see, when Service.Emit has added an event to it.
+	AfterEmit func(ctx context.Context, tx Execer) error
+
 	// AwaitCommits is for a database in which one part of a transaction can be seen before the rest. It returns once
 	// all that has committed can be read. It is asked before a duplicate is acked, and before an event is published.
 	AwaitCommits func(ctx context.Context, db *sql.DB) error
+
+	// Sharded reports whether the markers may be spread over several servers. See idempotency.Config. It must not block.
+	Sharded func() bool
 
 	// Around wraps each step in which a message meets the owner's code. It calls run once, or else returns an error.
 	Around func(ctx context.Context, step Step, run func() error) error
@@ -64,6 +70,11 @@ type Subscription struct {
 	// AwaitAlone returns nil once no other program reads the consumer's ConsumerGroup or queue, and until then may wait or fail.
 	// RabbitMQ does not tell who reads, so there it waits for the service's other replicas too.
 	AwaitAlone func(context.Context) error
+}
+
+// Execer runs statements in a transaction, of whichever library.
+type Execer interface {
+	ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error)
 }
 
 // Step is the decoding of a message, or one try at handling it.

@@ -44,8 +44,9 @@ type Config struct {
 	// It is for a database in which the marker can be seen before the rest of the first copy's work.
 	OnDuplicate func(context.Context) error
 
-	// OnCitus, if set, reports whether DB is a Citus cluster. A batch's markers are then inserted in the form that suits it.
-	OnCitus func() bool
+	// Sharded, if set, reports whether the markers are spread over several servers. A batch's markers
+	// are then listed row by row, which such a database can route, and not sent as arrays.
+	Sharded func() bool
 
 	// BeforeCommit, if set, runs last in the transaction, for duplicates too.
 	// fresh[i] is false if msgs[i] was one.

@@ -34,9 +34,9 @@ const (
 //
 // Arrays are the quicker form for many markers. But their statement is planned anew
 // each time, which does not pay for one, and Citus opens a connection to each shard for it.
-func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, onCitus bool) *sql.Row {
+func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, sharded bool) *sql.Row {
 	form := fromArrays
-	if len(markers) == 1 || onCitus {
+	if len(markers) == 1 || sharded {
 		form = fromValues
 	}
 	source, args := form(rowsOf(markers))

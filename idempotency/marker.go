@@ -58,10 +58,10 @@ func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) 
 }
 
 func (c Config) claim(ctx context.Context, tx *sql.Tx, msgs []*message.Message) (fresh []bool, err error) {
-	return claim(ctx, tx, c.consumer(ctx), c.markers(msgs), c.OnCitus != nil && c.OnCitus())
+	return claim(ctx, tx, c.consumer(ctx), c.markers(msgs), c.Sharded != nil && c.Sharded())
 }
 
-func claim(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, onCitus bool) (fresh []bool, err error) {
+func claim(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, sharded bool) (fresh []bool, err error) {
 	if consumer == "" {
 		return nil, errors.New("no consumer name: set idempotency.Config.Consumer")
 	}
@@ -70,7 +70,7 @@ func claim(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, o
 	}
 	var added, ofEvents pq.StringArray
 	var horizon sql.NullTime
-	if err := insert(ctx, tx, consumer, markers, onCitus).Scan(&added, &horizon, &ofEvents); err != nil {
+	if err := insert(ctx, tx, consumer, markers, sharded).Scan(&added, &horizon, &ofEvents); err != nil {
 		return nil, fmt.Errorf("insert the marker: %w", err)
 	}
 	inserted := make(map[string]bool, len(added))

@@ -10,7 +10,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/idempotency"
-	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -100,7 +99,7 @@ func TestACopyWhoseInsertWaitsForPruningSeesTheNewHorizon(t *testing.T) {
 	ended := make(chan error, 1)
 	go func() { ended <- b.deliverAs(marker) }()
 	isBlocking := `SELECT EXISTS (SELECT FROM pg_stat_activity WHERE $1 = ANY(pg_blocking_pids(pid)))`
-	if postgres.HasCitus(b.DB) {
+	if testenv.HasCitus(t, b.DB) {
 		isBlocking = `SELECT EXISTS (SELECT FROM citus_lock_waits WHERE citus_pid_for_gpid(blocking_gpid) = $1)`
 	}
 	testenv.AwaitValue(t, b.DB, true, isBlocking, pid)

@@ -222,11 +222,6 @@ func (s checker) checkDatabase(ctx context.Context) []error {
 	if err != nil {
 		return []error{postgres.ExplainSetting(err)}
 	}
-	ofCluster, err := postgres.ClusterFaults(ctx, s.Config.DB)
-	if err != nil {
-		return []error{postgres.ExplainSetting(err)}
-	}
-	faults = append(faults, ofCluster...)
 	causes := make([]error, len(faults))
 	for i, fault := range faults {
 		causes[i] = errors.New("DATABASE_URL: " + fault)

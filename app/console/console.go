@@ -4,19 +4,29 @@
 //	pages, err := console.New(operator.New(svc), console.Config{Path: "/ops/", Token: os.Getenv("OPS_TOKEN")})
 //	mux.Handle("/ops/", pages)
 //
-// Each page works without JavaScript, which only refreshes it.
+// A Token needs [Module] among the service's modules. Each page works without JavaScript, which only refreshes it.
 package console
 
 import (
+	"embed"
 	"errors"
 	"html/template"
 	"net/http"
+	"slices"
 
 	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/web"
 )
+
+//go:embed migrations
+var migrations embed.FS
+
+const moduleName = "millrace_console"
+
+// Module brings the table of logouts, which a console with a Token needs. List it among the service's modules.
+func Module() handlers.Module { return handlers.Module{Name: moduleName, Migrations: migrations} }
 
 // Config says where the console is, and who may use it. It shows messages and can discard them, so Token or Guard is required.
 type Config struct {
@@ -49,6 +59,9 @@ func New(op *operator.Operator, config Config) (_ *Console, err error) {
 		return nil, errors.New("the console would be open to anyone; give it a Token, or your own authentication as its Guard")
 	}
 	c := &Console{op: op, svc: operate.Of(op.Service()), hasLogin: config.Token != "", mux: http.NewServeMux()}
+	if c.hasLogin && !slices.ContainsFunc(c.svc.Config.Modules, func(m handlers.Module) bool { return m.Name == moduleName }) {
+		return nil, errors.New("the console's login needs its table of logouts; add console.Module() to the service's modules, and migrate")
+	}
 	if c.base, err = baseOf(config.Path); err != nil {
 		return nil, err
 	}

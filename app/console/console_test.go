@@ -44,7 +44,7 @@ var refunds = handlers.Page{Path: "refunds", Title: "Refunds & more", Render: fu
 func newOperator(t *testing.T, name string, pages ...handlers.Page) (*operator.Operator, *sql.DB) {
 	_, db := testenv.Database(t)
 	module := handlers.Module{Name: "orders", Pages: pages, Consumers: []handlers.Consumer{handlers.Plain("place", "in", place)}}
-	svc, err := service.New(service.Config{Name: name, DB: db, BrokerURL: "sql://", Modules: []handlers.Module{module}})
+	svc, err := service.New(service.Config{Name: name, DB: db, BrokerURL: "sql://", Modules: []handlers.Module{module, console.Module()}})
 	require.NoError(t, err)
 	t.Cleanup(svc.Close)
 	require.NoError(t, svc.Migrate(t.Context()))

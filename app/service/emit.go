@@ -29,9 +29,7 @@ func (s *Service) Emit(ctx context.Context, tx *sql.Tx, topic, key string, e han
 }
 
 // Execer runs statements in a transaction, of whichever library.
-type Execer interface {
-	ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error)
-}
+type Execer = handlers.Execer
 
 // EmitThrough is [Service.Emit] for any other kind of transaction, such as GORM's or pgx's.
 func (s *Service) EmitThrough(ctx context.Context, tx Execer, topic, key string, e handlers.Event) error {
@@ -58,7 +56,18 @@ func (s *Service) EmitThrough(ctx context.Context, tx Execer, topic, key string,
 	if _, err := tx.ExecContext(ctx, postgres.Durable); err != nil {
 		return err
 	}
-	return outbox.Add(ctx, tx, emitted...)
+	if err := outbox.Add(ctx, tx, emitted...); err != nil {
+		return err
+	}
+	for _, hooks := range s.runtime.Hooks {
+		if hooks.AfterEmit == nil {
+			continue
+		}
+		if err := hooks.AfterEmit(ctx, tx); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // emitterFor holds an event to its declaration, if a module has one for it. It belongs to no module, so it need not have.

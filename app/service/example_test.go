@@ -24,7 +24,7 @@ import (
 func embed(ctx context.Context, db *sql.DB, brokerURL string, mux *http.ServeMux, billing handlers.Module) (*service.Service, error) {
 	svc, err := service.New(service.Config{
 		Name:      "billing",
-		Modules:   []handlers.Module{billing},
+		Modules:   []handlers.Module{billing, console.Module()},
 		DB:        db,
 		BrokerURL: brokerURL,
 		Log:       slog.Default(),

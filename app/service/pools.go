@@ -1,7 +1,6 @@
 package service
 
 import (
-	"context"
 	"fmt"
 	"sync/atomic"
 
@@ -57,7 +56,7 @@ func sharePool(config Config, consumers []handlers.Consumer) (pools, error) {
 	}
 	common := keep(left)
 
-	db := postgres.New(config.DB, hooksOf(config.Modules)...)
+	db := postgres.New(config.DB, modules.TxHooks(config.Modules...)...)
 	waiting := new(atomic.Int64)
 	share := func(reserved postgres.Slots) postgres.Share {
 		return postgres.Share{Reserved: reserved, Common: common, Brief: brief, Waiting: waiting}
@@ -100,17 +99,4 @@ func checkPoolSize(config Config, needed int) error {
 			limit, config.Connections)
 	}
 	return nil
-}
-
-func hooksOf(all []handlers.Module) (hooks []postgres.Hooks) {
-	convert := func(hook func(context.Context, handlers.SQL) error) func(context.Context, postgres.SQL) error {
-		if hook == nil {
-			return nil
-		}
-		return func(ctx context.Context, tx postgres.SQL) error { return hook(ctx, tx) }
-	}
-	for _, h := range modules.Hooks(all...) {
-		hooks = append(hooks, postgres.Hooks{AfterBegin: convert(h.AfterBegin), BeforeCommit: convert(h.BeforeCommit), AwaitCommits: h.AwaitCommits})
-	}
-	return hooks
 }

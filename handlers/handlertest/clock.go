@@ -8,7 +8,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/timers"
 	"example.com/millrace/internal/testenv"
 )
@@ -49,7 +48,7 @@ func (k *Kit) advance(left time.Duration) (emitted []Emitted, parked []string) {
 			step = min(step, k.runDue(ctx, c))
 		}
 		parked = append(parked, k.takeParked()...)
-		_, err := timers.Fire(ctx, postgres.New(k.DB))
+		_, err := timers.Fire(ctx, k.withHooks())
 		require.NoError(k.t, err)
 		msgs := k.takeOutbox()
 		emitted = append(emitted, k.describe(msgs)...)
@@ -80,7 +79,7 @@ func (k *Kit) runDue(ctx context.Context, spec handlers.Consumer) (untilTick tim
 	untilTick = math.MaxInt64
 	if schedule := c.Schedule(); schedule != nil {
 		var err error
-		untilTick, err = schedule.Store(ctx, postgres.New(k.DB), k.elapsed)
+		untilTick, err = schedule.Store(ctx, k.withHooks(), k.elapsed)
 		require.NoError(k.t, err)
 	}
 	require.NoError(k.t, c.WakeDue(ctx))

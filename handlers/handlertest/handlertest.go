@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"example.com/millrace/app/citus"
 	"example.com/millrace/app/pgxdb"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
@@ -76,9 +77,12 @@ func newKit(t testing.TB, owned []handlers.Module) (_ *Kit, url string) {
 		formats[topic] = orTyped(f)
 	}
 	url, db := testenv.Database(t, modules.Schemas(owned...)...)
-	testenv.Distribute(t, url, db, modules.Distributed(owned...)...)
+	testenv.Distribute(t, db, owned...)
 	return &Kit{DB: db, t: t, modules: owned, consumers: consumers, formats: formats}, url
 }
+
+// withHooks returns the pool as app.Run would use it.
+func (k *Kit) withHooks() *postgres.DB { return postgres.New(k.DB, modules.TxHooks(citus.Module())...) }
 
 // Use adds middleware to every consumer, as app.Config does.
 func (k *Kit) Use(middleware ...message.HandlerMiddleware) {
@@ -239,7 +243,7 @@ func (k *Kit) takeParked() []string {
 // runtime gives a handler one attempt, unless its consumer asks for more.
 func (k *Kit) runtime() *consume.Runtime {
 	return &consume.Runtime{
-		DB:          postgres.New(k.DB),
+		DB:          k.withHooks(),
 		Service:     "test",
 		Consumers:   k.consumers,
 		Emits:       modules.Emits(k.modules...),

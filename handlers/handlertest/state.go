@@ -66,7 +66,7 @@ func (k *Kit) truncate(names []string) {
 	testenv.Exec(k.t, k.DB, k.Text(`
 		SELECT coalesce('TRUNCATE ' || string_agg(name::text, ','), '') FROM unnest($1::regclass[]) name
 		WHERE pg_relation_size(name) > 0 OR name IN (SELECT conrelid FROM pg_constraint WHERE contype = 'f') OR $2`,
-		pq.Array(names), postgres.HasCitus(k.DB)))
+		pq.Array(names), testenv.HasCitus(k.t, k.DB)))
 }
 
 // state holds each table's rows. Emitted events count as a table per type.

@@ -30,7 +30,7 @@ func (c *Consumer) idempotency() message.HandlerMiddleware {
 		Emit:         saveEmitted,
 		AfterBegin:   c.afterBegin,
 		OnDuplicate:  c.db.AwaitCommits,
-		OnCitus:      func() bool { return postgres.HasCitus(c.db.Pool()) },
+		Sharded:      c.db.Sharded,
 		BeforeCommit: c.beforeCommit,
 		Admit:        c.gate.admit,
 		Place:        placeOf,

@@ -15,6 +15,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"example.com/millrace/app/citus"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/service"
@@ -72,7 +73,7 @@ func newStage(ctx context.Context, on *servers, j job) (_ *stage, err error) {
 		_, err = s.db.ExecContext(ctx, benchTables)
 	}
 	if err == nil && on.cluster != nil {
-		err = s.service.Distribute(ctx, io.Discard)
+		err = citus.Distribute(ctx, s.db, s.service.Parts().Config.Modules, io.Discard)
 	}
 	if err == nil {
 		err = s.service.Declare(ctx)

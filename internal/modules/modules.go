@@ -3,6 +3,7 @@ package modules
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"reflect"
@@ -27,17 +28,6 @@ func Schemas(modules ...handlers.Module) []postgres.Schema {
 		}
 	}
 	return schemas
-}
-
-// Distributed lists the tables that are spread on Citus.
-func Distributed(modules ...handlers.Module) []postgres.Table {
-	tables := slices.Clone(postgres.CoreTables)
-	for _, m := range modules {
-		for _, t := range m.Distributed {
-			tables = append(tables, postgres.Table(t))
-		}
-	}
-	return tables
 }
 
 var moduleName = regexp.MustCompile(`^[a-z][a-z0-9_]{0,39}$`)
@@ -173,6 +163,22 @@ func Hooks(modules ...handlers.Module) (all []handlers.Hooks) {
 		all = append(all, m.Hooks)
 	}
 	return all
+}
+
+// TxHooks lists those of the hooks that a [postgres.DB] runs.
+func TxHooks(modules ...handlers.Module) (hooks []postgres.Hooks) {
+	convert := func(hook func(context.Context, handlers.SQL) error) func(context.Context, postgres.SQL) error {
+		if hook == nil {
+			return nil
+		}
+		return func(ctx context.Context, tx postgres.SQL) error { return hook(ctx, tx) }
+	}
+	for _, h := range Hooks(modules...) {
+		hooks = append(hooks, postgres.Hooks{
+			AfterBegin: convert(h.AfterBegin), BeforeCommit: convert(h.BeforeCommit), AwaitCommits: h.AwaitCommits, Sharded: h.Sharded,
+		})
+	}
+	return hooks
 }
 
 // Formats returns the name of the format that the modules give each topic, and the formats that they bring.

@@ -27,7 +27,7 @@ func Unconfirmed(code, file, routine string) error {
 	return nil
 }
 
-var errHalfCommitted = errors.New("a commit has not reached every worker of Citus; see the check command")
+var errHalfCommitted = errors.New("a commit may not have reached every node of the database; see the check command")
 
 // commit also reports whether it could hear the server's warnings.
 func (tx *Tx) commit() (heard bool, err error) {

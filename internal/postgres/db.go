@@ -6,6 +6,8 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
+	"fmt"
+	"slices"
 	"time"
 )
 
@@ -13,6 +15,7 @@ import (
 type Hooks struct {
 	AfterBegin, BeforeCommit func(context.Context, SQL) error
 	AwaitCommits             func(context.Context, *sql.DB) error
+	Sharded                  func() bool
 }
 
 // DB is one job's way into a pool. The pool may be anyone's, so DB changes nothing on it, and relies
@@ -35,7 +38,7 @@ func New(pool *sql.DB, hooks ...Hooks) *DB {
 		return nil
 	}
 	_, own := pool.Driver().(OwnDriver)
-	return &DB{pool: pool, own: own, hooks: append(hooks, citusHooks(pool)), timeout: DefaultTimeout}
+	return &DB{pool: pool, own: own, hooks: hooks, timeout: DefaultTimeout}
 }
 
 // Pool returns the whole pool, with none of the guarantees.
@@ -152,10 +155,15 @@ func (db *DB) AwaitCommits(ctx context.Context) error {
 			continue
 		}
 		if err := h.AwaitCommits(ctx, db.pool); err != nil {
-			return err
+			return fmt.Errorf("%w: %w", errHalfCommitted, err)
 		}
 	}
 	return nil
+}
+
+// Sharded reports whether a hook says so.
+func (db *DB) Sharded() bool {
+	return slices.ContainsFunc(db.hooks, func(h Hooks) bool { return h.Sharded != nil && h.Sharded() })
 }
 
 func (db *DB) timeoutIn(ctx context.Context) time.Duration { return cmp.Or(TimeoutOf(ctx), db.timeout) }

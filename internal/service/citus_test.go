@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/citus"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/testenv"
@@ -104,7 +105,8 @@ func TestDistributingARunningServiceDoublesAndLosesNothing(t *testing.T) {
 	f.awaitProgress(100)
 
 	distributed := make(chan error, 1)
-	go func() { distributed <- r.Distribute(t.Context(), io.Discard) }()
+	distribute := func() error { return citus.Distribute(t.Context(), f.db, r.Parts().Config.Modules, io.Discard) }
+	go func() { distributed <- distribute() }()
 	for len(distributed) == 0 {
 		f.sent -= 25 // Half of them are copies.
 		f.send(50)
@@ -112,7 +114,7 @@ func TestDistributingARunningServiceDoublesAndLosesNothing(t *testing.T) {
 	}
 	require.NoError(t, <-distributed)
 	t.Log(f.sent, "events were sent meanwhile")
-	require.NoError(t, r.Distribute(t.Context(), io.Discard))
+	require.NoError(t, distribute())
 	assert.Equal(t, 3, testenv.Value[int](t, f.db, `SELECT count(*) FROM citus_tables WHERE citus_table_type = 'distributed'`))
 
 	all := f.sent
@@ -148,12 +150,4 @@ func TestOnCitusAWorkerThatIsAwayIsAnOutageThatCheckFinds(t *testing.T) {
 	testenv.Exec(t, testenv.Open(t, worker.URL), `ROLLBACK PREPARED 'forgotten'`)
 	output, err := f.check()
 	require.NoError(t, err, output)
-}
-
-func TestDistributeSaysWhatAPlainServerLacks(t *testing.T) {
-	t.Parallel()
-	f := newFleetOn(t, testenv.Own(t, embedded.Postgres).URL, "sql://", testenv.Name())
-	s := f.build(f.settings)
-	defer s.Close()
-	require.ErrorContains(t, s.Distribute(t.Context(), io.Discard), "CREATE EXTENSION citus")
 }

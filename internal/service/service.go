@@ -16,6 +16,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"example.com/millrace/app/check"
+	"example.com/millrace/app/citus"
+	"example.com/millrace/app/console"
 	"example.com/millrace/app/crashwatch"
 	"example.com/millrace/app/erase"
 	"example.com/millrace/app/operator"
@@ -53,8 +55,10 @@ var ErrNoDatabase, ErrNoBroker = service.ErrNoDatabase, service.ErrNoBroker
 // extras returns the modules that every process has besides its owner's.
 func extras() []handlers.Module {
 	return []handlers.Module{
+		citus.Module(),
 		crashwatch.Module(),
 		erase.Module(),
+		console.Module(),
 	}
 }
 
@@ -146,7 +150,6 @@ func (s *Service) Run(ctx context.Context, ready func()) error {
 	if ready != nil {
 		ready()
 	}
-	go s.recoverCommits(ctx)
 	<-ctx.Done()
 	listeners.shutdown(ctx)
 	return <-ended

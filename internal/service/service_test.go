@@ -24,7 +24,6 @@ import (
 	"example.com/millrace/app/check"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/embedded"
-	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/service"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
@@ -96,7 +95,7 @@ func (f *fleet) declare(brokerURL string) *pubsub.Broker {
 	s := f.build(settings)
 	f.t.Cleanup(s.Close)
 	require.NoError(f.t, cmp.Or(s.Migrate(f.t.Context()), s.Declare(f.t.Context())))
-	testenv.Distribute(f.t, settings.DatabaseURL, f.db, append(postgres.CoreTables, postgres.Table{Name: "log", By: "key"})...)
+	testenv.Distribute(f.t, f.db, handlers.Module{Distributed: []handlers.Table{{Name: "log", By: "key"}}})
 	return s.Brokers[0]
 }
 

@@ -18,7 +18,6 @@ import (
 	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
 	"example.com/millrace/handlers/provider"
-	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
 )
@@ -136,7 +135,7 @@ func TestMarkersThatCannotBeWrittenAreTheConsumersTrouble(t *testing.T) {
 	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
-	if postgres.HasCitus(f.db) {
+	if testenv.HasCitus(t, f.db) {
 		t.Skip("Citus allows no trigger on a spread table")
 	}
 	r := f.start()

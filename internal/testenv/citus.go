@@ -4,14 +4,15 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"io"
 	"os"
-	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/citus"
+	"example.com/millrace/handlers"
 	"example.com/millrace/internal/embedded"
-	"example.com/millrace/internal/postgres"
 )
 
 // A few shards are enough to find what Citus refuses, and are quicker to make.
@@ -46,15 +47,16 @@ func Citus(t testing.TB) *embedded.Citus {
 	return cluster
 }
 
-// Distribute spreads those of the tables that exist, if the database has Citus.
-func Distribute(t testing.TB, url string, db *sql.DB, tables ...postgres.Table) {
+// HasCitus reports whether the server has loaded Citus.
+func HasCitus(t testing.TB, db *sql.DB) bool {
 	t.Helper()
-	require.NoError(t, db.PingContext(t.Context()))
-	if !postgres.HasCitus(db) {
-		return
+	return Value[bool](t, db, `SELECT current_setting('citus.version', true) IS NOT NULL`)
+}
+
+// Distribute spreads the markers and the modules' tables, if the database has Citus and has been migrated.
+func Distribute(t testing.TB, db *sql.DB, modules ...handlers.Module) {
+	t.Helper()
+	if HasCitus(t, db) && Value[bool](t, db, `SELECT to_regclass('millrace_idempotency_keys') IS NOT NULL`) {
+		require.NoError(t, citus.Distribute(t.Context(), db, append([]handlers.Module{citus.Module()}, modules...), io.Discard))
 	}
-	tables = slices.DeleteFunc(slices.Clone(tables), func(table postgres.Table) bool {
-		return slices.Contains(postgres.CoreTables, table) && Value[bool](t, db, `SELECT to_regclass($1) IS NULL`, table.Name)
-	})
-	require.NoError(t, postgres.Distribute(t.Context(), db, tables, func(postgres.Table) {}))
 }

@@ -141,7 +141,7 @@ func database(t testing.TB, reach func(direct string) string, schemas []postgres
 	url = reach(url)
 	require.NoError(t, Migrate(t.Context(), url, false, schemas...))
 	db = Open(t, url)
-	Distribute(t, url, db, postgres.CoreTables...)
+	Distribute(t, db)
 	return url, db
 }
 

@@ -335,11 +335,5 @@ CREATE INDEX IF NOT EXISTS millrace_operator_actions_parts ON millrace_operator_
 -- A double click cannot start a second action on the same letters.
 CREATE UNIQUE INDEX IF NOT EXISTS millrace_operator_actions_running ON millrace_operator_actions (md5(subject)) WHERE alive_at IS NOT NULL;
 
--- The console's sessions that were logged out before their time. Every replica then refuses them.
-CREATE TABLE IF NOT EXISTS millrace_operator_logouts (
-    session text PRIMARY KEY,
-    expires timestamptz NOT NULL
-);
-
 END $migration$;
 -- +goose StatementEnd

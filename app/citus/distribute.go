@@ -1,41 +1,73 @@
-package postgres
+package citus
 
 import (
 	"context"
 	"database/sql"
 	"errors"
 	"fmt"
+	"io"
+	"os"
+	"slices"
 	"time"
+
+	"example.com/millrace/app/service"
+	"example.com/millrace/handlers"
+	"example.com/millrace/internal/postgres"
 )
 
-// Table is a table to spread over the workers of Citus by a column. Without a column, every node gets a copy.
-type Table struct{ Name, By string }
+type distributeCmd struct{}
 
-// CoreTables are those of the core that grow with every message or request.
-var CoreTables = []Table{{"processed_messages", "message_id"}, {"millrace_idempotency_keys", "key"}}
+func (*distributeCmd) Run(ctx context.Context, svc *service.Service) error {
+	if err := svc.Migrate(ctx); err != nil {
+		return err
+	}
+	config := svc.Parts().Config
+	if err := Distribute(ctx, config.DB, config.Modules, os.Stdout); err != nil {
+		return err
+	}
+	fmt.Println("The tables are spread.")
+	return nil
+}
 
-// Distribute spreads the tables that are not spread yet, in their order, while they are in use. It calls starting before each.
-func Distribute(ctx context.Context, db *sql.DB, tables []Table, starting func(Table)) error {
-	ctx = WithTimeout(Migrating(ctx), 20*24*time.Hour)
+// Distribute spreads the markers, the HTTP keys and then the tables that the modules name in Distributed, while they are in use.
+// It leaves out those that are spread already, and writes a line to out for each other one. Migrate first.
+//
+// The replicas that run must have [Module]. From now on, a service without it does not start on this schema.
+func Distribute(ctx context.Context, db *sql.DB, modules []handlers.Module, out io.Writer) error {
+	if !slices.ContainsFunc(modules, func(m handlers.Module) bool { return m.Name == moduleName }) {
+		return errors.New("the service would not be safe on spread tables; add citus.Module() to its modules, and deploy that first")
+	}
+	ctx = postgres.WithTimeout(postgres.Migrating(ctx), 20*24*time.Hour)
 	if err := checkCoordinator(ctx, db); err != nil {
 		return err
 	}
-	if _, err := db.ExecContext(ctx, `
-		CREATE TABLE IF NOT EXISTS millrace_two_phases (unused boolean);
-		SELECT citus_add_local_table_to_metadata('millrace_two_phases')
-		WHERE NOT EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = 'millrace_two_phases'::regclass)`); err != nil {
+	if err := prepare(ctx, db); err != nil {
 		return err
 	}
+	tables := []handlers.Table{{Name: "processed_messages", By: "message_id"}, {Name: "millrace_idempotency_keys", By: "key"}}
+	for _, m := range modules {
+		tables = append(tables, m.Distributed...)
+	}
 	for _, t := range tables {
-		if err := distribute(ctx, db, t, starting); err != nil {
+		if err := distribute(ctx, db, t, out); err != nil {
 			return fmt.Errorf("distribute %s: %w", t.Name, err)
 		}
 	}
 	return nil
 }
 
-const grantAdvice = "this user may not finish the commits that a crash leaves; as a superuser, run " +
-	"GRANT EXECUTE ON FUNCTION recover_prepared_transactions TO the user"
+// prepare does what must come before the first table is spread. It lets the replicas notice that their
+// server now has Citus, records that the schema needs this module, and makes the table of [inTwoPhases].
+func prepare(ctx context.Context, db *sql.DB) error {
+	_, err := db.ExecContext(ctx, fmt.Sprintf(`
+		SELECT pg_sleep_until(pg_postmaster_start_time() + make_interval(secs => %g));
+		INSERT INTO millrace_migrations (name, needs_package) VALUES ('%s', 'example.com/millrace/app/citus') ON CONFLICT DO NOTHING;
+		CREATE TABLE IF NOT EXISTS millrace_two_phases (unused boolean);
+		SELECT citus_add_local_table_to_metadata('millrace_two_phases')
+		WHERE NOT EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = 'millrace_two_phases'::regclass)`,
+		believeAbsence.Seconds(), moduleName))
+	return err
+}
 
 func checkCoordinator(ctx context.Context, db *sql.DB) error {
 	var hasWorkers, mayRecover, isCoordinator bool
@@ -58,7 +90,7 @@ func checkCoordinator(ctx context.Context, db *sql.DB) error {
 	return nil
 }
 
-func distribute(ctx context.Context, db *sql.DB, t Table, starting func(Table)) error {
+func distribute(ctx context.Context, db *sql.DB, t handlers.Table, out io.Writer) error {
 	var name string
 	var by sql.NullString // It is not valid while the table is on the coordinator alone.
 	err := db.QueryRowContext(ctx, `
@@ -72,7 +104,7 @@ func distribute(ctx context.Context, db *sql.DB, t Table, starting func(Table)) 
 	case by.Valid:
 		return nil
 	}
-	starting(t)
+	fmt.Fprintf(out, "Spreading %s\n", t.Name)
 	// Tables whose columns are alike keep equal values on one worker. Citus's own default overlooks the collation.
 	var hasRows bool
 	var together string
@@ -96,25 +128,4 @@ func distribute(ctx context.Context, db *sql.DB, t Table, starting func(Table)) 
 		_, err = db.ExecContext(ctx, `SELECT create_distributed_table($1::regclass, $2, colocate_with => $3)`+thenEmpty, name, t.By, together)
 	}
 	return err
-}
-
-// ClusterFaults lists the workers that are away or have a prepared transaction that is stuck. It is empty until the tables are spread.
-func ClusterFaults(ctx context.Context, db *sql.DB) ([]string, error) {
-	if !HasCitus(db) {
-		return nil, nil
-	}
-	faults, err := Select(ctx, db, func(fault *string) []any { return []any{fault} }, `
-		SELECT 'the worker ' || nodename || ':' || nodeport || CASE
-			WHEN success THEN ' has a prepared transaction that is stuck, and holds its locks: ' || result
-			ELSE ' does not answer, so its shards cannot be used: ' || result END
-		FROM run_command_on_workers($$
-			SELECT coalesce(min(gid), '') FROM pg_prepared_xacts
-			WHERE database = current_database() AND prepared < now() - interval '10 seconds' $$)
-		WHERE result <> '' AND `+isDistributed+`
-		UNION ALL
-		SELECT $1 WHERE NOT has_function_privilege('recover_prepared_transactions()', 'EXECUTE') AND `+isDistributed, grantAdvice)
-	if lacksExtension(err) || isUndefinedFunction(err) {
-		return nil, nil
-	}
-	return faults, err
 }
