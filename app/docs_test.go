@@ -59,7 +59,7 @@ func TestTheCodeInTheDocsIsCodeThatATestRuns(t *testing.T) {
 	require.NoError(t, err)
 	require.NotEmpty(t, pages)
 	for _, page := range pages {
-		if slices.Contains([]string{"docs/tutorial.md", "docs/services.md", "docs/extras.md"}, page) { // Each has a test of its own, as the README does.
+		if slices.Contains([]string{"docs/tutorial.md", "docs/services.md", "docs/extras.md", "docs/adopting.md"}, page) { // Each has a test of its own, as the README does.
 			continue
 		}
 		for _, block := range regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read(t, page), -1) {
