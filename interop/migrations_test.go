@@ -12,6 +12,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/golang-migrate/migrate/v4"
 	_ "github.com/golang-migrate/migrate/v4/database/pgx/v5"
 	_ "github.com/golang-migrate/migrate/v4/database/postgres"
@@ -22,6 +23,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/app/service"
+	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/testenv"
 )
@@ -105,8 +107,8 @@ func eachTool(t *testing.T, test func(t *testing.T, apply tool)) {
 	}
 }
 
-func coreOn(t *testing.T, db *sql.DB) *service.Service {
-	svc, err := service.New(service.Config{Name: "billing", DB: db})
+func coreOn(t *testing.T, db *sql.DB, modules ...handlers.Module) *service.Service {
+	svc, err := service.New(service.Config{Name: "billing", DB: db, BrokerURL: "sql://", Modules: modules})
 	require.NoError(t, err)
 	t.Cleanup(svc.Close)
 	return svc
@@ -165,9 +167,30 @@ func TestATeamMovesFromTheMiddlewareToTheWholeOnTheSameMarkers(t *testing.T) {
 		require.True(t, claim(t.Context(), t, db, "1"))
 
 		require.NoError(t, apply(t, url, service.Migrations))
-		assert.Equal(t, "charge", testenv.Value[string](t, db, `SELECT consumer FROM millrace_consumer_versions`))
-		require.NoError(t, coreOn(t, db).Migrate(t.Context()))
-		assert.False(t, claim(t.Context(), t, db, "1"))
+		charged := make(chan float64, 2)
+		charge := handlers.Plain("charge", "orders", func(_ context.Context, _ *handlers.Tx, e Counter) error {
+			charged <- e.Value
+			return nil
+		})
+		renamed := handlers.Plain("bill", "orders", func(context.Context, *handlers.Tx, Counter) error { return nil })
+		svc := coreOn(t, db, handlers.Module{Name: "billing", Consumers: []handlers.Consumer{renamed}})
+		require.NoError(t, svc.Migrate(t.Context()))
+		require.ErrorContains(t, svc.Run(t.Context()), `RenamedFrom: "charge"`)
+
+		svc = coreOn(t, db, handlers.Module{Name: "billing", Consumers: []handlers.Consumer{charge}})
+		require.NoError(t, svc.Declare(t.Context()))
+		for _, id := range []string{"1", "2"} {
+			msg := message.NewMessage(id, []byte(`{"value":`+id+`}`))
+			msg.Metadata.Set("name", "Counter") // This is how Watermill's cqrs sends it.
+			require.NoError(t, svc.Parts().Brokers[0].Publish("orders", msg))
+		}
+		ctx, stop := context.WithCancel(t.Context())
+		ended := make(chan error)
+		go func() { ended <- svc.Run(ctx) }()
+		assert.EqualValues(t, 2, testenv.Receive(t, charged))
+		stop()
+		require.NoError(t, <-ended)
+		assert.Empty(t, charged)
 	})
 }
 

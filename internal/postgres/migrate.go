@@ -3,7 +3,6 @@ package postgres
 import (
 	"context"
 	"database/sql"
-	"errors"
 	"fmt"
 	"io/fs"
 	"regexp"
@@ -61,10 +60,8 @@ func applyOwn(ctx context.Context, db *sql.DB, pending []Migration) error {
 	return turn.Commit()
 }
 
+// applyWithGoose needs two connections: one holds the lock while goose works on the other.
 func applyWithGoose(ctx context.Context, db *sql.DB, pending []Migration) error {
-	if db.Stats().MaxOpenConnections == 1 {
-		return errors.New("a module's migrations need two connections, one for the lock and one for the work; raise SetMaxOpenConns")
-	}
 	turn, err := awaitTurn(ctx, db)
 	if err != nil {
 		return err
