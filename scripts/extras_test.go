@@ -1,6 +1,7 @@
 package scripts_test
 
 import (
+	"regexp"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -11,14 +12,14 @@ import (
 
 func TestAnExtraInAnotherModuleAddsATableACommandAndAPage(t *testing.T) {
 	f := newFolder(t)
-	files := blocks(f.read("millrace/docs/extras.md"))
+	files := regexp.MustCompile("(?s)```\\w+\n(.*?)```").FindAllStringSubmatch(f.read("millrace/docs/extras.md"), -1)
 	require.Len(t, files, 2)
 	f.run(`
 		millrace/scripts/new.sh --bare example.com/acme/billing billing
 		mkdir -p handover/migrations
 		(cd handover && go mod init example.org/handover)`)
-	f.write("handover/migrations/001_handover.sql", files[0])
-	f.write("handover/handover.go", files[1])
+	f.write("handover/migrations/001_handover.sql", files[0][1])
+	f.write("handover/handover.go", files[1][1])
 
 	url, _ := testenv.Database(t)
 	f = f.in("billing").with("DATABASE_URL="+url, "BROKER_URL=sql://")
