@@ -5,8 +5,10 @@ import (
 	"database/sql"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -70,4 +72,30 @@ func TestACommitThatPgxStopsWaitingForIsInDoubt(t *testing.T) {
 		cancel()
 	}()
 	assert.ErrorIs(t, idempotency.Commit(tx), idempotency.ErrInDoubt)
+}
+
+func TestOnAPlainPoolAHandlerThatEndsItsTransactionCommitsNoMarker(t *testing.T) {
+	testenv.EachPlainDriver(t, func(t *testing.T, open func(string) *sql.DB) {
+		url, admin := testenv.Database(t, postgres.Schema{Name: "idempotency", Files: idempotency.Migrations})
+		testenv.Exec(t, admin, `CREATE TABLE effects (id bytea)`)
+		b := &bench{idempotency.Config{DB: open(url), Consumer: "test"}, t, url}
+		b.DB.SetMaxOpenConns(1)
+		running := func(text string, args ...any) message.HandlerFunc {
+			return func(msg *message.Message) ([]*message.Message, error) {
+				if _, err := record(msg); err != nil {
+					return nil, err
+				}
+				_, err := idempotency.Tx(msg.Context()).ExecContext(msg.Context(), text, args...)
+				return nil, err
+			}
+		}
+		for _, text := range []string{`BEGIN; SELECT; COMMIT;`, `SELECT; ROLLBACK`, `ROLLBACK AND CHAIN`, `END`} {
+			assert.ErrorIs(t, b.deliver("a", running(text)), idempotency.ErrTxEnded, text)
+		}
+		assert.Error(t, b.deliver("a", running(`SELECT $1::text::uuid`, strings.Repeat("x", 31_000))))
+		assert.Zero(t, b.rows("effects")+b.rows("processed_messages"))
+
+		require.NoError(t, b.deliver("a", running(`SAVEPOINT s; ROLLBACK TO s`)))
+		assert.Equal(t, 1, b.rows("effects"))
+	})
 }

@@ -53,7 +53,7 @@ func Protect(ctx context.Context, tx *sql.Tx, handle func(context.Context) error
 
 	err := handle(context.WithValue(context.WithValue(ctx, depthKey{}, depth+1), txKey{}, get))
 	once.Do(func() {}) // A handler that has been left behind must not declare it now.
-	if !declared {
+	if !declared || isOversized(err) {
 		if err == nil && sqlState(declareErr) != failedTransaction {
 			return declareErr
 		}

@@ -16,7 +16,7 @@ import (
 )
 
 func TestACertificateIsACredentialAndASharedTokenIsNot(t *testing.T) {
-	credentialsOf := func(r *http.Request) string { return newRequest(r, "k", "", nil).credentials }
+	credentialsOf := func(r *http.Request) string { return newRequest(r, r.URL.RequestURI(), "k", "", nil).credentials }
 	r := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/", nil)
 	r.Header.Set("Authorization", "Bearer of all")
 	assert.NotEmpty(t, credentialsOf(r))
@@ -29,7 +29,7 @@ func TestACertificateIsACredentialAndASharedTokenIsNot(t *testing.T) {
 func TestARequestsStoredFingerprintStaysValid(t *testing.T) {
 	r := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/a?b=c", nil)
 	assert.Equal(t, "2309fbc90618b4f100d964e58cdaafb627cbf9726d3a5bf862e199d8aaa6ac23",
-		fmt.Sprintf("%x", newRequest(r, "k", "", []byte(`{"b": 1.0, "a": 2}`)).fingerprint))
+		fmt.Sprintf("%x", newRequest(r, r.URL.RequestURI(), "k", "", []byte(`{"b": 1.0, "a": 2}`)).fingerprint))
 }
 
 func FuzzIdempotencyKey(f *testing.F) {

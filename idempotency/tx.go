@@ -30,8 +30,15 @@ func (t Transact) orOn(db *sql.DB) Transact {
 			return err
 		}
 		defer conn.Close()
-		defer rollBack(ctx, conn, tx)
-		if err := work(ctx, tx); err != nil {
+		defer tx.Rollback()
+		err = work(ctx, tx)
+		if isOversized(err) {
+			_ = conn.Raw(func(driverConn any) error {
+				driverConn.(driver.Conn).Close()
+				return nil
+			})
+		}
+		if err != nil {
 			return err
 		}
 		return tx.Commit()
@@ -56,16 +63,10 @@ func begin(ctx context.Context, db *sql.DB) (*sql.Conn, *sql.Tx, error) {
 	}
 }
 
-// rollBack first closes a connection on which lib/pq has left an error of over 30,000 bytes half read.
-// It then refuses statements, but would send ROLLBACK, and take the rest of that error for a reply of any length.
-func rollBack(ctx context.Context, conn *sql.Conn, tx *sql.Tx) {
-	if _, err := tx.ExecContext(ctx, `;`); err != nil && sqlState(err) == "" && strings.HasPrefix(err.Error(), "pq: ") {
-		_ = conn.Raw(func(driverConn any) error {
-			driverConn.(driver.Conn).Close()
-			return nil
-		})
-	}
-	tx.Rollback()
+// isOversized matches lib/pq's report of an error of over 30,000 bytes, which it leaves half read.
+// It would take the rest for the reply to the next statement, even to ROLLBACK, and wait for a gigabyte.
+func isOversized(err error) bool {
+	return err != nil && sqlState(err) == "" && strings.Contains(err.Error(), "pq: server error: ")
 }
 
 // inTx runs work in a transaction for msgs, once there is room for it.

@@ -55,12 +55,13 @@ type routeErrorKey struct{}
 
 // transact lets the database see a route's error, which has become an answer by the time that work
 // returns. If a stale statement may be the cause, the route runs again, and only a repeat of that error is answered.
+// After an oversized error the connection must be dropped.
 func (a *api) transact(ctx context.Context, work func(context.Context, *sql.Tx) error) error {
-	var routeErr, previous error
+	var routeErr error
 	return a.DB.TransactSQL(context.WithValue(ctx, routeErrorKey{}, &routeErr), func(ctx context.Context, tx *sql.Tx) error {
-		previous, routeErr = routeErr, nil
+		routeErr = nil
 		err := work(ctx, tx)
-		if postgres.MayBeStale(routeErr) && (previous == nil || previous.Error() != routeErr.Error()) {
+		if postgres.IsOversized(routeErr) || postgres.TxOf(ctx).WouldRerun(routeErr) {
 			return routeErr
 		}
 		return err

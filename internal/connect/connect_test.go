@@ -111,3 +111,16 @@ func TestErrorsAreToldApartAndHoldNoPassword(t *testing.T) {
 	err = open(t, u.String(), drivers.Options{}).PingContext(t.Context())
 	assert.True(t, postgres.IsTransient(err) && !postgres.IsRefused(err), "got %v", err)
 }
+
+func TestAWidenedColumnGetsItsValuesWhole(t *testing.T) {
+	t.Parallel()
+	url, _ := testenv.Database(t)
+	db := open(t, url, drivers.Options{Size: 1})
+	const update = `UPDATE t SET x = $1, at = $2`
+	at := time.Date(2030, 1, 2, 3, 4, 5, 0, time.UTC)
+	testenv.Exec(t, db, `CREATE TABLE t AS SELECT 0::real AS x, current_date AS at`)
+	testenv.Exec(t, db, update, 0.5, at)
+	testenv.Exec(t, db, `ALTER TABLE t ALTER x TYPE double precision, ALTER at TYPE timestamptz`)
+	testenv.Exec(t, db, update, 0.123456789012, at)
+	assert.True(t, testenv.Value[bool](t, db, `SELECT x = 0.123456789012 AND at = '2030-01-02 03:04:05Z' FROM t`))
+}

@@ -27,7 +27,7 @@ func (db *DB) Check(ctx context.Context) error {
 	// A pooler gives these the same session, or gives one of them several. Either shows a driver that names its statements.
 	for _, conn := range append(conns, conns...) {
 		err := whole.checkStandby(conn)
-		if HasCode(err, "42P05", "26000") {
+		if HasCode(err, "42P05", noSuchStatement) {
 			return fmt.Errorf("the driver keeps statements prepared, and the pooler loses them (%s); set PgBouncer's "+
 				"max_prepared_statements, or add default_query_exec_mode=exec to pgx's URL", ServerErrorOf(err).Message)
 		}

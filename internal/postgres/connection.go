@@ -32,8 +32,10 @@ type connection struct {
 
 	watchdog *time.Timer // nil on our own pools
 	pq       driver.Conn // lib/pq's, on an owner's pool
-	silent   atomic.Bool
-	dropped  atomic.Bool
+
+	silent    atomic.Bool
+	oversized atomic.Bool
+	dropped   atomic.Bool
 }
 
 func (db *DB) connect(ctx context.Context, k kind) (*connection, error) {
@@ -77,7 +79,9 @@ func (db *DB) takeConn(ctx context.Context) (*sql.Conn, error) {
 		err  error
 	}
 	taken := make(chan result)
+	over := make(chan struct{})
 	go func() {
+		defer close(over)
 		conn, err := db.pool.Conn(ctx)
 		if err != nil && ctx.Err() != nil {
 			return
@@ -94,8 +98,12 @@ func (db *DB) takeConn(ctx context.Context) (*sql.Conn, error) {
 	case r := <-taken:
 		return r.conn, r.err
 	case <-ctx.Done():
-		return nil, context.Cause(ctx)
 	}
+	select { // On a sound network, the pool has its connection back before the caller goes on.
+	case <-over:
+	case <-time.After(time.Second):
+	}
+	return nil, context.Cause(ctx)
 }
 
 func (c *connection) watch() {
@@ -132,8 +140,19 @@ func (c *connection) drop() {
 }
 
 // dropAfter drops an owner's connection to a server that has become a standby, so that the pool looks for the primary.
+// It also drops one whose driver counts on statements that are gone.
 func (c *connection) dropAfter(err error) {
-	if c.watchdog != nil && isReadOnly(err) {
+	if c.watchdog != nil && (isReadOnly(err) || HasCode(err, noSuchStatement)) {
+		c.drop()
+	}
+	c.dropIfOversized(err)
+}
+
+// dropIfOversized must come before the next statement, even ROLLBACK.
+// lib/pq would take the rest of that error for a reply of any length.
+func (c *connection) dropIfOversized(err error) {
+	if IsOversized(err) {
+		c.oversized.Store(true)
 		c.drop()
 	}
 }
@@ -141,10 +160,10 @@ func (c *connection) dropAfter(err error) {
 // explain replaces an error that says nothing of its cause.
 func (c *connection) explain(err error) error {
 	switch {
+	case c.oversized.Load():
+		return ErrOversized
 	case c.silent.Load():
 		return errSilent
-	case IsOversized(err):
-		return ErrOversized
 	}
 	return err
 }

@@ -55,9 +55,6 @@ func (db *DB) Within(share Share, timeout time.Duration) *DB {
 	return &job
 }
 
-// maxReruns bounds how often [DB.Transact] runs its work again. Each run gets past one stale statement.
-const maxReruns = 4
-
 // Transact runs work in a transaction, and commits unless that fails. [TxOf] finds the transaction in work's context.
 //
 // A prepared statement keeps the types that its arguments had, so after a column has been widened it refuses values
@@ -79,22 +76,30 @@ func (db *DB) transact(ctx context.Context, k kind, work func(context.Context, *
 	}
 	defer func() { _ = tx.Rollback() }()
 
-	var previous string
-	for reruns := 0; ; reruns++ {
+	for {
 		err := work(WithTx(tx.conn.work, tx), tx)
 		if err == nil {
 			return tx.Commit()
 		}
-		if !MayBeStale(err) || err.Error() == previous || reruns == maxReruns {
+		if !tx.WouldRerun(err) {
 			return tx.fail(err)
 		}
-		previous = err.Error()
 		again, restartErr := tx.restart()
 		if restartErr != nil {
 			return err
 		}
+		again.failures = append(tx.failures, err.Error())
 		tx = again
 	}
+}
+
+// WouldRerun reports whether [DB.Transact] would run its work again after err.
+func (tx *Tx) WouldRerun(err error) bool {
+	most := 3 // A widened column is seldom in many statements, and a bad value may be another each time.
+	if HasCode(err, noSuchStatement) {
+		most = 50
+	}
+	return MayBeStale(err) && len(tx.failures) < most && !slices.Contains(tx.failures, err.Error())
 }
 
 // Begin starts a transaction, whose statements each see what others have committed before them. Defer its Rollback.
@@ -140,12 +145,14 @@ func (db *DB) QueryRowContext(ctx context.Context, query string, args ...any) Ro
 
 // PingContext fails unless the server takes writes.
 func (db *DB) PingContext(ctx context.Context) error {
-	var readOnly bool
-	err := db.QueryRowContext(ctx, `SELECT pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool`).Scan(&readOnly)
-	if err == nil && readOnly {
-		return ErrReadOnly
-	}
-	return err
+	return db.alone(ctx, func(ctx context.Context, s SQL) error {
+		var readOnly bool
+		err := s.QueryRowContext(ctx, `SELECT pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool`).Scan(&readOnly)
+		if err == nil && readOnly {
+			return ErrReadOnly
+		}
+		return err
+	})
 }
 
 // AwaitCommits returns once all that has committed can be read. On one server that is at once.

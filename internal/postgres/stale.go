@@ -5,10 +5,12 @@ import (
 	"strings"
 )
 
+const noSuchStatement = "26000"
+
 // MayBeStale reports whether err can come from a statement that was prepared before a migration, or has been deallocated since.
 func MayBeStale(err error) bool {
 	return err != nil && (IsUnfitValue(err) || isStalePlan(err) ||
-		HasCode(err, "26000", "42804", "42883", "42846") || // no such statement; no operator or cast for its argument's old type
+		HasCode(err, noSuchStatement, "42804", "42883", "42846") || // no operator or cast for its argument's old type
 		strings.Contains(err.Error(), "failed to encode args[")) // pgx, for an argument that does not suit that type
 }
 
@@ -18,5 +20,5 @@ var ErrOversized = errors.New("PostgreSQL refused a statement with an error of o
 
 // IsOversized matches lib/pq's report of such an error. It has left the rest unread, so the connection is of no more use.
 func IsOversized(err error) bool {
-	return find(err, func(err error) bool { return strings.HasPrefix(err.Error(), "pq: server error: ") }) != nil
+	return errors.Is(err, ErrOversized) || find(err, func(err error) bool { return strings.HasPrefix(err.Error(), "pq: server error: ") }) != nil
 }

@@ -33,6 +33,8 @@ type Tx struct {
 	rows     atomic.Pointer[sql.Rows] // of the latest query
 	overlaid atomic.Bool              // A statement was sent while they were open.
 
+	failures []string // of the earlier runs of its work
+
 	hasStandby bool // The server waits for one at each commit. It is known only on an owner's pool.
 }
 
@@ -186,13 +188,6 @@ func (tx *Tx) rollBack() error {
 	}
 	tx.stop() // An abandoned handler may still hold the connection.
 	tx.conn.expectReply(tx.conn.limit())
-	// lib/pq refuses a statement while it has not read all of the last reply, such as after an oversized
-	// error. But it would send ROLLBACK, and take the rest of that reply for a message of any length.
-	if !tx.db.own {
-		if _, err := tx.sql.ExecContext(tx.conn.session, `;`); err != nil && Code(err) == "" {
-			tx.conn.drop()
-		}
-	}
 	return tx.sql.Rollback()
 }
 
@@ -217,7 +212,9 @@ func (h handle) ExecContext(ctx context.Context, query string, args ...any) (sql
 	if err := CheckStatement(query); err != nil {
 		return nil, err
 	}
-	return h.tx.sql.ExecContext(h.watch(ctx), query, args...)
+	result, err := h.tx.sql.ExecContext(h.watch(ctx), query, args...)
+	h.tx.conn.dropIfOversized(err)
+	return result, err
 }
 
 func (h handle) QueryContext(ctx context.Context, query string, args ...any) (*sql.Rows, error) {
@@ -228,6 +225,7 @@ func (h handle) QueryContext(ctx context.Context, query string, args ...any) (*s
 	if err == nil {
 		h.tx.rows.Store(rows)
 	}
+	h.tx.conn.dropIfOversized(err)
 	return rows, err
 }
 
@@ -235,7 +233,9 @@ func (h handle) QueryRowContext(ctx context.Context, query string, args ...any) 
 	if err := CheckStatement(query); err != nil { // Only a query that fails can put an error in a Row.
 		query, args = `DO $$ BEGIN RAISE '`+err.Error()+`'; END $$`, nil
 	}
-	return h.tx.sql.QueryRowContext(h.watch(ctx), query, args...)
+	row := h.tx.sql.QueryRowContext(h.watch(ctx), query, args...)
+	h.tx.conn.dropIfOversized(row.Err())
+	return row
 }
 
 func (h handle) PrepareContext(ctx context.Context, query string) (*sql.Stmt, error) {
