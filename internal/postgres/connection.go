@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"database/sql/driver"
+	"errors"
 	"fmt"
 	"reflect"
 	"sync"
@@ -164,6 +165,8 @@ func (c *connection) explain(err error) error {
 		return ErrOversized
 	case c.silent.Load():
 		return errSilent
+	case isReadOnly(err) && !errors.Is(err, ErrReadOnly):
+		return fmt.Errorf("%w (%w)", ErrReadOnly, err)
 	}
 	return err
 }

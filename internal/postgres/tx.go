@@ -166,6 +166,9 @@ func (tx *Tx) Rollback() error {
 
 // fail rolls back after err, and returns what really went wrong.
 func (tx *Tx) fail(err error) error {
+	if tx.kind == readOnly && isForbiddenWrite(err) {
+		err = errors.New(err.Error()) // Without its code, it is not taken for a server that has become a standby.
+	}
 	tx.conn.dropAfter(err)
 	_ = tx.Rollback()
 	if tx.overlaid.Load() && errors.Is(err, driver.ErrBadConn) { // That is all that pgx's stdlib says, and it would pass for an outage.
