@@ -96,7 +96,7 @@ func (s shell) command(args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, self, args...)
 	cmd.Env = append([]string{
 		"TEST_AS_MAIN=1", "GORACE=halt_on_error=1 atexit_sleep_ms=0", "PATH=" + os.Getenv("PATH"), "HOME=" + os.Getenv("HOME"),
-		"KAFKA_HOME=" + os.Getenv("KAFKA_HOME"),
+		"KAFKA_HOME=" + os.Getenv("KAFKA_HOME"), "TEST_DRIVER=" + os.Getenv("TEST_DRIVER"),
 	}, s.env...)
 	return cmd
 }
