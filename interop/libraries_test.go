@@ -59,7 +59,7 @@ func TestGORMWorksInAHandlersTransaction(t *testing.T) {
 	onBothDrivers(t, func(t *testing.T, newKit func(testing.TB, ...handlers.Module) *handlertest.Kit) {
 		var db *gorm.DB
 		save := func(ctx context.Context, tx *handlers.Tx, e Invoice) error {
-			err := gormIn(ctx, db, tx).Transaction(func(db *gorm.DB) error {
+			err := gormIn(ctx, db, tx).Session(&gorm.Session{PrepareStmt: e.Cents == 6}).Transaction(func(db *gorm.DB) error {
 				// This one breaks a constraint, and is rolled back by itself.
 				assert.Error(t, db.Transaction(func(db *gorm.DB) error {
 					return errors.Join(db.Create(&Invoice{ID: "undone", Cents: 1}).Error, db.Create(&Invoice{ID: "free"}).Error)
@@ -84,7 +84,9 @@ func TestGORMWorksInAHandlersTransaction(t *testing.T) {
 		require.NoError(t, err)
 
 		assert.Len(t, kit.CheckOnce("save", Invoice{ID: "a", Cents: 5, Lines: []Line{{Item: "tea"}, {Item: "jam"}}}), 1)
-		assert.Contains(t, kit.Parks("save", Invoice{ID: "failing", Cents: 6, Lines: []Line{{Item: "tea"}}}), errAfterwards.Error())
+		for _, cents := range []int64{5, 6, 6} { // The last two run with GORM's prepared statements.
+			assert.Equal(t, errAfterwards.Error(), kit.Parks("save", Invoice{ID: "failing", Cents: cents, Lines: []Line{{Item: "tea"}}}))
+		}
 		assert.Contains(t, kit.Parks("roll-back", Invoice{ID: "rolled back", Cents: 7}), "may not commit or roll back")
 		kit.Deliver("save-all", Invoice{ID: "b", Cents: 8}, Invoice{ID: "c", Cents: 9})
 		assert.Equal(t, "a=5 b=8 c=9", kit.Text(allInvoices))
@@ -116,6 +118,8 @@ func TestSqlxWorksInAHandlersTransaction(t *testing.T) {
 				return errAfterwards
 			case "committing":
 				assert.Error(t, tx.Commit())
+			case "rolling back":
+				return tx.Rollback()
 			}
 			return nil
 		}
@@ -125,6 +129,7 @@ func TestSqlxWorksInAHandlersTransaction(t *testing.T) {
 		kit.CheckOnce("save", Invoice{ID: "a", Cents: 5})
 		assert.Contains(t, kit.Parks("save", Invoice{ID: "failing", Cents: 6}), errAfterwards.Error())
 		kit.Parks("save", Invoice{ID: "committing", Cents: 7})
+		kit.Parks("save", Invoice{ID: "rolling back", Cents: 8})
 		assert.Equal(t, "a=5", kit.Text(allInvoices))
 	})
 }

@@ -248,6 +248,10 @@ func (h handle) PrepareContext(ctx context.Context, query string) (*sql.Stmt, er
 	return h.tx.sql.PrepareContext(h.watch(ctx), query)
 }
 
+func (h handle) StmtContext(ctx context.Context, stmt *sql.Stmt) *sql.Stmt {
+	return h.tx.sql.StmtContext(h.watch(ctx), stmt)
+}
+
 func (h handle) Context() context.Context { return h.tx.running }
 
 func (h handle) Raw(use func(driverConn any) error) error {

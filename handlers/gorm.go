@@ -1,6 +1,10 @@
 package handlers
 
-import "errors"
+import (
+	"context"
+	"database/sql"
+	"errors"
+)
 
 // A library such as GORM knows that it is inside a transaction by the methods Commit and Rollback. It then makes
 // savepoints for its own transactions, and calls neither. So they are here, though a handler may not use them.
@@ -18,3 +22,18 @@ func (tx *BatchTx) Commit() error { return tx.jobs[0].Emitter.Fail(errNotYoursTo
 
 // Rollback is [Tx.Rollback].
 func (tx *BatchTx) Rollback() error { return tx.jobs[0].Emitter.Fail(errNotYoursToEnd) }
+
+// StmtContext is [sql.Tx.StmtContext]. Without it, GORM would run its prepared statements outside the transaction.
+func (tx *Tx) StmtContext(ctx context.Context, stmt *sql.Stmt) *sql.Stmt {
+	return tx.SQL.(statementBinder).StmtContext(ctx, stmt)
+}
+
+// StmtContext is [Tx.StmtContext].
+func (tx *BatchTx) StmtContext(ctx context.Context, stmt *sql.Stmt) *sql.Stmt {
+	return tx.SQL.(statementBinder).StmtContext(ctx, stmt)
+}
+
+// statementBinder is the core's handle, or a *sql.Tx.
+type statementBinder interface {
+	StmtContext(context.Context, *sql.Stmt) *sql.Stmt
+}
