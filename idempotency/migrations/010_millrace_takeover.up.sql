@@ -16,8 +16,9 @@ DECLARE
     watched regclass[];
     watch_began timestamptz;
     seems_frozen boolean;
-    polls constant text := 'FROM outbox WHERE topic > t.topic|DELETE FROM timers WHERE ctid|INSERT INTO (consumer_replicas|consumer_activity)|'
-        '\m(paused_consumers|consumer_rebuilds|broker_offsets|broker_positions)\M';
+    -- These are parts of the statements that an idle replica repeated.
+    polls constant text[] := ARRAY['%FROM outbox WHERE topic > t.topic%', '%DELETE FROM timers WHERE ctid%', '%INTO consumer_replicas (consumer, replica%',
+        '%name IN (SELECT consumer FROM paused_consumers)%', '%FROM paused_consumers WHERE consumer = $1)%', '%LEFT JOIN broker_topics USING (topic) LEFT JOIN%'];
     item record;
     part record;
 BEGIN
@@ -83,7 +84,7 @@ BEGIN
             seems_frozen := EXISTS (
                 SELECT FROM consumer_replicas, (
                     SELECT max(state_change) AS last_poll FROM pg_stat_activity
-                    WHERE datname = current_database() AND pid <> pg_backend_pid() AND query ~ polls
+                    WHERE datname = current_database() AND query LIKE ANY(polls) AND strpos(query, 'polls constant') = 0 -- That would be this file.
                     GROUP BY client_addr) AS clients
                 WHERE last_poll < watch_began AND last_poll BETWEEN seen_at - interval '2 seconds' AND seen_at + interval '2 seconds'
                   AND seen_at < (SELECT backend_start FROM pg_stat_activity WHERE pid = pg_backend_pid()));
