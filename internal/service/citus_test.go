@@ -77,6 +77,7 @@ func TestOnCitusAMarkerOnOneWorkerCommitsWithItsOutboxRow(t *testing.T) {
 func TestOnCitusSharedTransactionsOpenNoConnectionsOfTheirOwn(t *testing.T) {
 	f, cluster := newFleetOnCitus(t)
 	f.options.SharedTx = true
+	f.db = testenv.Open(t, testenv.WithOption(f.settings.DatabaseURL, "citus.max_adaptive_executor_pool_size=1")) // The test's own queries must open none either.
 	worker := testenv.Open(t, cluster.Workers[0].URL)
 	sessions := func() int { return testenv.Value[int](t, worker, `SELECT sum(sessions) FROM pg_stat_database`) }
 	before := sessions()
