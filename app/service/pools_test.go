@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/fstest"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -22,6 +23,7 @@ import (
 	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -267,4 +269,32 @@ func TestAPoolThatIsTooSmallIsRefused(t *testing.T) {
 	c.Connections = 10
 	_, err = service.New(c)
 	assert.ErrorContains(t, err, "the pool opens at most 3")
+}
+
+func TestAnOwnersPoolWorksBehindAPooler(t *testing.T) {
+	testenv.EachPlainDriver(t, func(t *testing.T, open func(string) *sql.DB) {
+		direct := testenv.Own(t, embedded.Postgres).URL // Its schema need not be named, which a pooler would refuse.
+		url := testenv.PgBouncer(t, direct, "default_pool_size = 4", "server_round_robin = 1")
+		if strings.HasSuffix(t.Name(), "pgx") {
+			url += "&default_query_exec_mode=exec"
+		}
+		c := config(t, open(url), "shop")
+		c.Modules[0].Migrations.(fstest.MapFS)["migrations/002_index.sql"] = &fstest.MapFile{
+			Data: []byte("-- +goose NO TRANSACTION\n-- +goose Up\nCREATE INDEX CONCURRENTLY IF NOT EXISTS by_id ON shop (order_id);"),
+		}
+		s := startShop(t, c, testenv.Open(t, direct), func(ctx context.Context, tx *handlers.Tx, id string) error {
+			if id == "bad" {
+				return errors.New("it is bad")
+			}
+			return insert(ctx, tx, id)
+		})
+		ids := []string{"bad"}
+		for i := range 200 {
+			ids = append(ids, fmt.Sprint(i))
+		}
+		s.order(ids...)
+		assert.Equal(t, []int{http.StatusCreated, http.StatusCreated}, []int{s.post("posted"), s.post("posted")})
+		assert.Equal(t, "201 201", s.value(`SELECT count(*) || ' ' || count(DISTINCT order_id) FROM shop`))
+		assert.Equal(t, "it is bad", s.causes())
+	})
 }

@@ -32,7 +32,10 @@ func (s *Service) claimSchema(ctx context.Context) error {
 func (s *Service) claimBroker(ctx context.Context, tx *postgres.Tx) error {
 	var stored []byte
 	err := tx.QueryRowContext(ctx, `
-		UPDATE millrace_broker_prefix SET brokers = brokers || jsonb_build_object($1::text, $2::text) RETURNING brokers`,
+		WITH claimed AS ( -- Most starts write nothing, and so need not wait for a standby that is away.
+			UPDATE millrace_broker_prefix SET brokers = brokers || jsonb_build_object($1::text, $2::text)
+			WHERE brokers ->> $1 IS DISTINCT FROM $2 RETURNING brokers)
+		SELECT coalesce((TABLE claimed), brokers) FROM millrace_broker_prefix`,
 		s.config.Name, s.brokers[0].String()).Scan(&stored)
 	if err != nil {
 		return err

@@ -12,6 +12,7 @@ import (
 
 	"github.com/lib/pq"
 	"github.com/pressly/goose/v3"
+	"github.com/pressly/goose/v3/database"
 
 	"example.com/millrace/internal/pause"
 )
@@ -128,11 +129,24 @@ func up(ctx context.Context, db *sql.DB, schema Schema) error {
 		}
 		limited[path] = &fstest.MapFile{Data: source}
 	}
-	provider, err := Schema{Files: limited}.Provider(goose.DialectPostgres, db, goose.WithTableName(schema.VersionTable()))
+	store, err := database.NewStore(goose.DialectPostgres, schema.VersionTable())
+	if err != nil {
+		return err
+	}
+	provider, err := Schema{Files: limited}.Provider(goose.DialectCustom, db, goose.WithStore(versions{store.(database.StoreExtender)}))
 	if err != nil {
 		return err
 	}
 	_, err = provider.Up(ctx)
+	return err
+}
+
+// versions records a version with no arguments. After a migration outside any transaction,
+// a pooler could give the two steps in which lib/pq sends them to different sessions.
+type versions struct{ database.StoreExtender }
+
+func (v versions) Insert(ctx context.Context, db database.DBTxConn, r database.InsertRequest) error {
+	_, err := db.ExecContext(ctx, fmt.Sprintf(`INSERT INTO %s (version_id, is_applied) VALUES (%d, true)`, v.Tablename(), r.Version))
 	return err
 }
 
