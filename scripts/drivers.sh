@@ -27,3 +27,7 @@ TEST_DRIVER=pgx run "$slow" "$@"
 TEST_DRIVER=pgx run "$promised" -short "$@"
 TEST_DRIVER=pgx TEST_PGBOUNCER=1 run "$promised" -short "$@"
 TEST_DRIVER=pq TEST_PGBOUNCER=1 run "$promised" -short "$@"
+
+# An owner's plain pool has none of our deadlines or settings, and does not look for the primary.
+on_plain='TestNothingIsAckedThatAFailoverWouldLose|TestAReadOnlyNodeIsAnOutageThatEnds|TestTheServiceWaitsForItsDatabaseAtStart'
+TEST_DRIVER=plain-pq run "$on_plain" "$@"

@@ -248,10 +248,4 @@ func (s checker) checkModules(ctx context.Context) (causes []error) {
 }
 
 // pingPrimary fails unless the database takes writes.
-func (s checker) pingPrimary(ctx context.Context) error {
-	tx, err := s.Config.DB.BeginTx(ctx, nil)
-	if err != nil {
-		return err
-	}
-	return tx.Rollback()
-}
+func (s checker) pingPrimary(ctx context.Context) error { return s.DB.PingContext(ctx) }
