@@ -146,6 +146,7 @@ func TestALostReplyToCommitHasOneEffect(t *testing.T) {
 	require.NoError(t, err)
 	defer proxy.Close()
 	b.DB = testenv.Open(t, proxy.URL)
+	require.NoError(t, b.DB.PingContext(t.Context())) // Behind a pooler, connecting has a COMMIT of its own.
 
 	proxy.LoseReplyTo("COMMIT\x00") // and not BEGIN's READ COMMITTED
 	err = b.deliver("a", record)

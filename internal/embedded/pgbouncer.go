@@ -39,8 +39,8 @@ func PgBouncer(ctx context.Context, databaseURL string, settings ...string) (*Se
 			return err
 		}
 		config := fmt.Sprintf("[databases]\n%s = host=%s port=%s\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = %s\n"+
-			"unix_socket_dir =\nauth_type = scram-sha-256\nauth_file = users\npool_mode = transaction\nmax_client_conn = 400\n%s\n",
-			server.Path[1:], server.Hostname(), server.Port(), pooled.Port(), strings.Join(settings, "\n"))
+			"unix_socket_dir =\nauth_type = scram-sha-256\nauth_file = users\nauth_user = %s\npool_mode = transaction\nmax_client_conn = 400\n%s\n",
+			server.Path[1:], server.Hostname(), server.Port(), pooled.Port(), server.User.Username(), strings.Join(settings, "\n"))
 		return os.WriteFile(filepath.Join(s.dir, "config"), []byte(config), 0o600)
 	})
 }
