@@ -18,7 +18,7 @@ func (d *database) Retire(ctx context.Context, topic, group string) (note string
 	if err != nil {
 		return "", err
 	}
-	defer tx.Rollback()
+	defer func() { _ = tx.Rollback() }()
 
 	var inUse bool
 	err = tx.QueryRowContext(ctx, `

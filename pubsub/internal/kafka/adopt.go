@@ -61,6 +61,7 @@ type Move struct {
 	isFirst bool // It has never read the topic.
 }
 
+// CheckAdoption is [backend.Adopter]'s.
 func (c *Cluster) CheckAdoption(ctx context.Context, topic, group string) error {
 	return c.Admin(ctx, func(client *kgo.Client) error {
 		_, err := c.CheckMove(ctx, client, topic, group)

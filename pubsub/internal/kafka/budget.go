@@ -23,6 +23,7 @@ var (
 // keeps the batches that were decoded, and fetches the others again.
 type DecodeBudget struct{ spent atomic.Int64 }
 
+// Decompress is called by the client for each batch.
 func (b *DecodeBudget) Decompress(batch []byte, codec kgo.CompressionCodecType) ([]byte, error) {
 	if b.spent.Load() >= decodedBytes {
 		return nil, ErrOverBudget

@@ -41,6 +41,7 @@ type member struct {
 	assignment *assignment // nil during a rebalance
 }
 
+// Consume subscribes once, and returns when that ends.
 func (c *Cluster) Consume(ctx context.Context, topic, group string, out chan<- backend.Delivery) error {
 	if err := c.Enter(ctx, topic, group); err != nil {
 		return err

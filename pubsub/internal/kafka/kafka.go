@@ -159,10 +159,12 @@ func (c *Cluster) disconnect(client *kgo.Client) {
 	}
 }
 
+// Ping checks that the broker answers.
 func (c *Cluster) Ping(ctx context.Context) error {
 	return c.Admin(ctx, func(client *kgo.Client) error { return client.Ping(ctx) })
 }
 
+// Close disconnects.
 func (c *Cluster) Close() error {
 	c.mu.Lock()
 	client := c.shared

@@ -150,6 +150,7 @@ func fetchOffsets(ctx context.Context, admin *kadm.Client, group string) (kadm.O
 	}
 }
 
+// Backlog counts the records that the group has not finished.
 func (c *Cluster) Backlog(ctx context.Context, topic, group string) (int64, error) {
 	var backlog int64
 	err := c.Admin(ctx, func(client *kgo.Client) error {

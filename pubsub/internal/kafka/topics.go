@@ -14,6 +14,7 @@ import (
 	"example.com/millrace/internal/pause"
 )
 
+// Declare creates the topic if it is missing. A group needs no creating.
 func (c *Cluster) Declare(ctx context.Context, topic, _ string) error {
 	return c.Admin(ctx, func(client *kgo.Client) error {
 		_, err := Describe(ctx, client, topic)

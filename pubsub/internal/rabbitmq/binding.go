@@ -11,6 +11,7 @@ import (
 	"example.com/millrace/pubsub/backend"
 )
 
+// Bind is [backend.Bindable]'s.
 func (s *Server) Bind(group string, b backend.Binding) { s.bindings[group] = b }
 
 func (s *Server) queueOf(group string) string {

@@ -38,7 +38,8 @@ func (s *Server) Check(ctx context.Context, topic, group string) (note string, e
 
 // describeStart says how many messages wait in a queue from which no replica has consumed.
 func (s *Server) describeStart(ctx context.Context, group string) (string, error) {
-	if used, _, _ := s.recall(ctx, group); used { // A check may come before the migration.
+	used, _, unknown := s.recall(ctx, group)
+	if used {
 		return "", nil
 	}
 	queue, err := s.inspect(ctx, s.queueOf(group))
@@ -46,6 +47,9 @@ func (s *Server) describeStart(ctx context.Context, group string) (string, error
 		return "", err
 	}
 	note := topiclog.OldMessages(int64(queue.Messages), "the queue "+s.queueOf(group), "")
+	if unknown != nil && note != "" { // A check may come before the migration, of a new service or of an upgraded one.
+		note = "the database cannot tell yet whether it has run, so presumably " + note
+	}
 	if queue.Consumers > 0 && s.onlyNamed(group) {
 		note += fmt.Sprintf("; %d other consumers read the queue %s, and what they hold is not counted", queue.Consumers, queue.Name)
 	}

@@ -19,6 +19,7 @@ import (
 // errPassEnded says that a reader has left its queue on purpose.
 var errPassEnded = errors.New("the pass through the queue has ended")
 
+// Consume subscribes once, and returns when that ends.
 func (s *Server) Consume(ctx context.Context, topic, group string, out chan<- backend.Delivery) error {
 	queue := s.queueOf(group)
 	for {
@@ -151,6 +152,7 @@ func (r *reader) explainCancel(ctx context.Context) error {
 	return errors.New("the broker cancelled the consumer, as it does when a message is held for too long; " + timeoutAdvice)
 }
 
+// Held counts the messages that this process has taken for the group, and not finished.
 func (s *Server) Held(group string) int64 {
 	if held, ok := s.held.Load(group); ok {
 		return held.(*atomic.Int64).Load()

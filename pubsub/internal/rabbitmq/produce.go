@@ -25,6 +25,7 @@ type producer struct {
 	runs     *runChannel // nil until the first SendRun
 }
 
+// Producer opens a connection of its own, with confirms.
 func (s *Server) Producer(ctx context.Context, topic string) (backend.Producer, error) {
 	conn, err := s.dial(ctx)
 	if err != nil {

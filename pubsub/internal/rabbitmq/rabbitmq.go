@@ -1,6 +1,6 @@
 // Package rabbitmq is the RabbitMQ backend: a fanout exchange per topic and a
-// quorum queue per group. It keeps watermill-amqp's message format, topology
-// and client. The publish and consume loops are its own, because that package's
+// quorum queue per group. It keeps watermill-amqp's message format and
+// topology. The publish and consume loops are its own, because that package's
 // handle one message at a time, count an unroutable one as sent, and requeue
 // for ever on a header that is not a string.
 package rabbitmq
@@ -136,10 +136,12 @@ func (s *Server) onShared(ctx context.Context, call func(*Connection) error) (er
 	}
 }
 
+// Ping checks that the broker answers.
 func (s *Server) Ping(ctx context.Context) error {
 	return s.onChannel(ctx, func(*amqp.Channel) error { return nil })
 }
 
+// Close disconnects.
 func (s *Server) Close() error {
 	if conn := <-s.shared; conn != nil {
 		_ = hangUp(conn) // nothing is pending on it

@@ -202,6 +202,7 @@ func (s *Server) Backlog(ctx context.Context, topic, group string) (int64, error
 	return int64(queue.Messages + former), err
 }
 
+// Delete removes an exchange and its groups' queues.
 func (s *Server) Delete(ctx context.Context, topic string, groups []string) error {
 	return s.onChannel(ctx, func(ch *amqp.Channel) error {
 		for _, group := range groups {
