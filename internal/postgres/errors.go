@@ -238,8 +238,6 @@ func isReadOnly(err error) bool {
 	return server.Code == "0A000" && server.Routine == "call_bool_check_hook" // BEGIN READ WRITE during recovery
 }
 
-func isUndefinedFunction(err error) bool { return HasCode(err, "42883") }
-
 func isForbiddenWrite(err error) bool { return HasCode(err, "25006") }
 
 // isStalePlan matches a prepared statement whose columns a migration changed.

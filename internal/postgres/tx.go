@@ -44,7 +44,7 @@ var ErrRowsOpen = errors.New("the rows of an earlier query are still open; read 
 // CloseRows closes those that an owner's code has left open. Call it before that code's context ends,
 // since the driver would then cancel their query and give up the connection.
 func (tx *Tx) CloseRows() {
-	if rows := tx.rows.Swap(nil); rows != nil {
+	if rows := tx.rows.Swap(nil); rows != nil { //nolint:rowserrcheck // They are the owner's to check.
 		_ = rows.Close() // If their query has failed, so does the next statement.
 	}
 }
@@ -269,7 +269,7 @@ func (h handle) watch(ctx context.Context) context.Context {
 	if h.tx.db.own {
 		return ctx
 	}
-	if rows := h.tx.rows.Load(); rows != nil {
+	if rows := h.tx.rows.Load(); rows != nil { //nolint:rowserrcheck // They are the owner's to check.
 		if _, closed := rows.Columns(); closed == nil {
 			h.tx.overlaid.Store(true)
 		}

@@ -22,20 +22,22 @@ func init() {
 	case "pgx":
 		drivers.Default = pgxdb.Open
 	case "plain-pq":
-		drivers.Default = plain("postgres")
+		drivers.Default = plain("postgres", "")
 	case "plain-pgx":
-		drivers.Default = plain("pgx")
+		drivers.Default = plain("pgx", "")
+	case "plain-exec-pgx": // This is the mode that an owner needs behind a pooler. It sends no parameter's type.
+		drivers.Default = plain("pgx", "&default_query_exec_mode=exec")
 	default:
-		panic("TEST_DRIVER is " + name + "; set it to pq, pgx, plain-pq or plain-pgx")
+		panic("TEST_DRIVER is " + name + "; set it to pq, pgx, plain-pq, plain-pgx or plain-exec-pgx")
 	}
 }
 
 // OnPgx reports whether TEST_DRIVER asks for pgx.
 func OnPgx() bool { return strings.HasSuffix(os.Getenv("TEST_DRIVER"), "pgx") }
 
-func plain(driver string) func(string, drivers.Options) (*sql.DB, error) {
+func plain(driver, options string) func(string, drivers.Options) (*sql.DB, error) {
 	return func(url string, o drivers.Options) (*sql.DB, error) {
-		db, err := sql.Open(driver, url)
+		db, err := sql.Open(driver, url+options)
 		if err == nil {
 			db.SetMaxOpenConns(o.Size)
 			db.SetMaxIdleConns(o.Size)
