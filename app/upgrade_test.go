@@ -172,8 +172,8 @@ func (u *upgrade) audit() {
 	const credits = 4 * 7 // pruned, applied, the CloudEvent and parked
 	assert.Equal(t, fmt.Sprintf("%d orders, %[1]d paid, %[1]d charges, %d left, 0 parked", upgradeOrders, 10000+credits-upgradeOrders),
 		testenv.Value[string](t, u.db, `
-			SELECT format('%s orders, %s paid, %s charges, %s left, %s parked', count(*), count(*) FILTER (WHERE status = 'paid'),
-				(SELECT count(*) FROM payments), (SELECT sum(balance) FROM wallets), (SELECT count(*) FROM millrace_dead_letters)) FROM orders`))
+			SELECT format('%s orders, %s paid, %s charges, %s left, %s parked', (SELECT count(*) FROM orders), (SELECT count(*) FROM orders WHERE status = 'paid'),
+				(SELECT count(*) FROM payments), (SELECT sum(balance) FROM wallets), (SELECT count(*) FROM millrace_dead_letters))`))
 	calls := upgradeOrders
 	if u.ships {
 		calls *= 2

@@ -22,8 +22,8 @@ func (k *Kit) tables() []table {
 	tables, err := postgres.Select(k.t.Context(), k.DB,
 		func(t *table) []any { return []any{&t.name, &t.writable, &t.compared} }, `
 		SELECT c.oid::regclass::text,
-		       string_agg(quote_ident(attname), ',') FILTER (WHERE attgenerated = ''),
-		       coalesce(string_agg(quote_ident(attname), ',')
+		       string_agg(quote_ident(attname), ',' ORDER BY attnum) FILTER (WHERE attgenerated = ''),
+		       coalesce(string_agg(quote_ident(attname), ',' ORDER BY attnum)
 		       	FILTER (WHERE atttypid NOT IN ('timestamp'::regtype, 'timestamptz'::regtype)), '')
 		FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
 		WHERE relnamespace = current_schema()::regnamespace AND relkind = 'r' AND relname NOT LIKE '%\_migrations'
