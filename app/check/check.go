@@ -218,6 +218,12 @@ func (s checker) checkDatabase(ctx context.Context) []error {
 	if s.Config.DB == nil {
 		return []error{service.ErrNoDatabase}
 	}
+	if err := s.pingPrimary(ctx); err != nil {
+		return []error{postgres.ExplainSetting(err)}
+	}
+	if err := s.DB.Check(ctx); err != nil {
+		return []error{postgres.ExplainSetting(err)}
+	}
 	faults, err := postgres.Select(ctx, s.Config.DB, func(fault *string) []any { return []any{fault} }, databaseFaults)
 	if err != nil {
 		return []error{postgres.ExplainSetting(err)}

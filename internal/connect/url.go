@@ -69,6 +69,10 @@ func parseURL(raw string) (address, error) {
 		return address{}, errNotAURL
 	}
 
+	if cfg.SSLMode == pq.SSLModePrefer && !namesSSLMode.MatchString(raw) && os.Getenv("PGSSLMODE") == "" {
+		cfg.SSLMode = "" // Later versions of lib/pq fill that in, and the default here is stricter.
+	}
+
 	options := cfg.Runtime
 	a := address{
 		pooler:         options["pgbouncer"] == "true",
@@ -108,6 +112,8 @@ func parseURL(raw string) (address, error) {
 	}
 	return a, nil
 }
+
+var namesSSLMode = regexp.MustCompile(`(^|[?&\s])sslmode\s*=`)
 
 func eachHost(cfg pq.Config) []pq.Config {
 	first := cfg
