@@ -187,3 +187,13 @@ func TestSettingsHoldOnAHostThatDropsStartUpParameters(t *testing.T) {
 		assert.Equal(t, "5s on s", testenv.Value[string](t, open(t, pooled+"&search_path=s", drivers.Options{Pooler: pooler}), settings))
 	}
 }
+
+// PostgreSQL 13 reports each such setting as it is made, in the middle of its replies.
+func TestBehindAPoolerTheURLMayNameASettingThatTheServerReports(t *testing.T) {
+	eachPooler(t, "2", func(t *testing.T, url string) {
+		db := open(t, url+"&timezone=UTC", drivers.Options{})
+		for range 3 {
+			assert.Equal(t, "UTC", testenv.Value[string](t, db, `SELECT current_setting($1)`, "timezone"))
+		}
+	})
+}
