@@ -24,13 +24,13 @@ import (
 
 func releasedDatabase(t *testing.T, schemas ...postgres.Schema) *sql.DB {
 	_, db := testenv.Database(t)
-	require.NoError(t, postgres.MigrateOn(t.Context(), db, schemas...))
+	require.NoError(t, postgres.Migrate(t.Context(), db, schemas...))
 	return db
 }
 
 func upgradeTables(t *testing.T, db *sql.DB) {
 	t.Helper()
-	require.NoError(t, postgres.MigrateOn(t.Context(), db, modules.Schemas(console.Module(), crashwatch.Module(), erase.Module())...))
+	require.NoError(t, postgres.Migrate(t.Context(), db, modules.Schemas(console.Module(), crashwatch.Module(), erase.Module())...))
 }
 
 func newSchemaLines(t *testing.T) []string {
@@ -101,7 +101,7 @@ func TestADatabaseOnWhichAnEarlierUpgradeFailedIsTakenOver(t *testing.T) {
 	t.Parallel()
 	db := releasedDatabase(t, testenv.ReleasedSchemas(t, "8a5f431")...)
 	testenv.Exec(t, db, `CREATE TABLE rates AS SELECT 7 AS percent`)
-	require.ErrorContains(t, postgres.MigrateOn(t.Context(), db, testenv.ReleasedSchemas(t, "500f22b")...), "already exists")
+	require.ErrorContains(t, postgres.Migrate(t.Context(), db, testenv.ReleasedSchemas(t, "500f22b")...), "already exists")
 
 	upgradeTables(t, db)
 	assert.Equal(t, 7, testenv.Value[int](t, db, `TABLE rates`))
@@ -114,7 +114,7 @@ func TestAnOwnersTableNamedLikeTheMarkersIsRefused(t *testing.T) {
 	db := releasedDatabase(t)
 	testenv.Exec(t, db, `CREATE TABLE processed_messages (id uuid)`)
 	before := testenv.Describe(t, db)
-	assert.ErrorContains(t, postgres.MigrateOn(t.Context(), db, modules.Schemas()...), "rename it, or give Millrace a schema of its own")
+	assert.ErrorContains(t, postgres.Migrate(t.Context(), db, modules.Schemas()...), "rename it, or give Millrace a schema of its own")
 	assert.Equal(t, before, testenv.Describe(t, db))
 }
 

@@ -85,7 +85,7 @@ func TestOnCitusACoreWithoutTheModuleDoesNotStart(t *testing.T) {
 func TestOnCitusTheSpreadTablesOf500f22bAreTakenOver(t *testing.T) {
 	t.Parallel()
 	db := testenv.Open(t, testenv.Citus(t).Coordinator.URL)
-	require.NoError(t, postgres.MigrateOn(t.Context(), db, testenv.ReleasedSchemas(t, "500f22b")...))
+	require.NoError(t, postgres.Migrate(t.Context(), db, testenv.ReleasedSchemas(t, "500f22b")...))
 	testenv.Exec(t, db, `CREATE TABLE two_phases (unused boolean)`) // These are the steps of its distribute command.
 	testenv.Exec(t, db, `SELECT citus_add_local_table_to_metadata('two_phases')`)
 	testenv.Exec(t, db, `SELECT create_distributed_table('processed_messages', 'message_id'), create_distributed_table('idempotency_keys', 'key')`)

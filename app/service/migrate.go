@@ -28,7 +28,7 @@ func (s *Service) Migrate(ctx context.Context) error {
 	if err := s.pools.chores.Check(ctx); err != nil {
 		return postgres.ExplainSetting(err)
 	}
-	if err := postgres.MigrateOn(ctx, s.config.DB, modules.Schemas(s.config.Modules...)...); err != nil {
+	if err := postgres.Migrate(ctx, s.config.DB, modules.Schemas(s.config.Modules...)...); err != nil {
 		return postgres.ExplainSetting(err)
 	}
 	if !s.config.Partial {

@@ -21,9 +21,9 @@ import (
 // and it can be tried again. A statement outside a transaction waits, since giving up would leave it half done.
 const limits = "SET LOCAL lock_timeout = '5s';\nSET LOCAL statement_timeout = '1h';\nSET LOCAL idle_in_transaction_session_timeout = '1h';\n"
 
-// MigrateOn applies what is missing: Millrace's own files in one transaction, and then the others with goose.
+// Migrate applies what is missing: Millrace's own files in one transaction, and then the others with goose.
 // Replicas that start together take turns. It leaves nothing in a session, so the pool may be anyone's.
-func MigrateOn(ctx context.Context, db *sql.DB, schemas ...Schema) error {
+func Migrate(ctx context.Context, db *sql.DB, schemas ...Schema) error {
 	ctx = Migrating(ctx)
 	pending, err := Pending(ctx, db, schemas...)
 	if err != nil {

@@ -14,5 +14,5 @@ func Migrate(ctx context.Context, url string, pooler bool, schemas ...postgres.S
 		return err
 	}
 	defer db.Close()
-	return postgres.MigrateOn(ctx, db, schemas...)
+	return postgres.Migrate(ctx, db, schemas...)
 }
