@@ -31,8 +31,11 @@ func (rt *Runtime) Reset(ctx context.Context, spec handlers.Consumer, begin func
 	reset := handlers.Plain("", "", func(ctx context.Context, tx *handlers.Tx, _ handlers.NoBody) error {
 		return spec.Options.Reset(ctx, tx)
 	})
-	_, err = withTimeout(idempotency.WithTx(postgres.WithTx(ctx, tx), tx.SQL()), timeout, func(ctx context.Context) ([]*message.Message, error) {
-		return apply(ctx, &reset.Handlers[0], []*job.Job{{Event: handlers.NoBody{}}})
+	_, err = withTimeout(postgres.WithTx(ctx, tx), timeout, func(ctx context.Context) ([]*message.Message, error) {
+		return nil, idempotency.Protect(ctx, tx.SQL(), func(ctx context.Context) error {
+			_, err := apply(ctx, &reset.Handlers[0], []*job.Job{{Event: handlers.NoBody{}}})
+			return err
+		})
 	})
 	if err != nil {
 		return err

@@ -36,6 +36,7 @@ type connection struct {
 
 	silent    atomic.Bool
 	oversized atomic.Bool
+	released  atomic.Bool
 	dropped   atomic.Bool
 }
 
@@ -115,8 +116,10 @@ func (c *connection) watch() {
 		return nil
 	})
 	c.watchdog = time.AfterFunc(Promptly, func() {
-		c.silent.Store(true)
-		c.drop()
+		if !c.released.Load() { // A handler that was left behind can set it again.
+			c.silent.Store(true)
+			c.drop()
+		}
 	})
 }
 
@@ -124,7 +127,7 @@ func (c *connection) watch() {
 func (c *connection) limit() time.Duration { return c.timeout + ServerGrace + Promptly }
 
 func (c *connection) expectReply(within time.Duration) {
-	if c.watchdog != nil && c.session.Err() == nil {
+	if c.watchdog != nil {
 		c.watchdog.Reset(within)
 	}
 }
@@ -173,6 +176,7 @@ func (c *connection) explain(err error) error {
 
 func (c *connection) close() {
 	c.detach()
+	c.released.Store(true)
 	if c.watchdog != nil && !c.watchdog.Stop() {
 		c.dropped.Store(true) // The watchdog may be about to close it, so nobody else must get it.
 	}

@@ -88,7 +88,7 @@ func (db *DB) transact(ctx context.Context, k kind, work func(context.Context, *
 		if restartErr != nil {
 			return err
 		}
-		again.failures = append(tx.failures, err.Error())
+		again.failures = append(slices.Clone(tx.failures), err.Error())
 		tx = again
 	}
 }

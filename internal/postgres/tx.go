@@ -60,6 +60,9 @@ func TxOf(ctx context.Context) *Tx {
 	return tx
 }
 
+// maxClosed is about as many idle connections as a pool has.
+const maxClosed = 30
+
 // begin tries another connection if it is given one that the server has closed while it was idle.
 func (db *DB) begin(ctx context.Context, k kind) (*Tx, error) {
 	for tries := 0; ; tries++ {
@@ -72,7 +75,7 @@ func (db *DB) begin(ctx context.Context, k kind) (*Tx, error) {
 			return tx, nil
 		}
 		conn.release()
-		if !isLost(err) || conn.silent.Load() || tries > cap(db.share.Common)+db.pool.Stats().Idle+1 {
+		if !isLost(err) || conn.silent.Load() || tries == maxClosed {
 			return nil, err
 		}
 	}
