@@ -6,7 +6,7 @@ linters:
   settings:
     errcheck:
       # Deferred after Begin, and a no-op after Commit.
-      exclude-functions: ["(*database/sql.Tx).Rollback"]
+      exclude-functions: ["(*database/sql.Tx).Rollback", "(*example.com/millrace/internal/postgres.Tx).Rollback"]
   exclusions:
     presets: [std-error-handling] # Close, and printing
 
