@@ -13,16 +13,17 @@ slow+='|TestAFrozenRelayLosesItsTurn|TestADatabaseOutageOfOverTwentyTriesDropsNo
 # run takes the tests' names, and finds their packages. The driver is the same under every broker, so one broker is enough.
 run() {
   local packages
-  read -ra packages <<<"$(git grep -lE "^func ($1)\(" -- '*_test.go' ':!pubsub/format' ':!internal/ledger' ':!interop' ':!examples' ':!scripts' |
+  read -ra packages <<<"$(git grep -lE "^func ($1)\(" -- '*_test.go' \
+    ':!pubsub/format' ':!app/contract' ':!internal/cron' ':!internal/fingerprint' ':!internal/ledger' ':!interop' ':!examples' ':!scripts' |
     xargs -n 1 dirname | sort -u | sed 's|^|./|' | xargs)"
   echo "TEST_DRIVER=$TEST_DRIVER TEST_PGBOUNCER=${TEST_PGBOUNCER:-}"
-  go test -p 1 -parallel 4 -run "^($1)\$" -skip '/kafka|/rabbitmq' "${@:2}" "${packages[@]}"
+  go test -count 1 -p 1 -parallel 4 -run "^($1)\$" -skip '/kafka|/rabbitmq' "${@:2}" "${packages[@]}"
 }
 
 KAFKA_HOME=${KAFKA_HOME:-$(scripts/kafka.sh)}
 export KAFKA_HOME
 
-TEST_DRIVER=pgx go test -p 1 -parallel 4 "$@" ./internal/connect ./idempotency
+TEST_DRIVER=pgx go test -count 1 -p 1 -parallel 4 "$@" ./internal/connect ./idempotency
 TEST_DRIVER=pgx run "$slow" "$@"
 TEST_DRIVER=pgx run "$promised" -short "$@"
 TEST_DRIVER=pgx TEST_PGBOUNCER=1 run "$promised" -short "$@"

@@ -32,6 +32,9 @@ func init() {
 	}
 }
 
+// noteDriver keeps go test from giving one driver the cached result of another. It notes only the variables that are read during a test.
+func noteDriver() { _ = os.Getenv("TEST_DRIVER") }
+
 // OnPgx reports whether TEST_DRIVER asks for pgx.
 func OnPgx() bool { return strings.HasSuffix(os.Getenv("TEST_DRIVER"), "pgx") }
 

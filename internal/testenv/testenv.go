@@ -76,6 +76,7 @@ func URL(t testing.TB, name string) string {
 	if name == "rabbitmq" || name == "apache-kafka" {
 		Slow(t)
 	}
+	noteDriver()
 	server, err := servers[name]()
 	Need(t, err)
 	return server.URL
@@ -84,6 +85,7 @@ func URL(t testing.TB, name string) string {
 // Own starts a server that the test may crash.
 func Own(t testing.TB, start func(context.Context) (*embedded.Server, error)) *embedded.Server {
 	t.Helper()
+	noteDriver()
 	server, err := start(t.Context())
 	Need(t, err)
 	t.Cleanup(server.Stop)
