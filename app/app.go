@@ -19,10 +19,10 @@ import (
 	"github.com/alecthomas/kong"
 
 	"example.com/millrace/app/citus"
-	core "example.com/millrace/app/service"
+	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/printable"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 	"example.com/millrace/internal/settings"
 )
 
@@ -51,7 +51,7 @@ type Config struct {
 type Command = handlers.Command
 
 type cli struct {
-	Settings service.Settings `embed:"" group:"Settings"`
+	Settings process.Settings `embed:"" group:"Settings"`
 	Version  kong.VersionFlag `help:"Print the version."`
 
 	Local       localCommands  `embed:""`
@@ -75,7 +75,7 @@ type cli struct {
 	Forget      forgetCmd      `cmd:"" help:"End the versions of a consumer that no replica runs. With none running, the next build may change it freely."`
 
 	config Config
-	made   *service.Service
+	made   *process.Process
 }
 
 // Run runs the command line, and exits if it fails.
@@ -131,7 +131,7 @@ func run(config Config, args []string) error {
 }
 
 // with runs do on the service that the settings describe.
-func (c *cli) with(do func(*service.Service) error) error {
+func (c *cli) with(do func(*process.Process) error) error {
 	s, err := c.process()
 	if err != nil {
 		return err
@@ -141,7 +141,7 @@ func (c *cli) with(do func(*service.Service) error) error {
 }
 
 // process makes the service when a command first asks for it, since many need none.
-func (c *cli) process() (*service.Service, error) {
+func (c *cli) process() (*process.Process, error) {
 	if c.made != nil {
 		return c.made, nil
 	}
@@ -149,7 +149,7 @@ func (c *cli) process() (*service.Service, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.made, err = service.New(c.Settings, modules, slog.Default(), c.config.Middleware...)
+	c.made, err = process.New(c.Settings, modules, slog.Default(), c.config.Middleware...)
 	return c.made, err
 }
 
@@ -162,7 +162,7 @@ func (c *cli) close() {
 
 // core and database are what a [Command] may ask for.
 
-func (c *cli) core() (*core.Service, error) {
+func (c *cli) core() (*service.Service, error) {
 	s, err := c.process()
 	if err != nil {
 		return nil, err
@@ -170,9 +170,9 @@ func (c *cli) core() (*core.Service, error) {
 	return s.Service, nil
 }
 
-func (c *cli) database(s *core.Service) (*sql.DB, error) {
+func (c *cli) database(s *service.Service) (*sql.DB, error) {
 	if c.Settings.DatabaseURL == "" {
-		return nil, core.ErrNoDatabase
+		return nil, service.ErrNoDatabase
 	}
 	return s.Parts().Config.DB, nil
 }

@@ -6,7 +6,7 @@ import (
 	"os"
 
 	"example.com/millrace/app/contract"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 	"example.com/millrace/internal/settings"
 )
 
@@ -20,7 +20,7 @@ func (c *cli) contract() (contract.Service, error) {
 	if err != nil {
 		return contract.Service{}, err
 	}
-	return service.Contract(c.Settings, modules)
+	return process.Contract(c.Settings, modules)
 }
 
 type contractPrintCmd struct {

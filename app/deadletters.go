@@ -9,8 +9,8 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/app/operator"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/printable"
 )
 

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"example.com/millrace/internal/embedded"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 // localCommands start servers of their own. The production build tag leaves them out.
@@ -37,7 +37,7 @@ func (d devCmd) Run(ctx context.Context, c *cli) error {
 	if err := checkMixture(*s); err != nil {
 		return err
 	}
-	dev := &service.Dev{ThrowawayBroker: s.BrokerURL == "", OwnDatabase: d.OwnDatabase || s.DatabaseURL == ""}
+	dev := &process.Dev{ThrowawayBroker: s.BrokerURL == "", OwnDatabase: d.OwnDatabase || s.DatabaseURL == ""}
 	fate := fateOf(d.Data)
 	if shared, running := findServers(ctx); running && d.fits(shared) && s.DatabaseURL == "" && s.BrokerURL == "" {
 		if err := shared.join(ctx, s); err != nil {
@@ -63,14 +63,14 @@ func (d devCmd) Run(ctx context.Context, c *cli) error {
 		s.DatabaseURL, databaseLine = database.URL, export("DATABASE_URL", database.URL)
 	}
 
-	return c.with(func(replica *service.Service) error {
+	return c.with(func(replica *process.Process) error {
 		replica.Dev = dev
 		return c.serve(ctx, replica, func() { greet(c, fate, databaseLine, brokerLine) })
 	})
 }
 
 // checkMixture refuses to take messages from a real broker while their effects or their events would be thrown away.
-func checkMixture(s service.Settings) error {
+func checkMixture(s process.Settings) error {
 	switch {
 	case s.DatabaseURL == "" && s.BrokerURL != "" && s.BrokerURL != "sql://":
 		return errors.New("BROKER_URL names a real broker, and dev would ack its messages into a throwaway database. " +

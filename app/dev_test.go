@@ -74,7 +74,7 @@ func TestDevRunsOnADevelopersDatabaseAgainAndAgain(t *testing.T) {
 func TestTheLibraryImportsNeitherTheSampleNorTheDemo(t *testing.T) {
 	t.Parallel()
 	imports := string(mustRun(t, exec.Command("go", "list", "-deps", ".", "../handlers/handlertest")))
-	require.Contains(t, imports, "millrace/internal/service")
+	require.Contains(t, imports, "millrace/internal/process")
 	assert.Empty(t, regexp.MustCompile(`millrace/(handlers/(orders|payments|shipping)|internal/demo)`).FindAllString(imports, -1))
 }
 

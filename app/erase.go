@@ -11,9 +11,9 @@ import (
 	"golang.org/x/term"
 
 	"example.com/millrace/app/erase"
+	"example.com/millrace/app/internal/input"
 	"example.com/millrace/app/operator"
-	"example.com/millrace/internal/input"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 type eraseCmd struct {
@@ -34,7 +34,7 @@ func (cmd eraseCmd) Run(ctx context.Context, c *cli) error {
 		}
 		cmd.Text = string(line)
 	}
-	return c.with(func(s *service.Service) error {
+	return c.with(func(s *process.Process) error {
 		eraser := erase.New(s.Operator)
 		found, err := eraser.Search(ctx, erase.Request{Text: cmd.Text, AlsoUnsure: cmd.AlsoUnsure, AlsoUnread: cmd.AlsoUnread, Topics: cmd.Topic})
 		if err != nil {

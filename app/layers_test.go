@@ -13,21 +13,21 @@ import (
 // layers lists the packages from the top down. A name stands for the packages under it too.
 var layers = []string{
 	"internal/demo app handlers/handlertest",
-	"internal/service",
-	"app/console app/history app/erase app/check app/citus app/crashwatch",
+	"internal/process",
+	"app/console app/history app/erase app/check app/citus app/crashwatch app/adopt",
 	"app/operator",
-	"internal/operate",
+	"app/internal/operate",
 	"internal/drivers app/pgxdb",
 	"app/service",
 	"internal/consume internal/api internal/modules internal/settings",
-	"internal/ledger app/contract",
+	"internal/store/ledger app/contract",
 	"handlers",
-	"internal/job internal/crashwatch internal/pace",
+	"internal/job",
 	"internal/emit",
 	"internal/failure",
 	"internal/store",
 	"pubsub",
-	"internal/order",
+	"internal/order app/internal/input",
 	"idempotency internal/postgres internal/connect app/pqdb",
 }
 

@@ -14,8 +14,9 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 )
@@ -38,7 +39,7 @@ func (p publishCmd) Run(ctx context.Context, c *cli) error {
 	if p.Format != "" {
 		c.Settings.TopicFormats = append(c.Settings.TopicFormats, p.Topic+"="+p.Format)
 	}
-	return c.with(func(s *service.Service) error {
+	return c.with(func(s *process.Process) error {
 		consumed := slices.ContainsFunc(s.Runtime.Consumers, func(c handlers.Consumer) bool { return c.Topic == p.Topic })
 		if _, named := s.Runtime.Formats[p.Topic]; !named && !consumed {
 			if err := event.CheckName(p.Topic); err != nil {
@@ -58,7 +59,7 @@ func (p publishCmd) Run(ctx context.Context, c *cli) error {
 }
 
 // messages checks every event before one is sent.
-func (p publishCmd) messages(ctx context.Context, s *service.Service) (msgs []*message.Message, err error) {
+func (p publishCmd) messages(ctx context.Context, s *process.Process) (msgs []*message.Message, err error) {
 	input := os.Stdin
 	if p.File != "" && p.File != "-" {
 		if input, err = os.Open(p.File); err != nil {
@@ -76,7 +77,7 @@ func (p publishCmd) messages(ctx context.Context, s *service.Service) (msgs []*m
 }
 
 // message sends an object that is in the topic's format as it is, and writes a flat event in that format.
-func (p publishCmd) message(ctx context.Context, s *service.Service, object []byte) (*message.Message, error) {
+func (p publishCmd) message(ctx context.Context, s *process.Process, object []byte) (*message.Message, error) {
 	msg := message.NewMessage("", object)
 	maps.Copy(msg.Metadata, p.Header)
 	topicFormat := s.Runtime.Formats[p.Topic]
@@ -110,7 +111,7 @@ func (p publishCmd) message(ctx context.Context, s *service.Service, object []by
 	return msg, event.CheckLimits(msg)
 }
 
-func (p publishCmd) convert(ctx context.Context, s *service.Service, flat event.Decoded, msg *message.Message) error {
+func (p publishCmd) convert(ctx context.Context, s *process.Process, flat event.Decoded, msg *message.Message) error {
 	var fields map[string]json.RawMessage
 	if err := event.Decode(flat.Data, &fields); err != nil {
 		return err
@@ -157,7 +158,7 @@ func keyIn(data []byte, field string) (key string, err error) {
 }
 
 // send makes the tables and queues first, so that it works before the first serve.
-func (p publishCmd) send(ctx context.Context, s *service.Service, msgs []*message.Message) error {
+func (p publishCmd) send(ctx context.Context, s *process.Process, msgs []*message.Message) error {
 	broker := s.Brokers[0]
 	if broker.InDatabase() {
 		if err := s.Migrate(ctx); err != nil {

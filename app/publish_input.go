@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"io"
 
-	"example.com/millrace/internal/input"
+	"example.com/millrace/app/internal/input"
 )
 
 // maxInput bounds what publish holds in memory.

@@ -19,9 +19,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/internal/browsertest"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/testenv"
+	"example.com/millrace/internal/testenv/browsertest"
 )
 
 // demoState is the page's /state.

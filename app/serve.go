@@ -17,16 +17,16 @@ import (
 	"go.opentelemetry.io/otel/sdk/trace"
 
 	"example.com/millrace/app/check"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 type serveCmd struct{}
 
 func (serveCmd) Run(ctx context.Context, c *cli) error {
-	return c.with(func(s *service.Service) error { return c.serve(ctx, s, nil) })
+	return c.with(func(s *process.Process) error { return c.serve(ctx, s, nil) })
 }
 
-func (c *cli) serve(ctx context.Context, s *service.Service, ready func()) error {
+func (c *cli) serve(ctx context.Context, s *process.Process, ready func()) error {
 	flush, err := startTracing(ctx, c.Settings.ServiceName)
 	if err != nil {
 		return err
@@ -73,7 +73,7 @@ func startTracing(ctx context.Context, serviceName string) (flush func(), err er
 type migrateCmd struct{}
 
 func (migrateCmd) Run(ctx context.Context, c *cli) error {
-	return c.with(func(s *service.Service) error {
+	return c.with(func(s *process.Process) error {
 		err := s.Migrate(ctx)
 		if err == nil {
 			fmt.Println("The tables are up to date.")

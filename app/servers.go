@@ -15,7 +15,7 @@ import (
 
 	"example.com/millrace/internal/drivers"
 	"example.com/millrace/internal/embedded"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 type serversCmd struct {
@@ -77,7 +77,7 @@ func findServers(ctx context.Context) (s servers, running bool) {
 }
 
 // join gives a service a schema of its own, and in place of the default ports a pair that stays its own.
-func (s servers) join(ctx context.Context, settings *service.Settings) error {
+func (s servers) join(ctx context.Context, settings *process.Settings) error {
 	db, err := drivers.Open(s.DatabaseURL, drivers.Options{})
 	if err != nil {
 		return err

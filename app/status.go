@@ -9,8 +9,9 @@ import (
 	"time"
 
 	"example.com/millrace/app/operator"
+	"example.com/millrace/app/service"
 	"example.com/millrace/internal/printable"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 // operate runs do for a command that needs the database.
@@ -27,7 +28,7 @@ func (c *cli) withOperator(do func(*operator.Operator) error) error {
 	if c.Settings.DatabaseURL == "" {
 		return service.ErrNoDatabase
 	}
-	return c.with(func(s *service.Service) error { return do(s.Operator) })
+	return c.with(func(s *process.Process) error { return do(s.Operator) })
 }
 
 type statusCmd struct {

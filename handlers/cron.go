@@ -4,9 +4,9 @@ import (
 	"context"
 	"time"
 
-	"example.com/millrace/internal/cron"
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/store/ticks"
+	"example.com/millrace/internal/store/ticks/cron"
 )
 
 // Cron runs a function in a transaction once for each tick of a schedule, however many replicas there are.

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -20,7 +20,7 @@ func TestTheCloudEventsSDK(t *testing.T) {
 	for _, written := range []string{"cloudevents", "cloudevents-binary"} {
 		t.Run(written, func(t *testing.T) {
 			url := testenv.URL(t, "apache-kafka")
-			r := start(t, service.Settings{BrokerURL: url, TopicFormats: []string{"out=" + written}})
+			r := start(t, process.Settings{BrokerURL: url, TopicFormats: []string{"out=" + written}})
 			cfg := sarama.NewConfig()
 			cfg.Consumer.Offsets.Initial = sarama.OffsetOldest
 			protocol, err := kafka_sarama.NewProtocol(kafkaHosts(url), cfg, r.in, r.out, kafka_sarama.WithReceiverGroupId(r.out))

@@ -24,7 +24,7 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/embedded"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -90,7 +90,7 @@ func TestConfluentsSerializers(t *testing.T) {
 			t.Parallel()
 			registry := srfake.New()
 			t.Cleanup(registry.Close)
-			r := startWith(t, consumer, service.Settings{
+			r := startWith(t, consumer, process.Settings{
 				BrokerURL: url, SchemaRegistryURL: registry.URL(), TopicFormats: []string{"in=confluent", "out=confluent"},
 			})
 			client := exec.CommandContext(t.Context(), python, "confluent/client.py",

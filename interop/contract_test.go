@@ -16,11 +16,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/app/contract"
 	"example.com/millrace/handlers"
 	"example.com/millrace/handlers/orders"
 	"example.com/millrace/handlers/payments"
 	"example.com/millrace/handlers/shipping"
-	"example.com/millrace/app/contract"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/settings"
 	"example.com/millrace/internal/testenv"

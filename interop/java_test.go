@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/internal/embedded"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -31,7 +31,7 @@ func TestSpring(t *testing.T) {
 		t.Run(broker, func(t *testing.T) {
 			producer := java(t, "java/Producers.java")
 			url := testenv.URL(t, broker)
-			r := start(t, service.Settings{BrokerURL: url})
+			r := start(t, process.Settings{BrokerURL: url})
 			producer.Args = append(producer.Args, url, r.in, fmt.Sprint(events))
 			require.NoError(t, producer.Run())
 			r.awaitEachOnce()
@@ -72,7 +72,7 @@ func TestDebezium(t *testing.T) {
 			insert(1, events/2)
 
 			kafka := testenv.URL(t, "apache-kafka")
-			r := start(t, service.Settings{BrokerURL: kafka, TopicFormats: []string{"in=debezium"}})
+			r := start(t, process.Settings{BrokerURL: kafka, TopicFormats: []string{"in=debezium"}})
 			dir := t.TempDir()
 			write := func(name, text string) {
 				path := filepath.Join(dir, name+".properties")

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -37,13 +37,13 @@ func (e Counter) Validate() error {
 
 // relay is a running service that stores each event of the topic in, and emits it to the topic out.
 type relay struct {
-	*service.Service
+	*process.Process
 	t       *testing.T
 	db      *sql.DB
 	in, out string // as the broker names them
 }
 
-func start(t *testing.T, settings service.Settings) relay {
+func start(t *testing.T, settings process.Settings) relay {
 	store := func(ctx context.Context, tx *handlers.Tx, e Counter) error {
 		_, err := tx.ExecContext(ctx, `INSERT INTO counted VALUES ($1)`, e.Value)
 		return errors.Join(err, tx.Emit("out", fmt.Sprint(e.Value), e))
@@ -51,7 +51,7 @@ func start(t *testing.T, settings service.Settings) relay {
 	return startWith(t, handlers.Plain("store", "in", store), settings)
 }
 
-func startWith(t *testing.T, consumer handlers.Consumer, settings service.Settings) relay {
+func startWith(t *testing.T, consumer handlers.Consumer, settings process.Settings) relay {
 	name := testenv.Name()
 	r := relay{t: t, in: name + ".in", out: name + ".out"}
 	settings.DatabaseURL, r.db = testenv.Database(t)
@@ -67,7 +67,7 @@ func startWith(t *testing.T, consumer handlers.Consumer, settings service.Settin
 	module := handlers.Module{Name: "counters", Consumers: []handlers.Consumer{consumer}}
 	var err error
 	log := slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError}))
-	r.Service, err = service.New(settings, []handlers.Module{module}, log)
+	r.Service, err = process.New(settings, []handlers.Module{module}, log)
 	require.NoError(t, err)
 	require.NoError(t, r.Brokers[0].Declare(t.Context(), "out", ""))
 

@@ -15,7 +15,7 @@ import (
 	dto "github.com/prometheus/client_model/go"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -63,7 +63,7 @@ func throughCQRS[E any](
 	event func(float64) *E, valueOf func(*E) float64,
 ) {
 	url := testenv.URL(t, broker)
-	r := start(t, service.Settings{BrokerURL: url, TopicFormats: formats})
+	r := start(t, process.Settings{BrokerURL: url, TopicFormats: formats})
 	publisher, subscriber := connect(t, url)
 
 	router, err := message.NewRouter(message.RouterConfig{}, watermill.NopLogger{})

@@ -31,7 +31,7 @@ copy_files() {
 copy_core() {
   local packages=(app handlers idempotency internal pubsub)
   local sample=(':!handlers/orders' ':!handlers/payments' ':!handlers/shipping' ':!internal/demo')
-  local tests=(':!*_test.*' ':!*/testdata/*' ':!internal/browsertest')
+  local tests=(':!*_test.*' ':!*/testdata/*' ':!internal/testenv/browsertest')
   copy_files "$copy" go.mod go.sum '*.md' docs deploy scripts/kafka.sh "${packages[@]}" "${sample[@]}" "${tests[@]}" ':!scripts/_new' ':!interop'
   copy_files "$copy" examples 'handlers/example*_test.go' 'idempotency/example*_test.go' # The docs link to these.
   checksums >"$copy.sum"

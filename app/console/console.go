@@ -14,9 +14,9 @@ import (
 	"net/http"
 	"slices"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/web"
 )
 

@@ -23,8 +23,8 @@ import (
 	"example.com/millrace/app/operator"
 	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/browsertest"
 	"example.com/millrace/internal/testenv"
+	"example.com/millrace/internal/testenv/browsertest"
 	_ "example.com/millrace/pubsub/sqlbroker"
 )
 

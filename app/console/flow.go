@@ -8,9 +8,9 @@ import (
 	"slices"
 	"strings"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/operate"
 )
 
 // The drawing has the modules on its left, and the topics on its right. These are in its own units.

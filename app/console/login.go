@@ -16,8 +16,8 @@ import (
 	"sync"
 	"time"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/internal/contain"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/web"
 )

@@ -12,9 +12,9 @@ import (
 	"strconv"
 	"time"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/printable"
 )
 

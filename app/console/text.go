@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"example.com/millrace/internal/operate"
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/internal/printable"
 )
 

@@ -18,7 +18,7 @@ import (
 	"github.com/go-openapi/jsonpointer"
 	"go.yaml.in/yaml/v3"
 
-	"example.com/millrace/internal/input"
+	"example.com/millrace/app/internal/input"
 )
 
 // source is a document with the local files that it refers to.

@@ -11,7 +11,7 @@ import (
 	"github.com/lib/pq"
 
 	"example.com/millrace/app/erase/internal/match"
-	"example.com/millrace/internal/operate"
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/manage"

@@ -17,10 +17,10 @@ import (
 	"time"
 
 	"example.com/millrace/app/erase/internal/match"
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/app/operator"
 	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/printable"
 	"example.com/millrace/pubsub"

@@ -6,8 +6,8 @@ import (
 	"fmt"
 
 	"example.com/millrace/app/erase/internal/match"
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
 )

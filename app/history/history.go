@@ -6,8 +6,8 @@
 package history
 
 import (
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/app/operator"
-	"example.com/millrace/internal/operate"
 )
 
 // History reprocesses and rebuilds, in this process.

@@ -9,10 +9,10 @@ import (
 	"slices"
 	"time"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/pubsub/event"

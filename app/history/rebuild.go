@@ -7,10 +7,10 @@ import (
 	"sync"
 	"time"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/pubsub/topiclog"
 )

@@ -12,10 +12,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/printable"
 	"example.com/millrace/internal/store/readmodel"

@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/readmodel"
 )

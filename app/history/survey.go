@@ -8,9 +8,9 @@ import (
 	"strings"
 	"time"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/printable"
 	"example.com/millrace/pubsub/topiclog"
 )

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"example.com/millrace/internal/operate"
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/printable"
 )

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"example.com/millrace/internal/operate"
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/pubsub"
 )
 

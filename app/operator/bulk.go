@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"example.com/millrace/internal/operate"
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/printable"
 )

@@ -11,8 +11,8 @@ import (
 
 	"github.com/lib/pq"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/idempotency"
-	"example.com/millrace/internal/operate"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/internal/store/waiting"

@@ -17,8 +17,8 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/app/service"
-	"example.com/millrace/internal/operate"
 )
 
 // Operator answers an operator's questions. It reads the database and the

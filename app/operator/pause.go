@@ -3,7 +3,7 @@ package operator
 import (
 	"context"
 
-	"example.com/millrace/internal/operate"
+	"example.com/millrace/app/internal/operate"
 )
 
 // Pause stops a consumer on every replica. Handlers that are running finish.

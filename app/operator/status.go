@@ -8,7 +8,7 @@ import (
 
 	"github.com/lib/pq"
 
-	"example.com/millrace/internal/operate"
+	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/printable"
 	"example.com/millrace/internal/store/deadletter"

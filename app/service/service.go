@@ -25,10 +25,9 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/health"
-	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/store/ledger"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/format"
@@ -113,7 +112,7 @@ func (s *Service) newRuntime() (*consume.Runtime, error) {
 		Log:         s.config.Log,
 		System:      pubsub.DriverOf(s.config.BrokerURL).System,
 		Observe:     s.observe,
-		Health:      &health.Board{},
+		Health:      &consume.Health{},
 	}, nil
 }
 

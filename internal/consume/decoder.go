@@ -11,7 +11,7 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/job"
-	"example.com/millrace/internal/ledger"
+	"example.com/millrace/internal/store/ledger"
 	"example.com/millrace/pubsub/event"
 )
 

@@ -12,9 +12,9 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/consume/pace"
 	"example.com/millrace/internal/contain"
 	"example.com/millrace/internal/job"
-	"example.com/millrace/internal/pace"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"

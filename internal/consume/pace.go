@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/consume/pace"
 	"example.com/millrace/internal/failure"
-	"example.com/millrace/internal/pace"
 	"example.com/millrace/internal/postgres"
 )
 

@@ -8,8 +8,8 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/consume/pace"
 	"example.com/millrace/internal/failure"
-	"example.com/millrace/internal/pace"
 )
 
 func TestWhatAMessagesCallsTellThePacer(t *testing.T) {

@@ -11,11 +11,10 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/health"
 	"example.com/millrace/internal/job"
-	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/store/ledger"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -47,10 +46,10 @@ type Runtime struct {
 	// Middleware wraps every consumer, outside the consumer's own.
 	Middleware []message.HandlerMiddleware
 
-	Log     *slog.Logger  // gets failures and outages, but no payloads
-	System  string        // names the broker in traces, such as kafka or rabbitmq
-	Observe func(Report)  // gets every outcome
-	Health  *health.Board // hears why a consumer's messages are waiting
+	Log     *slog.Logger // gets failures and outages, but no payloads
+	System  string       // names the broker in traces, such as kafka or rabbitmq
+	Observe func(Report) // gets every outcome
+	Health  *Health      // hears why a consumer's messages are waiting
 
 	// Hooks are those of the service's modules.
 	Hooks []handlers.Hooks

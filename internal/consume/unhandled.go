@@ -13,8 +13,8 @@ import (
 
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/failure"
-	"example.com/millrace/internal/ledger"
 	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/store/ledger"
 )
 
 // errIgnored is the error of a message whose type someone has decided that the consumer does not need.

@@ -11,7 +11,7 @@ import (
 	"text/tabwriter"
 
 	"example.com/millrace/internal/embedded"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 type benchCmd struct {
@@ -85,7 +85,7 @@ func (cmd benchCmd) trials(broker string) (trials []trial) {
 	return trials
 }
 
-func (cmd benchCmd) Run(ctx context.Context, parent *Command, settings service.Settings) error {
+func (cmd benchCmd) Run(ctx context.Context, parent *Command, settings process.Settings) error {
 	if cmd.Orders < 1000 || cmd.Orders > 1e6 || cmd.Runs < 1 || cmd.Runs > 9 {
 		return errors.New("--orders must be from 1000 to 1000000, and --runs from 1 to 9")
 	}

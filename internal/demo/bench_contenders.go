@@ -11,7 +11,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/handlers/payments"
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 type contender string
@@ -73,7 +73,7 @@ func runContender(ctx context.Context, j job, p *parent) error {
 		options := handlers.Options{SharedTx: j.Bench == sharedHandler}
 		modules[1].Consumers = []handlers.Consumer{handlers.Plain(charger, "orders", chargeOne, byOrder).With(options)}
 	}
-	s, err := service.New(j.Settings, modules, slog.Default())
+	s, err := process.New(j.Settings, modules, slog.Default())
 	if err != nil {
 		return err
 	}

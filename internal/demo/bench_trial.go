@@ -100,7 +100,7 @@ func (t *trial) measure(ctx context.Context, on servers) error {
 }
 
 // awaitEnd asks more often as the end comes closer, so that asking takes little from what is measured.
-func (t *trial) awaitEnd(ctx context.Context, s *stage, worker *process) error {
+func (t *trial) awaitEnd(ctx context.Context, s *stage, worker *child) error {
 	started := time.Now()
 	for {
 		done, err := t.countDone(ctx, s)
@@ -187,7 +187,7 @@ func (t *trial) orders(from, n int) []body {
 
 // sendSteadily times each order from when it was due to be published until the
 // worker reports its commit. The first second warms the connections up.
-func (t *trial) sendSteadily(ctx context.Context, s *stage, worker *process) error {
+func (t *trial) sendSteadily(ctx context.Context, s *stage, worker *child) error {
 	const interval = time.Second / steadyRate
 	warmUp := min(steadyRate, t.Orders/2)
 	orders, started := t.orders(0, t.Orders), time.Now().Add(time.Second)
@@ -197,7 +197,7 @@ func (t *trial) sendSteadily(ctx context.Context, s *stage, worker *process) err
 	}
 	var latencies []float64
 	all := make(chan struct{})
-	s.direct.Store(new(director(func(_ *process, at step) func() bool {
+	s.direct.Store(new(director(func(_ *child, at step) func() bool {
 		if i := index[at.Key]; at.Point == committed && i >= warmUp {
 			latencies = append(latencies, time.Since(started.Add(time.Duration(i)*interval)).Seconds()*1000)
 			if len(latencies) == t.Orders-warmUp {

@@ -15,7 +15,7 @@ import (
 
 	"example.com/millrace/internal/demo/edits"
 	"example.com/millrace/internal/pause"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 type chaosCmd struct {
@@ -37,7 +37,7 @@ type chaosResult struct {
 	Settled  int64          `json:"settledDuringFaults"`
 }
 
-func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings service.Settings) error {
+func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings process.Settings) error {
 	if cmd.Duration < time.Second || cmd.Duration > time.Hour || cmd.Rate < 1 || cmd.Rate > 2000 {
 		return errors.New("--duration must be from 1s to 1h, and --rate from 1 to 2000")
 	}

@@ -78,7 +78,7 @@ func (c *chaos) deploy(ctx context.Context, b build) error {
 }
 
 // replace lets a replica drain until ctx ends, and starts a build in its place.
-func (c *chaos) replace(ctx context.Context, r *replica, b build) (*process, error) {
+func (c *chaos) replace(ctx context.Context, r *replica, b build) (*child, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if err := r.checkAlive(); err != nil {

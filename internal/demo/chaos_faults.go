@@ -136,7 +136,7 @@ func (c *chaos) freeze(r *replica) error {
 }
 
 func (c *chaos) respawn(r *replica) error {
-	p, err := spawn(r.job, func(*process, step) func() bool { return nil })
+	p, err := spawn(r.job, func(*child, step) func() bool { return nil })
 	if err != nil {
 		return err
 	}

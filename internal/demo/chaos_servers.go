@@ -10,7 +10,7 @@ import (
 
 	"example.com/millrace/internal/demo/edits"
 	"example.com/millrace/internal/embedded"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 // chaos is what the chaos test strikes at.
@@ -49,11 +49,11 @@ type target struct {
 type replica struct {
 	mu      sync.Mutex // is held to replace the process
 	job     job
-	process *process
+	process *child
 }
 
 // start starts the servers, each behind a proxy, and then three replicas.
-func (c *chaos) start(ctx context.Context, settings service.Settings, parent *Command, m mode) (err error) {
+func (c *chaos) start(ctx context.Context, settings process.Settings, parent *Command, m mode) (err error) {
 	c.on.settings = settings
 	c.on.settings.PreviousBrokerURL = ""
 	c.on.settings.HandlerTimeout = 5 * time.Second // The timeouts that free a frozen replica's locks follow it.

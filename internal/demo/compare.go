@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"os"
 
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 const (
@@ -20,7 +20,7 @@ type compareCmd struct {
 	All bool `help:"Run six modes under five faults, and four lessons."`
 }
 
-func (cmd compareCmd) Run(ctx context.Context, parent *Command, settings service.Settings) error {
+func (cmd compareCmd) Run(ctx context.Context, parent *Command, settings process.Settings) error {
 	on, err := startServers(ctx, settings, *parent)
 	if err != nil {
 		return err

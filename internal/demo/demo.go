@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"example.com/millrace/internal/embedded"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 // Command is the demo command and its subcommands.
@@ -65,12 +65,12 @@ func brokerInWords(broker string) string {
 // servers are what a demo runs on. A server that it was given is nil.
 type servers struct {
 	cluster          *embedded.Citus
-	settings         service.Settings // with the URLs
+	settings         process.Settings // with the URLs
 	database, broker *embedded.Server
 }
 
 // startServers starts PostgreSQL unless settings name one, and the broker unless it is a URL.
-func startServers(ctx context.Context, settings service.Settings, c Command) (*servers, error) {
+func startServers(ctx context.Context, settings process.Settings, c Command) (*servers, error) {
 	broker := c.Broker
 	s := &servers{settings: settings}
 	s.settings.BrokerURL, s.settings.PreviousBrokerURL = broker, ""

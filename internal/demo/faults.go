@@ -77,7 +77,7 @@ func (s *stage) crashAt(ctx context.Context, consumer string, at point, topic st
 func (s *stage) race(ctx context.Context, c body) error {
 	var arrived, done atomic.Int64
 	over := make(chan struct{})
-	s.direct.Store(new(director(func(p *process, at step) func() bool {
+	s.direct.Store(new(director(func(p *child, at step) func() bool {
 		switch raced := at.Consumer == charger && at.Amount == c.Amount; {
 		case !raced && at.Point == delivered && p != s.main:
 			return func() bool { return true }

@@ -11,7 +11,7 @@ import (
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/postgres"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/outbox"
 )
@@ -42,7 +42,7 @@ var modeSummaries = map[mode]string{
 // assemble builds a mode around handler. committed is a checkpoint, to be
 // placed right after the transaction.
 func assemble(
-	m mode, s *service.Service, c handlers.Consumer,
+	m mode, s *process.Process, c handlers.Consumer,
 	standard, committed message.HandlerMiddleware, handler message.HandlerFunc,
 ) message.HandlerFunc {
 	if m != idempotent {

@@ -18,7 +18,7 @@ import (
 	"example.com/millrace/app/citus"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/pause"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 	"example.com/millrace/pubsub"
 	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/manage"
@@ -34,13 +34,13 @@ const (
 // stage is where one run takes place: a schema, topics and workers of its own.
 type stage struct {
 	job     job
-	service *service.Service // never run: for its pool, its broker and its names
+	service *process.Process // never run: for its pool, its broker and its names
 	db      *sql.DB
 	broker  *pubsub.Broker
 	drop    func() error
 
-	main      *process
-	processes []*process
+	main      *child
+	processes []*child
 	rivalled  bool // the rival's group exists
 	kills     int
 
@@ -62,7 +62,7 @@ func newStage(ctx context.Context, on *servers, j job) (_ *stage, err error) {
 		return nil, fmt.Errorf("DATABASE_URL: %w", err)
 	}
 	s.job = j
-	if s.service, err = service.New(j.Settings, j.modules(), slog.New(slog.DiscardHandler)); err != nil {
+	if s.service, err = process.New(j.Settings, j.modules(), slog.New(slog.DiscardHandler)); err != nil {
 		return nil, errors.Join(err, s.drop())
 	}
 	s.db, s.broker = s.service.Runtime.DB.Pool(), s.service.Brokers[0]
@@ -117,12 +117,12 @@ func (s *stage) close() {
 func (s *stage) rivalName() string { return s.job.Settings.ServiceName + "-rival" }
 
 // launch starts a worker and waits until it is ready.
-func (s *stage) launch(ctx context.Context, name string, j job) (*process, error) {
+func (s *stage) launch(ctx context.Context, name string, j job) (*child, error) {
 	if url := j.Settings.BrokerURL; strings.HasPrefix(url, "kafka") && j.Checkpoints {
 		// The successor of a killed worker then takes over at once.
 		j.Settings.BrokerURL = withOption(url, "instance_id="+name)
 	}
-	p, err := spawn(j, func(p *process, at step) func() bool {
+	p, err := spawn(j, func(p *child, at step) func() bool {
 		direct := s.direct.Load()
 		var hold func() bool
 		if direct != nil {
@@ -164,7 +164,7 @@ func (s *stage) trap(
 	held, release := context.WithCancel(ctx)
 	signal := make(chan struct{})
 	var seen atomic.Int64
-	s.direct.Store(new(director(func(_ *process, st step) func() bool {
+	s.direct.Store(new(director(func(_ *child, st step) func() bool {
 		if st.Consumer != consumer || st.Point != at || seen.Add(1) != nth {
 			return nil
 		}

@@ -12,7 +12,7 @@ import (
 	"slices"
 	"time"
 
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 	"example.com/millrace/internal/web"
 )
 
@@ -23,7 +23,7 @@ type webCmd struct {
 	Addr string `default:"127.0.0.1:8090" help:"Where the page listens; loopback only."`
 }
 
-func (cmd webCmd) Run(ctx context.Context, parent *Command, settings service.Settings) error {
+func (cmd webCmd) Run(ctx context.Context, parent *Command, settings process.Settings) error {
 	if host, _, err := net.SplitHostPort(cmd.Addr); err != nil || !web.IsLoopback(host) {
 		return errors.New("--addr must be on loopback, like 127.0.0.1:8090: the page starts and kills processes")
 	}

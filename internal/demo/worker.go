@@ -13,7 +13,7 @@ import (
 	"example.com/millrace/handlers/orders"
 	"example.com/millrace/handlers/payments"
 	"example.com/millrace/internal/consume"
-	"example.com/millrace/internal/service"
+	"example.com/millrace/internal/process"
 )
 
 // A worker is the service in a child process. It reads a job from standard
@@ -21,7 +21,7 @@ import (
 // for its parent's reply. So the parent can kill it at an exact point.
 
 type job struct {
-	Settings    service.Settings
+	Settings    process.Settings
 	Mode        mode
 	Checkpoints bool
 	ReceiptURL  string
@@ -80,7 +80,7 @@ func (workerCmd) Run(ctx context.Context) error {
 		return runContender(ctx, j, p)
 	}
 
-	s, err := service.New(j.Settings, j.modules(), slog.Default())
+	s, err := process.New(j.Settings, j.modules(), slog.Default())
 	if err != nil {
 		return err
 	}

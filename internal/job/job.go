@@ -8,8 +8,8 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"example.com/millrace/internal/cron"
 	"example.com/millrace/internal/emit"
+	"example.com/millrace/internal/store/ticks/cron"
 	"example.com/millrace/pubsub/event"
 )
 

@@ -45,7 +45,7 @@ var releasedFolders = []struct{ name, folders string }{
 	{"rates", "internal/store/rates"},
 	{"readmodel", "internal/store/readmodel"},
 	{"engine", "internal/engine internal/crashwatch"},
-	{"ledger", "internal/ledger"},
+	{"ledger", "internal/store/ledger"},
 	{"erase", "internal/erase"},
 	{"admin", "app/admin internal/admin"},
 	{"backend", "pubsub/backend"},

@@ -13,10 +13,10 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"example.com/millrace/internal/cron"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/store/ticks/cron"
 	"example.com/millrace/internal/store/waiting"
 )
 

@@ -9,10 +9,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"example.com/millrace/internal/cron"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/store/ticks"
+	"example.com/millrace/internal/store/ticks/cron"
 	"example.com/millrace/internal/testenv"
 )
 
