@@ -81,6 +81,9 @@ type cli struct {
 // Run runs the command line, and exits if it fails.
 func Run(config Config) {
 	config.Name = cmp.Or(config.Name, "millrace")
+	if os.Getenv("GOGC") == "" && os.Getenv("GOMEMLIMIT") == "" {
+		debug.SetGCPercent(200) // The live heap is small, so the collector would otherwise run all the time.
+	}
 	if err := run(config, os.Args[1:]); err != nil {
 		if handlers.SQLState(err) == "42P01" { // undefined_table
 			err = fmt.Errorf("%w; if this database is new, run migrate", err)

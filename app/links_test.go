@@ -19,7 +19,8 @@ func TestEveryLinkInTheDocsLeadsToAFileAndItsHeading(t *testing.T) {
 	require.NoError(t, err)
 	require.NotEmpty(t, pages)
 	for _, page := range append(pages, "README.md", "CHANGELOG.md") {
-		for _, link := range regexp.MustCompile(`\]\(([^):"#]*)(?:#([^)]*))?\)`).FindAllStringSubmatch(read(t, page), -1) {
+		prose := regexp.MustCompile("(?s)```.*?```").ReplaceAllString(read(t, page), "") // A generic call looks like a link.
+		for _, link := range regexp.MustCompile(`\]\(([^):"#]*)(?:#([^)]*))?\)`).FindAllStringSubmatch(prose, -1) {
 			file := path.Join(path.Dir(page), cmp.Or(link[1], path.Base(page)))
 			if _, err := os.Stat("../" + file); assert.NoError(t, err, page) && link[2] != "" {
 				assert.Contains(t, anchors(read(t, file)), link[2], "%s links to %s", page, file)
