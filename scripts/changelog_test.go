@@ -13,6 +13,20 @@ import (
 	"example.com/millrace/internal/testenv"
 )
 
+func TestAServiceMadeAt500f22bPassesItsTestsUnchanged(t *testing.T) {
+	t.Parallel()
+	for kind, option := range map[string]string{"bare": "--bare", "sample": ""} {
+		t.Run(kind, func(t *testing.T) {
+			f := newFolder(t)
+			testenv.Unpack(t, "500f22b", f.in("released").path)
+			f.run("released/scripts/new.sh " + option + " example.com/acme/shop shop && millrace/scripts/update.sh shop")
+			f = f.in("shop")
+			assert.Empty(t, f.run("git diff --name-only $(git rev-list --max-parents=0 HEAD) -- '*.go' '*.sql' '*.json' ':!third_party'"))
+			assert.Contains(t, f.run("go test ./..."), "ok  \texample.com/acme/shop/handlers/")
+		})
+	}
+}
+
 func TestAServiceMadeAt8a5f431FollowsTheChangelog(t *testing.T) {
 	t.Parallel()
 	for _, kind := range []string{"bare", "sample"} {
