@@ -19,7 +19,7 @@ func TestEveryLinkInTheDocsLeadsToAFileAndItsHeading(t *testing.T) {
 	require.NoError(t, err)
 	require.NotEmpty(t, pages)
 	for _, page := range append(pages, "README.md", "CHANGELOG.md") {
-		prose := regexp.MustCompile("(?s)```.*?```").ReplaceAllString(read(t, page), "") // A generic call looks like a link.
+		prose := regexp.MustCompile("(?s)```.*?```|`[^`]*`").ReplaceAllString(read(t, page), "") // A generic call looks like a link.
 		for _, link := range regexp.MustCompile(`\]\(([^):"#]*)(?:#([^)]*))?\)`).FindAllStringSubmatch(prose, -1) {
 			file := path.Join(path.Dir(page), cmp.Or(link[1], path.Base(page)))
 			if _, err := os.Stat("../" + file); assert.NoError(t, err, page) && link[2] != "" {

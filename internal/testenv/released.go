@@ -45,7 +45,7 @@ var releasedFolders = []struct{ name, folders string }{
 	{"rates", "internal/store/rates"},
 	{"readmodel", "internal/store/readmodel"},
 	{"engine", "internal/engine internal/crashwatch"},
-	{"ledger", "internal/store/ledger"},
+	{"ledger", "internal/ledger"},
 	{"erase", "internal/erase"},
 	{"admin", "app/admin internal/admin"},
 	{"backend", "pubsub/backend"},
