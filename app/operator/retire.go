@@ -161,11 +161,12 @@ func (o *Operator) retire(ctx context.Context, consumer string, topics []string)
 	for _, broker := range o.svc.Brokers {
 		for _, topic := range topics {
 			note, err := manage.Of(broker).Retire(ctx, topic, o.svc.Group(handlers.Consumer{Name: consumer}))
-			if errors.Is(err, errors.ErrUnsupported) {
+			switch {
+			case errors.Is(err, errors.ErrUnsupported):
 				place = "its place on " + broker.String() + " must be removed with that broker's own tools"
-			} else if err != nil {
+			case err != nil:
 				return "", err
-			} else if note != "" {
+			case note != "":
 				place = note
 			}
 		}

@@ -91,10 +91,10 @@ func run(t *testing.T, svc *service.Service) (stop func()) {
 }
 
 // emit places an order in a transaction that end finishes.
-func emit(t *testing.T, db *sql.DB, svc *service.Service, topic, orderID string, end func(*sql.Tx) error) {
+func emit(t *testing.T, db *sql.DB, svc *service.Service, orderID string, end func(*sql.Tx) error) {
 	tx, err := db.BeginTx(t.Context(), nil)
 	require.NoError(t, err)
-	require.NoError(t, svc.Emit(t.Context(), tx, topic, "one key", OrderPlaced{orderID}))
+	require.NoError(t, svc.Emit(t.Context(), tx, "billing.orders", "one key", OrderPlaced{orderID}))
 	require.NoError(t, end(tx))
 }
 
@@ -110,10 +110,10 @@ func TestAnEventInTheOwnersTransactionIsPublishedOnlyIfThatCommits(t *testing.T)
 	t.Parallel()
 	db := ownersPool(t)
 	svc := migrated(t, config(t, db, "billing"))
-	emit(t, db, svc, "billing.orders", "before the start", (*sql.Tx).Commit)
+	emit(t, db, svc, "before the start", (*sql.Tx).Commit)
 	run(t, svc)
-	emit(t, db, svc, "billing.orders", "rolled back", (*sql.Tx).Rollback)
-	emit(t, db, svc, "billing.orders", "last", (*sql.Tx).Commit)
+	emit(t, db, svc, "rolled back", (*sql.Tx).Rollback)
+	emit(t, db, svc, "last", (*sql.Tx).Commit)
 	testenv.AwaitValue(t, db, "before the start,last", `SELECT coalesce(string_agg(order_id, ',' ORDER BY order_id), '') FROM billing`)
 }
 
@@ -229,7 +229,7 @@ func TestTheOwnersPoolIsLeftAsItWas(t *testing.T) {
 	assert.Error(t, svc.Ready(t.Context()))
 	stop := run(t, svc)
 	require.NoError(t, svc.Ready(t.Context()))
-	emit(t, db, svc, "billing.orders", "1", (*sql.Tx).Commit)
+	emit(t, db, svc, "1", (*sql.Tx).Commit)
 	testenv.AwaitValue(t, db, 1, `SELECT count(*) FROM billing`)
 	stop()
 
@@ -271,7 +271,7 @@ func TestHooksRunAroundEachMessageInTheModulesOrder(t *testing.T) {
 	}
 	svc := migrated(t, c)
 	stop := run(t, svc)
-	emit(t, db, svc, "billing.orders", "1", (*sql.Tx).Commit)
+	emit(t, db, svc, "1", (*sql.Tx).Commit)
 	testenv.AwaitValue(t, db, 1, `SELECT count(*) FROM billing`)
 	stop()
 	assert.Equal(t, []string{

@@ -22,8 +22,6 @@ const (
 	// Every round steps over the rows deleted since the last vacuum, and
 	// autovacuum comes only once a minute.
 	vacuumAfter = 25_000
-	// maxRounds bounds the topics that are sent at once, if the pool has no bound of its own.
-	maxRounds = 32
 )
 
 // Sender is a broker. It returns an error per message, nil if that one is stored.
