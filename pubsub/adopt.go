@@ -6,7 +6,8 @@ import (
 	"example.com/millrace/pubsub/backend"
 )
 
-// Adopt makes a group go on under the name of a Kafka group that exists. Other brokers ignore it. Call it before the group is used.
+// Adopt makes a group go on under the name of a Kafka group that exists, or under its own if name is empty.
+// Other brokers ignore it. Call it before the group is used.
 func (b *Broker) Adopt(group, name string) { b.env.Adopted[b.prefix+group] = name }
 
 // CheckAdoption returns backend.ErrRefused if the group would not go on from where it stood: the one

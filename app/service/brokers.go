@@ -38,9 +38,7 @@ func (s *Service) openBrokers() error {
 			if binding := c.Options.Binding; binding != nil {
 				broker.Bind(s.Group(c), backend.Binding(*binding))
 			}
-			if name := c.Options.ConsumerGroup; name != "" {
-				broker.Adopt(s.Group(c), name)
-			}
+			broker.Adopt(s.Group(c), c.Options.ConsumerGroup)
 			if at := c.Options.StartAt; !at.IsZero() && broker.StartAt(s.Group(c), at) != nil && i == 0 {
 				return fmt.Errorf("the consumer %s has the option StartAt, but %w. Remove the option: "+
 					"a new consumer gets what is published once its queue is made", c.PresentName, backend.ErrNoHistory)

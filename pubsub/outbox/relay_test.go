@@ -18,12 +18,10 @@ import (
 	"example.com/millrace/internal/store"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
+	_ "example.com/millrace/pubsub/all"
 	"example.com/millrace/pubsub/event"
-	_ "example.com/millrace/pubsub/kafka"
 	"example.com/millrace/pubsub/outbox"
-	_ "example.com/millrace/pubsub/rabbitmq"
 	"example.com/millrace/pubsub/sqlbroker"
-	_ "example.com/millrace/pubsub/sqlbroker"
 	"example.com/millrace/pubsub/subscriber"
 )
 

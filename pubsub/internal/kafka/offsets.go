@@ -155,7 +155,7 @@ func (c *Cluster) Backlog(ctx context.Context, topic, group string) (int64, erro
 	var backlog int64
 	err := c.Admin(ctx, func(client *kgo.Client) error {
 		s, err := c.TakeSurvey(ctx, client, topic, group)
-		if err == nil && !s.HasOffsets() { // It may have adopted a group, and be gone from the code.
+		if _, inCode := c.Adopted[group]; err == nil && !inCode && !s.HasOffsets() { // Only the database knows whether it had adopted a group.
 			if last, _ := c.LastAdopted(ctx, s.Log.Cluster, topic, group); last != "" {
 				s, err = c.surveyAs(ctx, client, topic, group, last)
 			}
