@@ -204,8 +204,9 @@ func TestKillsWhileAMessageRunsDoNotParkIt(t *testing.T) {
 	for kills := range 12 {
 		started := testenv.Value[time.Time](t, l.db, `SELECT now()`)
 		replica := l.serve()
-		testenv.AwaitValue(t, l.db, true, `SELECT EXISTS (SELECT FROM pg_stat_activity
-			WHERE query = 'SELECT pg_sleep(2)' AND query_start BETWEEN $1 AND now() - interval '0.5 s')`, started)
+		testenv.AwaitValue(t, l.db, true, `SELECT EXISTS (SELECT FROM pg_stat_activity JOIN pg_locks USING (pid)
+			WHERE relation = 'processed_messages'::regclass -- Other tests sleep on this server too.
+			  AND query = 'SELECT pg_sleep(2)' AND query_start BETWEEN $1 AND now() - interval '0.5 s')`, started)
 		assert.Equal(t, kills >= 3, testenv.Value[bool](t, l.db, `SELECT EXISTS (SELECT FROM millrace_suspects)`))
 		_, _ = replica.stop(os.Kill)
 	}

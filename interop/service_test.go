@@ -67,7 +67,7 @@ func startWith(t *testing.T, consumer handlers.Consumer, settings process.Settin
 	module := handlers.Module{Name: "counters", Consumers: []handlers.Consumer{consumer}}
 	var err error
 	log := slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError}))
-	r.Service, err = process.New(settings, []handlers.Module{module}, log)
+	r.Process, err = process.New(settings, []handlers.Module{module}, log)
 	require.NoError(t, err)
 	require.NoError(t, r.Brokers[0].Declare(t.Context(), "out", ""))
 
