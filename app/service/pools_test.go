@@ -68,7 +68,11 @@ func onEachPool(t *testing.T, test func(t *testing.T, start func(orderFunc) shop
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
 			test(t, func(handle orderFunc) shop {
-				url, admin := testenv.Database(t)
+				database := testenv.Database
+				if strings.Contains(t.Name(), "owner's") { // A pooler would refuse its search_path.
+					database = testenv.DirectDatabase
+				}
+				url, admin := database(t)
 				db, err := open(t, url)
 				require.NoError(t, err)
 				t.Cleanup(func() { db.Close() })

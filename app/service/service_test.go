@@ -52,7 +52,7 @@ func charges(name string) handlers.Module {
 
 // ownersPool is a plain pool on a new schema, with nothing of this project's in it.
 func ownersPool(t *testing.T) *sql.DB {
-	url, _ := testenv.Database(t)
+	url, _ := testenv.DirectDatabase(t) // A pooler would refuse its search_path.
 	db, err := sql.Open("postgres", url)
 	require.NoError(t, err)
 	t.Cleanup(func() { db.Close() })

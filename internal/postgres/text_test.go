@@ -14,7 +14,7 @@ import (
 // The server is the judge: each text is run, to see whether its transaction is still the same.
 func TestATextIsRefusedExactlyIfItWouldEndItsTransaction(t *testing.T) {
 	t.Parallel()
-	url, _ := testenv.Database(t)
+	url, _ := testenv.DirectDatabase(t)
 	db, err := sql.Open("postgres", url)
 	require.NoError(t, err)
 	defer db.Close()
