@@ -234,7 +234,12 @@ func TestTheOwnersPoolIsLeftAsItWas(t *testing.T) {
 	stop()
 
 	assert.Error(t, svc.Ready(t.Context()))
-	assert.Zero(t, db.Stats().InUse)
+	testenv.Await(t, func() error { // One whose statement was cancelled comes back a moment later.
+		if held := db.Stats().InUse; held > 0 {
+			return fmt.Errorf("%d connections are still held", held)
+		}
+		return nil
+	})
 	assert.Equal(t, size, db.Stats().MaxOpenConnections)
 	for range size {
 		conn, err := db.Conn(t.Context())
