@@ -82,7 +82,7 @@ func (db *DB) transact(ctx context.Context, k kind, work func(context.Context, *
 			return tx.Commit()
 		}
 		if !tx.WouldRerun(err) {
-			return tx.fail(err)
+			return tx.failOrOutage(ctx, err)
 		}
 		again, restartErr := tx.restart()
 		if restartErr != nil {

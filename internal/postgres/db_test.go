@@ -3,6 +3,7 @@ package postgres_test
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"net/url"
 	"testing"
 	"time"
@@ -99,6 +100,31 @@ func TestOnAnOwnersPoolASilentConnectionIsAnOutageThatEnds(t *testing.T) {
 		err = testenv.Receive(t, failed)
 		assert.True(t, postgres.IsTransient(err), "got %v", err)
 		assert.NoError(t, db.PingContext(t.Context()), "the pool's one connection has been replaced")
+	})
+}
+
+func TestOnAnOwnersPoolATimeoutIsAnOutageOnlyIfTheServerIsSilent(t *testing.T) {
+	testenv.EachPlainDriver(t, func(t *testing.T, open func(string) *sql.DB) {
+		testenv.Slow(t)
+		proxy, err := embedded.NewProxy(testenv.URL(t, "postgres"))
+		require.NoError(t, err)
+		defer proxy.Close()
+		db := postgres.New(open(proxy.URL)).Within(postgres.Share{}, time.Second)
+		errSlow := errors.New("timed out")
+		timeOut := func(meanwhile func()) error {
+			return db.Transact(t.Context(), func(ctx context.Context, tx *postgres.Tx) error {
+				require.NoError(t, db.PingContext(ctx)) // The pool now has an idle connection too.
+				meanwhile()
+				ctx, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
+				defer cancel()
+				_, err := tx.ExecContext(ctx, `SELECT pg_sleep(3)`)
+				require.Error(t, err)
+				return errSlow
+			})
+		}
+		assert.ErrorIs(t, timeOut(func() {}), errSlow)
+		err = timeOut(proxy.Silence)
+		assert.True(t, postgres.IsTransient(err), "got %v", err)
 	})
 }
 

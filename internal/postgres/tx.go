@@ -35,6 +35,7 @@ type Tx struct {
 
 	failures []string // of the earlier runs of its work
 
+	unanswered bool // The server did not confirm its rollback.
 	hasStandby bool // The server waits for one at each commit. It is known only on an owner's pool.
 }
 
@@ -180,6 +181,21 @@ func (tx *Tx) fail(err error) error {
 	return tx.conn.explain(err)
 }
 
+// failOrOutage is [Tx.fail] for an error of the owner's work.
+//
+// On an owner's pool, pgx closes a connection as soon as a statement's context ends. So it gives the same error for a slow
+// statement, which must spend an attempt, as for a silent network, which must not. Whether the server still answers decides.
+func (tx *Tx) failOrOutage(ctx context.Context, err error) error {
+	err = tx.fail(err)
+	if tx.db.own || tx.kind == oneStatement || !tx.unanswered || IsTransient(err) {
+		return err
+	}
+	if away := tx.db.PingContext(ctx); ctx.Err() == nil && IsTransient(away) {
+		return away
+	}
+	return err
+}
+
 // restart rolls back, and begins again on the same connection.
 func (tx *Tx) restart() (*Tx, error) {
 	if err := tx.rollBack(); err != nil {
@@ -194,7 +210,9 @@ func (tx *Tx) rollBack() error {
 	}
 	tx.stop() // An abandoned handler may still hold the connection.
 	tx.conn.expectReply(tx.conn.limit())
-	return tx.sql.Rollback()
+	err := tx.sql.Rollback()
+	tx.unanswered = err != nil && !errors.Is(err, sql.ErrTxDone)
+	return err
 }
 
 // Handle is a transaction for an owner's code, which cannot end it.
