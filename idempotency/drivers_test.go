@@ -3,6 +3,7 @@ package idempotency_test
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -96,6 +97,42 @@ func TestOnAPlainPoolAHandlerThatEndsItsTransactionCommitsNoMarker(t *testing.T)
 		assert.Zero(t, b.rows("effects")+b.rows("processed_messages"))
 
 		require.NoError(t, b.deliver("a", running(`SAVEPOINT s; ROLLBACK TO s`)))
+		assert.Equal(t, 1, b.rows("effects"))
+	})
+}
+
+func TestOnAPlainPoolAnOversizedErrorThatIsHiddenSpoilsNoLaterWork(t *testing.T) {
+	testenv.EachPlainDriver(t, func(t *testing.T, open func(string) *sql.DB) {
+		testenv.Slow(t)
+		url, admin := testenv.Database(t, postgres.Schema{Name: "idempotency", Files: idempotency.Migrations})
+		testenv.Exec(t, admin, `CREATE TABLE effects (id bytea)`)
+		b := &bench{idempotency.Config{DB: open(url), Consumer: "test"}, t, url}
+		b.DB.SetMaxOpenConns(1)
+
+		answered := make(chan int)
+		go func() {
+			r, w := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/", nil), httptest.NewRecorder()
+			r.Header.Set("Idempotency-Key", testenv.Name())
+			idempotency.HTTP(b.DB, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+				_, err := idempotency.Tx(r.Context()).ExecContext(r.Context(), `SELECT $1::text::uuid`, strings.Repeat("x", 31_000))
+				assert.Error(t, err)
+			})).ServeHTTP(w, r)
+			answered <- w.Code
+		}()
+		assert.GreaterOrEqual(t, testenv.Receive(t, answered), http.StatusInternalServerError)
+
+		vague := errors.New("could not save")
+		failed := make(chan error)
+		go func() {
+			failed <- b.deliver("a", func(msg *message.Message) ([]*message.Message, error) {
+				_, err := idempotency.Tx(msg.Context()).ExecContext(msg.Context(), `SELECT repeat('x', 31000)::uuid`) // lib/pq sends this another way.
+				assert.Error(t, err)
+				return nil, vague
+			})
+		}()
+		assert.ErrorIs(t, testenv.Receive(t, failed), vague)
+
+		require.NoError(t, b.deliver("a", record))
 		assert.Equal(t, 1, b.rows("effects"))
 	})
 }

@@ -59,7 +59,7 @@ func Protect(ctx context.Context, tx *sql.Tx, handle func(context.Context) error
 		}
 		return err
 	}
-	_, closeErr := tx.ExecContext(ctx, `CLOSE `+cursor())
+	closeErr := execOrHangUp(ctx, tx, `CLOSE `+cursor())
 	switch {
 	case sqlState(closeErr) == noSuchCursor, errors.Is(closeErr, sql.ErrTxDone) && ctx.Err() == nil:
 		return ErrTxEnded

@@ -6,7 +6,6 @@ import (
 	"database/sql/driver"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 )
@@ -31,7 +30,7 @@ func (t Transact) orOn(db *sql.DB) Transact {
 		}
 		defer conn.Close()
 		defer tx.Rollback()
-		err = work(ctx, tx)
+		err = work(withPqConn(ctx, conn), tx)
 		if isOversized(err) {
 			_ = conn.Raw(func(driverConn any) error {
 				driverConn.(driver.Conn).Close()
@@ -61,12 +60,6 @@ func begin(ctx context.Context, db *sql.DB) (*sql.Conn, *sql.Tx, error) {
 			return nil, nil, err
 		}
 	}
-}
-
-// isOversized matches lib/pq's report of an error of over 30,000 bytes, which it leaves half read.
-// It would take the rest for the reply to the next statement, even to ROLLBACK, and wait for a gigabyte.
-func isOversized(err error) bool {
-	return err != nil && sqlState(err) == "" && strings.Contains(err.Error(), "pq: server error: ")
 }
 
 // inTx runs work in a transaction for msgs, once there is room for it.
