@@ -9,12 +9,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"sync"
 	"time"
 
 	"example.com/millrace/internal/pause"
@@ -175,38 +172,6 @@ func (s *Server) Stop() {
 		_ = os.RemoveAll(s.dir) // The janitor tries again.
 	}
 	s.janitor.finish()
-}
-
-// handedOut holds the addresses that FreeAddr has returned. Their servers may be down for a moment.
-var handedOut sync.Map
-
-// FreeAddr returns a free loopback address. The port is below the range that
-// outgoing connections use, so it stays free while its server restarts.
-func FreeAddr() (addr string) {
-	for range 100 {
-		addr = fmt.Sprint("127.0.0.1:", 10000+rand.N(22000))
-		if _, taken := handedOut.Swap(addr, nil); taken {
-			continue
-		}
-		if !inUse(addr) {
-			break
-		}
-	}
-	return addr
-}
-
-// inUse dials. If it listened, a server that is being started at that moment could inherit the socket and keep the port.
-func inUse(addr string) bool {
-	conn, err := net.DialTimeout("tcp", addr, 100*time.Millisecond)
-	if err == nil {
-		conn.Close()
-	}
-	return err == nil
-}
-
-func port(addr string) string {
-	_, p, _ := net.SplitHostPort(addr)
-	return p
 }
 
 // find returns the real path of a program, or "". It tries the patterns in order.
