@@ -102,6 +102,7 @@ func (s *stage) close() {
 			groups[c.Topic] = append(groups[c.Topic], s.rivalName()+"."+c.Name)
 		}
 	}
+	_ = s.broker.Ping(ctx) // This replaces the connections that a fault cut while they were idle.
 	var err error
 	for topic, names := range groups {
 		if err == nil {
