@@ -2,6 +2,7 @@ package watermill
 
 import (
 	"context"
+	"errors"
 
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -14,13 +15,26 @@ import (
 
 func (s server) Consume(ctx context.Context, topic, group string, out chan<- backend.Delivery) error {
 	return s.ConsumeWith(ctx, topic, group, out, func(ctx context.Context, fail func(error)) (rabbitmq.Subscriber, error) {
-		alarm := wclient.Alarm{Raise: fail}
-		conn, err := s.connect(ctx, alarm)
-		if err != nil {
-			return nil, err
-		}
-		return &subscriber{conn: conn, topic: topic, alarm: alarm}, nil
+		return s.newSubscriber(ctx, topic, fail)
 	})
+}
+
+func (s server) newSubscriber(ctx context.Context, topic string, fail func(error)) (rabbitmq.Subscriber, error) {
+	alarm := wclient.Alarm{Raise: func(err error) { fail(withoutNilReply(err)) }}
+	conn, err := s.connect(ctx, alarm)
+	if err != nil {
+		return nil, err
+	}
+	return &subscriber{conn: conn, topic: topic, alarm: alarm}, nil
+}
+
+// withoutNilReply replaces the error that Watermill logs when a connection is closed from
+// our side. That is a nil *amqp.Error, which passes for an error and panics when it is read.
+func withoutNilReply(err error) error {
+	if reply, ok := errors.AsType[*amqp.Error](err); ok && reply == nil {
+		return amqp.ErrClosed
+	}
+	return err
 }
 
 type subscriber struct {
