@@ -44,7 +44,9 @@ func TestWatermillsSuite(t *testing.T) {
 				broker, err := pubsub.Open(cfg)
 				require.NoError(t, err)
 				t.Cleanup(func() { broker.Close() })
-				return keyedPublisher{broker, key}, &groupPerTopic{broker: broker, group: group}
+				subscribers := &groupPerTopic{broker: broker, group: group}
+				t.Cleanup(func() { subscribers.Close() }) // The suite leaves some open.
+				return keyedPublisher{broker, key}, subscribers
 			}
 			about := func(key string) tests.TestContext {
 				return tests.TestContext{TestID: tests.NewTestID(), Features: tests.Features{
