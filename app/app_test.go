@@ -169,6 +169,7 @@ func TestAWrongSettingGetsOneLineWithARightValue(t *testing.T) {
 	for setting, example := range map[string]string{
 		"DATABASE_URL=": "postgres://", "DATABASE_URL=mysql://u:hunter2@h": "postgres://", "BROKER_URL=": "kafka://", "BROKER_URL=u:hunter2@h": "kafka://",
 		"PREVIOUS_BROKER_URL=kafka://": "kafka://", "RETENTION=14d": "336h", "MAX_ATTEMPTS=0": "like 5", "HANDLER_TIMEOUT=30": "30s",
+		"DRAIN_TIMEOUT=0s":        "like 20s",
 		"SERVICE_NAME=my service": "like billing", "TOPIC_PREFIX=a/": "like staging-", "CONSUMERS=nobody": "choose from", "LOG_LEVEL=loud": "info",
 		"HTTP_ADDR=8080": "127.0.0.1:8080", "HTTP_ADDR=:8080": "API_TOKEN", "ADMIN_ADDR=0.0.0.0:8081": "ADMIN_TOKEN", "DATABASE_POOLER=maybe": "true",
 	} {

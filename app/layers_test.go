@@ -27,7 +27,7 @@ var layers = []string{
 	"internal/failure",
 	"internal/store",
 	"pubsub",
-	"internal/order app/internal/input",
+	"app/internal/input",
 	"idempotency internal/postgres internal/connect app/pqdb",
 }
 

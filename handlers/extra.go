@@ -58,7 +58,7 @@ type Hooks struct {
 	// Sharded reports whether the markers may be spread over several servers. See idempotency.Config. It must not block.
 	Sharded func() bool
 
-	// Around wraps each step in which a message meets the owner's code. It calls run once, or else returns an error.
+	// Around wraps each step in which messages meet the owner's code. It calls run once, or else returns an error.
 	Around func(ctx context.Context, step Step, run func() error) error
 }
 
@@ -77,12 +77,9 @@ type Execer interface {
 	ExecContext(ctx context.Context, query string, args ...any) (sql.Result, error)
 }
 
-// Step is the decoding of a message, or one try at handling it.
+// Step is the decoding of some messages, or one try at handling them. If it fails for several, each is given a step of its own.
 type Step struct {
 	Consumer string
 	Decoding bool
-	Message  *message.Message
-
-	// Concurrency is the most messages that the consumer has in this step at once.
-	Concurrency int
+	Messages []*message.Message
 }

@@ -37,8 +37,19 @@ type Options struct {
 	// to spare, or 64 for a consumer that calls a provider, since a call holds none.
 	Concurrency int
 
-	// Rate limits the calls to a provider. Default: none, and the consumer slows down while the provider refuses it.
+	// Rate limits the calls to a provider. Default: none.
 	Rate Rate
+
+	// FailureThreshold is how many messages must fail in a row before that is taken for the handler's own trouble.
+	// Its failures then spend no attempts, and its messages stay on the broker but for a few probes. Default: 5.
+	FailureThreshold int
+
+	// Window is the most messages that a replica has taken from a broker and not yet acked, up to 50,000.
+	// A key that is slow holds up no other until they are all its own. They never have over 16 MiB. Default: 2,000.
+	Window int
+
+	// BatchSize is the most messages in one transaction, of a batch handler or with SharedTx. Default: 500.
+	BatchSize int
 
 	// SharedTx lets the messages that are already waiting share one transaction, which is several times faster.
 	// Plain handlers run in it one after another, so they share now(), SET LOCAL and their locks. A batch handler
@@ -127,6 +138,8 @@ func (c Consumer) With(o Options) Consumer {
 		SkipParked:    o.SkipParked || had.SkipParked,
 		MaxWaiting:    cmp.Or(o.MaxWaiting, had.MaxWaiting),
 		Concurrency:   cmp.Or(o.Concurrency, had.Concurrency),
+		Window:        cmp.Or(o.Window, had.Window),
+		BatchSize:     cmp.Or(o.BatchSize, had.BatchSize),
 		Rate:          cmp.Or(o.Rate, had.Rate),
 		SharedTx:      o.SharedTx || had.SharedTx,
 		Unordered:     o.Unordered || had.Unordered,
@@ -140,6 +153,7 @@ func (c Consumer) With(o Options) Consumer {
 		StartAt:       cmp.Or(o.StartAt, had.StartAt),
 		Reset:         had.Reset,
 
+		FailureThreshold:    cmp.Or(o.FailureThreshold, had.FailureThreshold),
 		ProviderKeyLifetime: cmp.Or(o.ProviderKeyLifetime, had.ProviderKeyLifetime),
 	}
 	if o.Reset != nil {

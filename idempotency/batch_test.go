@@ -8,7 +8,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
@@ -102,31 +101,4 @@ func TestSlowMessagesDoNotHoldUpBatching(t *testing.T) {
 		go handle(message.NewMessage(fmt.Sprint(i), nil)) //nolint:errcheck // it cannot fail
 		testenv.Receive(t, entered)
 	}
-}
-
-func TestSlowHandlersGetSmallBatchesAndManyAtOnce(t *testing.T) {
-	b := newBench(t)
-	b.Pace = 20 * time.Millisecond
-	var running, mostRunning, lastSize atomic.Int64
-	many := func(_ context.Context, msgs []*message.Message) ([]*message.Message, error) {
-		if n := running.Add(1); n > mostRunning.Load() {
-			mostRunning.Store(n)
-		}
-		defer running.Add(-1)
-		lastSize.Store(int64(len(msgs)))
-		time.Sleep(time.Duration(len(msgs)) * 2 * time.Millisecond) // This stands for the round trips.
-		return nil, nil
-	}
-	handle := idempotency.Batch(b.Config, many)(idempotency.Middleware(b.Config)(record))
-	var all sync.WaitGroup
-	for n := range 1000 {
-		all.Go(func() {
-			_, err := handle(message.NewMessage(fmt.Sprint(n), nil))
-			assert.NoError(t, err)
-		})
-	}
-	all.Wait()
-	assert.Equal(t, 1000, b.rows("processed_messages"))
-	assert.LessOrEqual(t, lastSize.Load(), int64(12))
-	assert.Greater(t, mostRunning.Load(), int64(2))
 }

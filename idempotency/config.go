@@ -6,7 +6,6 @@ import (
 	"database/sql"
 	"embed"
 	"errors"
-	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 )
@@ -54,16 +53,6 @@ type Config struct {
 
 	// Admit, if set, is asked before each transaction, so that one consumer cannot take the whole pool.
 	Admit Admit
-
-	// Place, if set, tells [Batch] which message must be applied before this one. It may return nil.
-	Place func(*message.Message) *Place
-
-	// Pace, if set, is about how long the handler should take for one [Batch]. It is for a handler whose time
-	// grows with each message, such as by a round trip. Batches are then smaller, and more of them run at once.
-	Pace time.Duration
-
-	// Gather makes the first [Batch] wait for this many messages. It is for tests.
-	Gather int
 }
 
 // Admit waits until there is room for more work. It returns the context to work
@@ -91,13 +80,6 @@ func (c Config) markers(msgs []*message.Message) []Marker {
 		}
 	}
 	return markers
-}
-
-func (c Config) place(msg *message.Message) *Place {
-	if c.Place == nil {
-		return &Place{}
-	}
-	return cmp.Or(c.Place(msg), &Place{})
 }
 
 func (c Config) emit(ctx context.Context, tx *sql.Tx, emitted []*message.Message) error {

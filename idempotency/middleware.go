@@ -23,17 +23,17 @@ func Middleware(cfg Config) message.HandlerMiddleware {
 			return next(msg)
 		}
 		return func(msg *message.Message) ([]*message.Message, error) {
-			return nil, cfg.transact([]*message.Message{msg}, handle)
+			return nil, cfg.Together([]*message.Message{msg}, handle)
 		}
 	}
 }
 
-// transact is the transaction that keeps the promise, for one message or for a batch.
+// Together is the transaction that keeps the promise, for one message or for a batch.
 //
 // The markers go in first, so a racing copy waits on the primary key and then finds
 // itself a duplicate. A failure rolls the markers back with the rest. If the reply
 // to the commit is lost, the next try learns from the markers what happened.
-func (c Config) transact(msgs []*message.Message, handle BatchFunc) error {
+func (c Config) Together(msgs []*message.Message, handle BatchFunc) error {
 	return c.inTx(msgs, func(ctx context.Context, tx *sql.Tx) error {
 		fresh, err := c.claim(ctx, tx, msgs)
 		if err != nil {

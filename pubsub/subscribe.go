@@ -1,6 +1,7 @@
 package pubsub
 
 import (
+	"cmp"
 	"context"
 	"sync/atomic"
 	"time"
@@ -14,34 +15,63 @@ import (
 //
 // Give each topic its own group: on RabbitMQ the group is the queue.
 func (b *Broker) Consume(ctx context.Context, topic, group string, receive func(backend.Delivery)) {
-	b.ConsumeAfter(ctx, topic, group, receive, func(context.Context) error { return nil })
+	b.Subscribe(ctx, Subscription{Topic: topic, Group: group, Receive: func(some []backend.Delivery) {
+		for _, d := range some {
+			receive(d)
+		}
+	}})
 }
 
-// ConsumeAfter is [Broker.Consume], but it subscribes only once prepare has succeeded, and calls that again after each interruption.
-func (b *Broker) ConsumeAfter(ctx context.Context, topic, group string, receive func(backend.Delivery), prepare func(context.Context) error) {
-	deliveries := backend.NewDeliveries()
+// Subscription is what [Broker.Subscribe] takes.
+type Subscription struct {
+	Topic, Group string
+
+	// Receive gets the next message, with some of those that are waiting behind it. They all have one context.
+	Receive func([]backend.Delivery)
+
+	// Window is the most messages that are unacked at once. Default: [backend.WindowMessages].
+	Window int
+
+	// Prepare, if set, must succeed before it subscribes, and again after each interruption.
+	Prepare func(context.Context) error
+}
+
+const receivedAtOnce = 250
+
+// Subscribe is [Broker.Consume] with more to choose.
+func (b *Broker) Subscribe(ctx context.Context, s Subscription) {
+	deliveries := backend.NewDeliveries(cmp.Or(s.Window, backend.WindowMessages))
 	var notBefore atomic.Pointer[time.Time]
 	go func() {
 		defer close(deliveries)
-		b.keepConsuming(ctx, topic, group, prepare, &notBefore, deliveries)
+		b.keepConsuming(ctx, s, &notBefore, deliveries)
 	}()
+	var some []backend.Delivery
+	pass := func() {
+		if len(some) > 0 && some[0].Message.Context().Err() == nil {
+			s.Receive(some)
+		}
+		some = nil
+	}
 	for d := range deliveries {
-		if d.Message.Context().Err() == nil {
-			d.BeforeStart = backend.DatedBefore(d.Message, *notBefore.Load())
-			receive(d)
+		if len(some) > 0 && some[0].Message.Context() != d.Message.Context() {
+			pass()
+		}
+		d.BeforeStart = backend.DatedBefore(d.Message, *notBefore.Load())
+		if some = append(some, d); len(deliveries) == 0 || len(some) == receivedAtOnce {
+			pass()
 		}
 	}
 }
 
 // keepConsuming sets notBefore before it delivers anything.
-func (b *Broker) keepConsuming(
-	ctx context.Context, topic, group string, prepare func(context.Context) error, notBefore *atomic.Pointer[time.Time], out chan<- backend.Delivery,
-) {
+func (b *Broker) keepConsuming(ctx context.Context, s Subscription, notBefore *atomic.Pointer[time.Time], out chan<- backend.Delivery) {
+	topic, group := s.Topic, s.Group
 	for failures := 1; ; failures++ {
 		started := time.Now()
 		groupStart, err := b.awaitStart(ctx, topic, group)
-		if err == nil {
-			err = prepare(ctx)
+		if err == nil && s.Prepare != nil {
+			err = s.Prepare(ctx)
 		}
 		if err == nil {
 			notBefore.Store(&groupStart)

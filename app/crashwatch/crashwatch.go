@@ -38,7 +38,7 @@ type watch struct {
 	db        *sql.DB
 	wanted    atomic.Bool
 	crashFile string
-	steps     sync.Map     // of *step, by name
+	watched   sync.Map     // how many messages each step has noted, as an *atomic.Int64
 	running   sync.RWMutex // A suspect holds this for writing, and any other message for reading.
 }
 

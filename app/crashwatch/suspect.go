@@ -11,7 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/semaphore"
+	"github.com/lib/pq"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/failure"
@@ -30,40 +30,30 @@ const (
 	firstMoment = 100 * time.Millisecond
 )
 
-// step is one step of one consumer.
-type step struct {
-	name    string
-	room    *semaphore.Weighted // The fewer that run, the fewer are suspected.
-	watched atomic.Int64
-}
-
-func (w *watch) stepOf(s handlers.Step) *step {
-	name := s.Consumer
-	if s.Decoding {
-		name += " decoding"
-	}
-	known, _ := w.steps.LoadOrStore(name, &step{name: name, room: semaphore.NewWeighted(int64(s.Concurrency))})
-	return known.(*step)
-}
+var errSuspectAmongThem = errors.New("one of the messages was running when a process died")
 
 // around calls run, unless the message has killed the process too often. That is a permanent error.
-func (w *watch) around(ctx context.Context, of handlers.Step, run func() error) error {
+// It also fails for several messages of which one is a suspect, so that each gets a step of its own.
+func (w *watch) around(ctx context.Context, step handlers.Step, run func() error) error {
 	if !w.wanted.Load() {
 		return run()
 	}
-	s := w.stepOf(of)
-	if s.watched.Add(1) > maxWatched {
+	n := &note{db: w.db, step: step.Consumer}
+	if step.Decoding {
+		n.step += " decoding"
+	}
+	counter, _ := w.watched.LoadOrStore(n.step, new(atomic.Int64))
+	watched := counter.(*atomic.Int64)
+	if watched.Load() >= maxWatched {
 		return run()
 	}
-	if err := s.room.Acquire(ctx, 1); err != nil {
-		return err
+	for _, msg := range step.Messages {
+		n.digests = append(n.digests, deadletter.Digest(event.Envelope{}, msg))
 	}
-	defer s.room.Release(1)
-
-	n := &note{db: w.db, step: s.name, digest: deadletter.Digest(event.Envelope{}, of.Message)}
 	if err := n.judgeLastRun(ctx); err != nil {
 		return failure.Outage(err)
 	}
+	watched.Add(int64(len(step.Messages)))
 	if n.deaths >= maxDeaths {
 		return failure.Permanent(fmt.Errorf("%w: %s", failure.ErrFatal, n.cause))
 	}
@@ -80,11 +70,11 @@ func (w *watch) around(ctx context.Context, of handlers.Step, run func() error) 
 	return run()
 }
 
-// note is a message's row in the table suspects.
+// note is the rows of a step's messages in the table of suspects.
 type note struct {
-	db     *sql.DB
-	step   string
-	digest []byte
+	db      *sql.DB
+	step    string
+	digests pq.ByteaArray
 
 	alone  bool
 	deaths int // those for which it ran alone
@@ -96,13 +86,16 @@ func (n *note) judgeLastRun(ctx context.Context) error {
 	var crashFile string
 	var wasAlone, outlived, grew bool
 	err := n.db.QueryRowContext(ctx, `
-		SELECT crash_file, alone, outlived, grew, guilt, cause FROM millrace_suspects WHERE consumer = $1 AND digest = $2`,
-		n.step, n.digest).Scan(&crashFile, &wasAlone, &outlived, &grew, &n.deaths, &n.cause)
+		SELECT crash_file, alone, outlived, grew, guilt, cause FROM millrace_suspects WHERE consumer = $1 AND digest = ANY($2)`,
+		n.step, n.digests).Scan(&crashFile, &wasAlone, &outlived, &grew, &n.deaths, &n.cause)
 	if errors.Is(err, sql.ErrNoRows) {
 		return nil
 	}
 	if err != nil {
 		return err
+	}
+	if len(n.digests) > 1 {
+		return errSuspectAmongThem
 	}
 
 	switch crash, readable := readCrash(crashFile); {
@@ -125,10 +118,11 @@ func (n *note) judgeLastRun(ctx context.Context) error {
 
 func (n *note) write(ctx context.Context, crashFile string) error {
 	_, err := n.db.ExecContext(ctx, `
-		INSERT INTO millrace_suspects (consumer, digest, crash_file, alone, guilt, cause) VALUES ($1, $2, $3, $4, $5, $6)
+		INSERT INTO millrace_suspects (consumer, digest, crash_file, alone, guilt, cause)
+		SELECT $1, digest, $3, $4, $5, $6 FROM unnest($2::bytea[]) AS digest GROUP BY digest ORDER BY digest
 		ON CONFLICT (consumer, digest) DO UPDATE
 		SET crash_file = $3, alone = $4, guilt = $5, cause = $6, started_at = now(), outlived = false, grew = false`,
-		n.step, n.digest, crashFile, n.alone, n.deaths, n.cause)
+		n.step, n.digests, crashFile, n.alone, n.deaths, n.cause)
 	return err
 }
 
@@ -137,7 +131,7 @@ func (n *note) write(ctx context.Context, crashFile string) error {
 func (n *note) follow(ctx context.Context) (end func()) {
 	// After a failure the note says less, or stays, which at worst makes the message run alone.
 	exec := func(statement string) {
-		_, _ = n.db.ExecContext(ctx, statement+` WHERE consumer = $1 AND digest = $2`, n.step, n.digest)
+		_, _ = n.db.ExecContext(ctx, statement+` WHERE consumer = $1 AND digest = ANY($2)`, n.step, n.digests)
 	}
 	before := memoryInUse()
 	finished := make(chan struct{})

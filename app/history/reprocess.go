@@ -14,6 +14,7 @@ import (
 	"example.com/millrace/app/operator"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/pubsub/backend"
@@ -162,9 +163,9 @@ func (h *History) reprocess(
 		case err != nil:
 			return consume.Skip, err
 		case marked.match(m.Marker):
-			return ended.skip(consume.Duplicate), nil
+			return ended.skip(scheduler.Duplicate), nil
 		case marked.mayBePruned(m.Marker):
-			return ended.skip(consume.TooOld), nil
+			return ended.skip(scheduler.TooOld), nil
 		}
 		return consume.Run, nil
 	}
@@ -197,7 +198,7 @@ func (h *History) reprocess(
 	switch {
 	case span.CutSinceSaved:
 		return "", fmt.Errorf("the broker has dropped messages from beyond where this database last saw the consumer: %s. %s", result, reprocessInstead)
-	case !r.Since.IsZero() && (span.Cut || removed > 0 || ended.count(consume.TooOld) > 0):
+	case !r.Since.IsZero() && (span.Cut || removed > 0 || ended.count(scheduler.TooOld) > 0):
 		return "", fmt.Errorf("not all of that period could be checked: %s. Give a later time, or --all for whatever can be", result)
 	}
 	return result, nil

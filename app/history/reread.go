@@ -16,6 +16,7 @@ import (
 	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/printable"
 	"example.com/millrace/internal/store/readmodel"
@@ -116,49 +117,49 @@ func (h *History) removed(ctx context.Context, c handlers.Consumer, span topiclo
 
 // These are the endings of a message that is not run.
 const (
-	leftOutAsErased consume.Outcome = "left out as erased"
-	leftPending     consume.Outcome = "left waiting or parked"
+	leftOutAsErased scheduler.Outcome = "left out as erased"
+	leftPending     scheduler.Outcome = "left waiting or parked"
 )
 
 // endings counts messages by how they have ended.
 type endings struct {
 	mu     sync.Mutex
-	counts map[consume.Outcome]int64
+	counts map[scheduler.Outcome]int64
 }
 
-func (t *endings) add(outcome consume.Outcome) {
+func (t *endings) add(outcome scheduler.Outcome) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.counts == nil {
-		t.counts = map[consume.Outcome]int64{}
+		t.counts = map[scheduler.Outcome]int64{}
 	}
 	t.counts[outcome]++
 }
 
 // skip counts a message that is not run.
-func (t *endings) skip(why consume.Outcome) consume.Choice {
+func (t *endings) skip(why scheduler.Outcome) consume.Choice {
 	t.add(why)
 	return consume.Skip
 }
 
-func (t *endings) count(outcome consume.Outcome) int64 {
+func (t *endings) count(outcome scheduler.Outcome) int64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.counts[outcome]
 }
 
-var inWords = map[consume.Outcome]string{
-	consume.Duplicate: "applied already",
-	consume.Stored:    "stored to wait",
-	consume.TooOld:    "skipped as older than the markers that are left",
+var inWords = map[scheduler.Outcome]string{
+	scheduler.Duplicate: "applied already",
+	scheduler.Stored:    "stored to wait",
+	scheduler.TooOld:    "skipped as older than the markers that are left",
 }
 
 func (t *endings) String() string {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	parts := []string{fmt.Sprint(t.counts[consume.Applied], " applied")}
+	parts := []string{fmt.Sprint(t.counts[scheduler.Applied], " applied")}
 	for _, outcome := range slices.Sorted(maps.Keys(t.counts)) {
-		if outcome != consume.Applied {
+		if outcome != scheduler.Applied {
 			parts = append(parts, fmt.Sprint(t.counts[outcome], " ", cmp.Or(inWords[outcome], string(outcome))))
 		}
 	}

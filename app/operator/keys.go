@@ -219,7 +219,7 @@ func (o *Operator) checkNotWaiting(ctx context.Context, letter int64) error {
 
 // checkNotPaused returns [ErrPaused] if the consumer is.
 func (o *Operator) checkNotPaused(ctx context.Context, consumer string) error {
-	view, err := waiting.Look(ctx, o.svc.DB, deadletter.Text(consumer), nil)
+	view, err := waiting.Look(ctx, o.svc.DB, deadletter.Text(consumer), nil, nil)
 	if view.Paused {
 		return ErrPaused
 	}

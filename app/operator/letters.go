@@ -11,6 +11,7 @@ import (
 
 	"example.com/millrace/app/internal/operate"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/printable"
 )
 
@@ -66,7 +67,7 @@ func (o *Operator) onLetter(ctx context.Context, a *Action, force bool) error {
 // replayAlone keeps other operators off the letter while it runs.
 func (o *Operator) replayAlone(
 	ctx context.Context, letter Letter, msg *message.Message, force bool,
-) (consume.Outcome, error) {
+) (scheduler.Outcome, error) {
 	c, registered := o.svc.Consumer(letter.Consumer)
 	if !registered {
 		err := fmt.Errorf("the consumer %s is not registered; run this with the service's settings", letter.Consumer)

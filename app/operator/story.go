@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/consume/scheduler"
 )
 
 // Episode is one line of a lookup's story.
@@ -50,7 +50,7 @@ func (l Lookup) Story() (story []Episode) {
 		switch {
 		case n.Outcome == fired:
 			story = append(story, Episode{n.At, "fired", n.Consumer, "the timer " + n.Detail + ", as event " + n.EventID, 0})
-		case n.Outcome == string(consume.Ignored):
+		case n.Outcome == string(scheduler.Ignored):
 			story = append(story, Episode{n.At, "ignored", n.Consumer, "it does not handle the type " + n.Detail, 0})
 		case !l.hasEnded(n):
 			story = append(story, Episode{n.At, "retried", n.Consumer, "its latest try failed: " + n.Detail, 0})

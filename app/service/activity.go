@@ -9,6 +9,7 @@ import (
 
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/printable"
@@ -23,7 +24,7 @@ const (
 )
 
 // fired is the outcome of a timer. Its note has the topic in place of a consumer.
-const fired consume.Outcome = "fired"
+const fired scheduler.Outcome = "fired"
 
 // activity gathers what the replica does, and saves it each second for an operator's status and lookups.
 type activity struct {
@@ -34,13 +35,13 @@ type activity struct {
 
 // activityRow is a count or a note. A note's Count is 0.
 type activityRow struct {
-	Consumer string          `json:"consumer"`
-	Outcome  consume.Outcome `json:"outcome"`
-	Count    int64           `json:"count"`
-	Types    []string        `json:"types"`
-	Detail   string          `json:"detail"`
-	EventID  string          `json:"event_id"`
-	Names    []string        `json:"names"`
+	Consumer string            `json:"consumer"`
+	Outcome  scheduler.Outcome `json:"outcome"`
+	Count    int64             `json:"count"`
+	Types    []string          `json:"types"`
+	Detail   string            `json:"detail"`
+	EventID  string            `json:"event_id"`
+	Names    []string          `json:"names"`
 }
 
 // add counts messages that have ended as r says.
@@ -57,7 +58,7 @@ func (a *activity) add(r consume.Report, messages int64) {
 	if r.Detail == "" {
 		return
 	}
-	if r.Outcome == consume.Ignored && len(row.Types) < maxTypes && !slices.Contains(row.Types, r.Detail) {
+	if r.Outcome == scheduler.Ignored && len(row.Types) < maxTypes && !slices.Contains(row.Types, r.Detail) {
 		row.Types = append(row.Types, r.Detail)
 	}
 	a.note(r)

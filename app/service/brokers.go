@@ -86,13 +86,13 @@ func (s *Service) Declare(ctx context.Context) error {
 }
 
 // subscribe gives a consumer's messages from one broker to receive, until ctx ends.
-func (s *Service) subscribe(ctx context.Context, broker *pubsub.Broker, c handlers.Consumer, receive func(backend.Delivery)) {
+func (s *Service) subscribe(ctx context.Context, broker *pubsub.Broker, c handlers.Consumer, receive func([]backend.Delivery)) {
 	c.Handlers = slices.Clone(c.Handlers)
 	for i, inherited := range s.runtime.Ledger.Handlers(c.Name) {
 		c.Handlers[i].KeyPrefix = inherited.KeyPrefix // A hook that makes markers needs the one that is in use.
 	}
 	awaitAlone := func(ctx context.Context) error { return broker.AwaitAlone(ctx, c.Topic, s.Group(c)) }
-	broker.ConsumeAfter(ctx, c.Topic, s.Group(c), receive, func(ctx context.Context) error {
+	prepare := func(ctx context.Context) error {
 		for _, hooks := range s.runtime.Hooks {
 			if hooks.BeforeSubscribe == nil {
 				continue
@@ -102,7 +102,8 @@ func (s *Service) subscribe(ctx context.Context, broker *pubsub.Broker, c handle
 			}
 		}
 		return nil
-	})
+	}
+	broker.Subscribe(ctx, pubsub.Subscription{Topic: c.Topic, Group: s.Group(c), Window: c.Options.Window, Prepare: prepare, Receive: receive})
 }
 
 // brokerReports takes what one broker says of a group, and files it under the consumer.

@@ -75,6 +75,10 @@ type Config struct {
 	// HandlerTimeout limits one call of a handler or a route. Default: 30 s.
 	HandlerTimeout time.Duration
 
+	// DrainTimeout is how long Run waits for running work once its context has ended. What is cut off is rolled back, and
+	// delivered again. Default: 20 s, which leaves room in the 30 s that orchestrators allow after SIGTERM.
+	DrainTimeout time.Duration
+
 	// Connections is the most of DB's that the service uses at once. Default: DB's own limit, or 28 if it has none.
 	Connections int
 
@@ -101,6 +105,7 @@ func (c Config) withDefaults() Config {
 	c.Retention = cmp.Or(c.Retention, 14*24*time.Hour)
 	c.MaxAttempts = cmp.Or(c.MaxAttempts, 5)
 	c.HandlerTimeout = cmp.Or(c.HandlerTimeout, 30*time.Second)
+	c.DrainTimeout = cmp.Or(c.DrainTimeout, 20*time.Second)
 	if c.DB != nil {
 		c.Connections = cmp.Or(c.Connections, c.DB.Stats().MaxOpenConnections)
 	}
@@ -121,6 +126,8 @@ func (c Config) check() error {
 		return errors.New("RETENTION must be a positive duration, like 336h")
 	case c.HandlerTimeout < time.Millisecond || c.HandlerTimeout > 24*time.Hour:
 		return errors.New("HANDLER_TIMEOUT must be a positive duration of up to 24h, like 30s")
+	case c.DrainTimeout < time.Millisecond:
+		return errors.New("DRAIN_TIMEOUT must be a positive duration, like 20s")
 	case c.MaxAttempts < 1:
 		return errors.New("MAX_ATTEMPTS must be at least 1, like 5")
 	case c.PreviousBrokerURL != "" && c.PreviousBrokerURL == c.BrokerURL:

@@ -29,9 +29,9 @@ func TestTheCoreImportsNoExtra(t *testing.T) {
 	}
 	assert.Equal(t, strings.Fields(`
 		app/service handlers idempotency
-		internal/api internal/consume internal/consume/pace internal/contain internal/emit internal/failure internal/fingerprint
-		internal/job internal/jsonfield internal/modules internal/order internal/pause internal/postgres internal/printable
-		internal/store internal/store/calls internal/store/deadletter internal/store/ledger internal/store/rates
+		internal/api internal/consume internal/consume/scheduler internal/contain internal/emit internal/failure internal/fingerprint
+		internal/job internal/jsonfield internal/modules internal/pause internal/postgres internal/printable
+		internal/store internal/store/calls internal/store/deadletter internal/store/due internal/store/ledger internal/store/rates
 		internal/store/readmodel internal/store/ticks internal/store/ticks/cron internal/store/timers internal/store/waiting
 		pubsub pubsub/backend pubsub/event pubsub/format pubsub/internal/wire pubsub/outbox`),
 		core, "Every service links these. Plug anything else in through handlers.Module, or let it register itself.")

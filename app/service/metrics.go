@@ -10,6 +10,7 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/consume/scheduler"
 )
 
 // metrics counts this replica's outcomes, for Prometheus and for an operator's status.
@@ -92,13 +93,13 @@ func (m *metrics) observeRequest(route string, status int, took time.Duration) {
 	m.requestSeconds.WithLabelValues(labels...).Observe(took.Seconds())
 }
 
-var outcomes = []consume.Outcome{
-	consume.Applied, consume.Duplicate, consume.Ignored, consume.Parked, consume.Discarded,
-	consume.Retried, consume.Waited, consume.Stored, lost,
+var outcomes = []scheduler.Outcome{
+	scheduler.Applied, scheduler.Duplicate, scheduler.Ignored, scheduler.Parked, scheduler.Discarded,
+	scheduler.Retried, scheduler.Waited, scheduler.Stored, lost,
 }
 
 // lost is the outcome of a message that the broker dropped before it was read.
-const lost consume.Outcome = "lost"
+const lost scheduler.Outcome = "lost"
 
 // lose counts messages that the broker dropped before the consumer had read them.
 func (m *metrics) lose(consumer string, messages int64) {

@@ -16,7 +16,7 @@ type pools struct {
 	handlers  *postgres.DB // for what is done in handlers' tables outside any consumer
 	relay     *postgres.DB
 	operator  *postgres.DB // for status, the console and the metrics' gauges
-	chores    *postgres.DB // for timers, schedules, the turns at waiting keys, pruning and the replica's own reports
+	chores    *postgres.DB // for the poll, timers, schedules, pruning and the replica's own reports
 }
 
 const (

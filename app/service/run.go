@@ -4,19 +4,13 @@ import (
 	"context"
 	"errors"
 	"sync"
-	"time"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/contain"
-	"example.com/millrace/internal/store/timers"
 )
 
-// drainTimeout leaves room in the 30 s that orchestrators allow after SIGTERM.
-// Work that is cut off is rolled back and delivered again.
-const drainTimeout = 20 * time.Second
-
-// Run consumes, relays and keeps time until ctx ends. It then drains for up to 20 s, and returns nil.
+// Run consumes, relays and keeps time until ctx ends. It then drains for up to Config.DrainTimeout, and returns nil.
 // It waits for a database or broker that is away, and fails only on what waiting cannot mend.
 // The tables must be up to date, by [Service.Migrate] or by your own tool. A Service runs once.
 func (s *Service) Run(ctx context.Context) error {
@@ -55,12 +49,7 @@ func (s *Service) Run(ctx context.Context) error {
 	}
 	running.Go(func() { s.relay.Run(work) })
 	running.Go(func() { s.metrics.activity.keepSaving(work, s.pools.chores) })
-	running.Go(func() {
-		timers.Run(ctx, s.pools.chores, s.config.Log, func(fired []timers.Fired) {
-			s.relay.Wake()
-			s.metrics.activity.addFired(fired)
-		})
-	})
+	running.Go(func() { s.poll(work, started) })
 	running.Go(func() { s.prune(ctx) })
 	var background sync.WaitGroup
 	for _, m := range s.config.Modules {
@@ -74,7 +63,7 @@ func (s *Service) Run(ctx context.Context) error {
 	<-ctx.Done()
 	s.config.Log.Info("draining")
 	s.ready.Store(false)
-	deadline, cancel := context.WithTimeout(work, drainTimeout)
+	deadline, cancel := context.WithTimeout(work, s.config.DrainTimeout)
 	defer cancel()
 	var draining sync.WaitGroup
 	draining.Go(func() { contain.Wait(deadline, background.Wait) })
@@ -88,19 +77,19 @@ func (s *Service) Run(ctx context.Context) error {
 // Started is closed once [Service.Run] has started the consumers.
 func (s *Service) Started() <-chan struct{} { return s.started }
 
-// feed gives a consumer its messages from the brokers and from the database, until ctx ends. It then stops the consumer.
+// feed gives a consumer its messages from the brokers or from its schedule, until ctx ends. It then stops the consumer.
 func (s *Service) feed(ctx context.Context, c *consume.Consumer, spec handlers.Consumer) {
 	context.AfterFunc(ctx, c.Stop)
 	defer c.Stop()
-	c.BetweenRebuilds(ctx, s.pools.chores, func(ctx context.Context) {
+	c.BetweenRebuilds(ctx, func(ctx context.Context) {
+		if schedule := c.Schedule(); schedule != nil {
+			schedule.Run(ctx, s.pools.chores)
+			return
+		}
 		var sources sync.WaitGroup
-		sources.Go(func() { c.Wake(ctx, s.pools.chores) })
 		for _, broker := range s.brokers {
-			if spec.Schedule == nil {
-				sources.Go(func() { s.subscribe(ctx, broker, spec, c.Receive) })
-			}
+			sources.Go(func() { s.subscribe(ctx, broker, spec, c.Receive) })
 		}
 		sources.Wait()
-		<-ctx.Done()
 	})
 }

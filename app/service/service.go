@@ -25,6 +25,7 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/ledger"
@@ -119,7 +120,7 @@ func (s *Service) newRuntime() (*consume.Runtime, error) {
 // observe hears of every outcome, also of an operator's replay in a service that is not running.
 func (s *Service) observe(r consume.Report) {
 	s.metrics.observe(r)
-	if r.Outcome == consume.Applied && s.relay != nil {
+	if r.Outcome == scheduler.Applied && s.relay != nil {
 		s.relay.Wake()
 	}
 }

@@ -21,6 +21,7 @@ import (
 	"example.com/millrace/app/pgxdb"
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/settings"
@@ -197,11 +198,11 @@ func (k *Kit) runOn(rt *consume.Runtime, consumer string, replicas int, msgs ...
 	r := &result{}
 	rt.Observe = func(report consume.Report) {
 		switch report.Outcome {
-		case consume.Applied:
+		case scheduler.Applied:
 			r.applied.Add(1)
-		case consume.Ignored:
+		case scheduler.Ignored:
 			r.ignored.Add(1)
-		case consume.Stored:
+		case scheduler.Stored:
 			r.stored.Add(1)
 		}
 	}
@@ -254,6 +255,7 @@ func (k *Kit) runtime() *consume.Runtime {
 
 		OutagesInProcess: true,
 		Unpaced:          true,
+		Turns:            1, // so that keys run in the order in which they fall due
 	}
 }
 

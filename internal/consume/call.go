@@ -11,6 +11,7 @@ import (
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/store/calls"
+	"example.com/millrace/internal/store/deadletter"
 )
 
 var errOutcomeUnknown = errors.New("outcome unknown")
@@ -20,12 +21,13 @@ var errOutcomeUnknown = errors.New("outcome unknown")
 func (c *Consumer) call(msg *message.Message) error {
 	ctx := msg.Context()
 	t := tryOf(ctx)
-	if err := c.checkDiscarded(ctx, t.delivery); err != nil {
+	if err := c.stillWanted(t); err != nil {
 		return err
 	}
-	tell, err := c.gate.awaitPace(ctx)
-	if err != nil {
-		return err
+	if !t.hasNoLetter() {
+		if err := deadletter.CheckDiscarded(ctx, c.db, c.spec.Name, t.digests()...); err != nil {
+			return err
+		}
 	}
 	sinceFirst, err := calls.Begin(ctx, c.db, c.spec.Name, t.marker.ID, t.replay.Force)
 	if err != nil {
@@ -41,7 +43,6 @@ func (c *Consumer) call(msg *message.Message) error {
 	counting, requests := failure.CountRequests(job.With(ctx, j))
 	t.answer, err = withTimeout(counting, c.options.Timeout,
 		func(ctx context.Context) (any, error) { return call(ctx, j) })
-	t.tellPace(tell, err)
 	if sinceFirst == 0 && requests.HadNoEffect(err) {
 		// If this fails, the call is taken for one that may have had an effect, which is safe.
 		_ = calls.Withdraw(ctx, c.db, c.spec.Name, t.marker.ID)

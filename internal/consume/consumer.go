@@ -1,125 +1,183 @@
 // Package consume takes a message from its delivery to its ack.
 //
 //	broker ─┐
-//	stored ─┼─> decode ─> its key's line ─> Watermill router: deliver ─> the owner's middleware ─> idempotency ─> handler
+//	stored ─┼─> decode ─> scheduler ─> Watermill router ─> the owner's middleware ─> idempotency ─> handler
 //	replay ─┘
 //
-// Start reading at deliver.go, which says what can become of a message.
+// Package scheduler makes every decision. This one brings it the events, and carries out its commands in [Consumer.do].
 package consume
 
 import (
 	"cmp"
 	"context"
-	"log/slog"
-	"slices"
+	"math/rand/v2"
+	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/ThreeDotsLabs/watermill"
-	"github.com/ThreeDotsLabs/watermill/message"
 	"golang.org/x/sync/semaphore"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/emit"
-	"example.com/millrace/internal/order"
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/store/due"
 	"example.com/millrace/pubsub/backend"
 )
 
 // Consumer is one of the owner's consumers, running.
 type Consumer struct {
-	rt      *Runtime
-	db      *postgres.DB
-	spec    handlers.Consumer // as the owner wrote it
-	options handlers.Options  // with the defaults filled in
-
-	decoder  *decoder
-	lines    *order.Lines
-	gate     *gate
-	observer *observer
-	stopped  chan struct{}
-
-	// These bound the decoded events in memory. Stored messages have their own, since others may be waiting for them.
-	brokerBytes, storedBytes *semaphore.Weighted
-
-	usage    usage
-	types    knownTypes
+	rt       *Runtime
+	db       *postgres.DB
+	spec     handlers.Consumer // as the owner wrote it
+	options  handlers.Options  // with the defaults filled in
 	declared []emit.Declaration
 
-	// resetAt is the last reset of its read model that its sources know of.
-	resetAt atomic.Pointer[time.Time]
+	decoder  *decoder
+	types    knownTypes
+	store    *Store
+	observer *observer
+	workers  workers
 
-	// Deliveries are numbered as they arrive. Those up to neverParked have no dead letter.
-	arrivals, neverParked atomic.Int64
+	life    context.Context // of all its work
+	cancel  func()
+	events  chan posted
+	stopped chan struct{}
+	halted  atomic.Bool // as the scheduler last said
+
+	sources sync.Map            // of *scheduler.Source, by the context of its messages
+	decoded *semaphore.Weighted // bounds the bytes of events that a broker's messages have become
+
+	conditions chan due.Condition
+	resetAt    atomic.Pointer[time.Time] // the last reset of its read model that its sources know of
 }
 
-// Start runs a consumer's router, until [Consumer.Stop].
+// posted is an event for the scheduler. idle, if set, is closed once that has nothing under way.
+type posted struct {
+	event scheduler.Event
+	idle  chan struct{}
+}
+
+// Start runs a consumer's scheduler and router, until [Consumer.Stop].
 func (rt *Runtime) Start(spec handlers.Consumer) *Consumer {
-	options := rt.withDefaults(spec)
-	observer := newObserver(rt, spec)
-	db := cmp.Or(rt.OwnDB[spec.Name], rt.DB)
 	c := &Consumer{
-		rt:          rt,
-		db:          db,
-		spec:        spec,
-		options:     options,
-		decoder:     rt.decoderOf(spec),
-		lines:       order.New(context.Background()),
-		gate:        newGate(db, spec, options.Concurrency, rt.pacerOf(db, spec), observer),
-		observer:    observer,
-		declared:    emit.Declare(spec.Emits),
-		stopped:     make(chan struct{}),
-		brokerBytes: semaphore.NewWeighted(backend.WindowBytes),
-		storedBytes: semaphore.NewWeighted(backend.WindowBytes),
+		rt:         rt,
+		db:         cmp.Or(rt.OwnDB[spec.Name], rt.DB),
+		spec:       spec,
+		options:    rt.withDefaults(spec),
+		declared:   emit.Declare(spec.Emits),
+		decoder:    rt.decoderOf(spec),
+		observer:   newObserver(rt, spec),
+		events:     make(chan posted, 256),
+		stopped:    make(chan struct{}),
+		decoded:    semaphore.NewWeighted(backend.WindowBytes),
+		conditions: make(chan due.Condition, 1),
 	}
+	c.life, c.cancel = context.WithCancel(context.Background())
 	c.resetAt.Store(&time.Time{})
-	if callsProvider(spec) && spec.Options.Concurrency == 0 {
-		c.gate.startSlowly()
-	}
-	router := c.router()
-	go func() {
-		defer close(c.stopped)
-		_ = router.Run(context.Background()) // It ends with the lines, which cannot fail.
-	}()
+	c.store = newStore(c)
+	c.startRouter()
+	go c.loop(scheduler.New(c.schedulerOptions(), rand.Uint64()))
 	return c
 }
 
-// router acks a message when its handler returns nil, which is once it is applied, skipped, parked or stored to wait.
-func (c *Consumer) router() *message.Router {
-	quiet := map[slog.Level]slog.Level{slog.LevelInfo: slog.LevelDebug}
-	log := routerLog{watermill.NewSlogLoggerWithLevelMapping(c.rt.log(), quiet)}
-	router, _ := message.NewRouter(message.RouterConfig{CloseTimeout: 3 * time.Second}, log) // This config is valid.
+// stopTimeout is how long [Consumer.Stop] waits for work that it has cancelled.
+const stopTimeout = 3 * time.Second
 
-	router.AddMiddleware(c.deliver)
-	if owners := slices.Concat(c.rt.Middleware, c.options.Middleware); len(owners) > 0 || c.rt.Guard != nil {
-		router.AddMiddleware(c.onACopy)
-		router.AddMiddleware(owners...)
+// loop is the only goroutine that touches the scheduler.
+func (c *Consumer) loop(s *scheduler.Scheduler) {
+	defer close(c.stopped)
+	defer close(c.workers)
+	var awaitingIdle []chan struct{}
+	var giveUp <-chan time.Time
+	cancelled := c.life.Done()
+	ticks := time.NewTimer(time.Hour)
+	defer ticks.Stop()
+
+	for tickAt := (time.Time{}); cancelled != nil || !s.Idle(); {
+		var next posted
+		select {
+		case next = <-c.events:
+		case <-ticks.C:
+			next.event, tickAt = scheduler.Tick{}, time.Time{}
+		case <-cancelled:
+			next.event, cancelled, giveUp = scheduler.Drain{}, nil, time.After(stopTimeout)
+		case <-giveUp:
+			return
+		}
+		commands := s.Step(time.Now(), next.event)
+		c.halted.Store(s.Halted())
+		for _, command := range commands {
+			c.do(command)
+		}
+
+		if at := s.NextTick(); !at.IsZero() && !at.Equal(tickAt) {
+			tickAt = at
+			ticks.Reset(time.Until(at))
+		}
+		if next.idle != nil {
+			awaitingIdle = append(awaitingIdle, next.idle)
+		}
+		for ; len(awaitingIdle) > 0 && s.Idle(); awaitingIdle = awaitingIdle[1:] {
+			close(awaitingIdle[0])
+		}
 	}
-	router.AddMiddleware(recordResult, c.idempotency())
-
-	// There is no publisher, because emitted events go to the outbox.
-	router.AddHandler(c.spec.Name, c.spec.Topic, c.lines, "", nil, c.handle)
-	return router
 }
 
-// Drain lets no further try start, and waits for the running ones or for ctx.
+// do carries out one of the scheduler's commands. It waits for nothing.
+func (c *Consumer) do(command scheduler.Command) {
+	switch command := command.(type) {
+	case *scheduler.Run:
+		c.workers.hand(c.life, command)
+	case scheduler.Query:
+		go func() {
+			command.Ask(c.life, c.store)
+			c.post(command)
+		}()
+	case scheduler.End:
+		d := deliveryOf(command.Message)
+		c.observer.end(d, command.Result)
+		c.decoded.Release(d.weight)
+		d.done(command.Result)
+	case scheduler.Notice:
+		c.observer.report(deliveryOf(command.Message), command.Result)
+	case scheduler.Problem:
+		c.observer.setProblem("handler", command.Cause)
+	}
+}
+
+func (c *Consumer) post(event scheduler.Event) {
+	select {
+	case c.events <- posted{event: event}:
+	case <-c.stopped:
+	}
+}
+
+// postAndAwait returns when the scheduler has done all that follows from an event, or with the error of ctx.
+func (c *Consumer) postAndAwait(ctx context.Context, event scheduler.Event) error {
+	idle := make(chan struct{})
+	for events := c.events; ; events = nil {
+		select {
+		case events <- posted{event, idle}:
+		case <-idle:
+			return nil
+		case <-c.stopped:
+			return context.Canceled
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// Drain lets nothing more start, and waits for what is running or for ctx.
 // Messages that it holds back are neither acked nor failed.
-func (c *Consumer) Drain(ctx context.Context) { c.gate.drain(ctx) }
-
-// Stop ends the router. End the contexts of its messages first.
-func (c *Consumer) Stop() {
-	_ = c.lines.Close() // It cannot fail.
-	<-c.stopped
+func (c *Consumer) Drain(ctx context.Context) {
+	_ = c.postAndAwait(ctx, scheduler.Drain{}) // What is cut off comes again.
 }
 
-// routerLog leaves out the router's two lines for each message, which cost time even when they are not
-// written. It also leaves out the router's complaint that its subscription has ended, which is how it is stopped.
-type routerLog struct{ watermill.LoggerAdapter }
-
-func (routerLog) Trace(string, watermill.LogFields) {}
-
-func (l routerLog) Error(text string, err error, fields watermill.LogFields) {
-	if fields != nil {
-		l.LoggerAdapter.Error(text, err, fields)
-	}
+// Stop cancels what is running, and ends the consumer.
+func (c *Consumer) Stop() {
+	c.cancel()
+	<-c.stopped
+	c.observer.setProblem("handler", nil)
 }

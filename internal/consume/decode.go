@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"time"
 	"unicode/utf8"
 
@@ -47,30 +48,71 @@ var (
 	errEndless   = errors.New("decoding or validating the event did not end within a minute")
 )
 
-// read decodes a message, and decides about it if no handler takes its type.
-func (c *Consumer) read(ctx context.Context, d *delivery) {
-	d.reading = c.decode(ctx, d.msg)
-	c.observer.panicked(d, d.err)
-	if errors.Is(d.err, errUnhandled) {
-		d.err = c.decide(ctx, d)
+// readSome stops after this much of decoded events, or of time.
+const (
+	bytesAtOnce = 1 << 20
+	timeAtOnce  = 50 * time.Millisecond
+)
+
+// readSome decodes the first of the messages and some more, and returns those. It decides about any whose type no handler takes.
+func (c *Consumer) readSome(ctx context.Context, deliveries []*delivery) []*delivery {
+	step := handlers.Step{Consumer: c.spec.Name, Decoding: true}
+	for _, d := range deliveries {
+		step.Messages = append(step.Messages, d.Message)
+	}
+	var readings []reading
+	err := around(ctx, c.rt.Hooks, step, func() error {
+		readings = c.decode(ctx, step.Messages)
+		return nil
+	})
+	switch {
+	case err != nil && len(deliveries) > 1:
+		return c.readSome(ctx, deliveries[:1])
+	case err != nil:
+		readings = []reading{c.unreadable(ctx, step.Messages[0], err)}
+	}
+	for i, r := range readings {
+		d := deliveries[i]
+		d.reading = r
+		if d.BeforeStart { // It is ignored whatever it holds.
+			d.err = errIgnored
+		} else if errors.Is(d.err, errUnhandled) {
+			d.err = c.decide(ctx, d)
+		}
 		d.data = nil
 	}
+	return deliveries[:len(readings)]
 }
 
-// decode reads a message. A format, Validate and the key functions are the owner's code, and may do anything.
-func (c *Consumer) decode(ctx context.Context, msg *message.Message) (r reading) {
-	step := handlers.Step{Consumer: c.spec.Name, Decoding: true, Message: msg, Concurrency: maxAwake}
-	err := around(ctx, c.rt.Hooks, step, func() (err error) {
-		patience, cancel := context.WithTimeoutCause(context.Background(), time.Minute, errEndless)
-		defer cancel()
-		r, err = contain.Call(patience, func() (reading, error) { return c.decoder.read(ctx, msg), nil })
-		return err
+// decode has a goroutine of its own. A format, Validate and the key functions are the owner's code, and may do anything.
+func (c *Consumer) decode(ctx context.Context, msgs []*message.Message) []reading {
+	readings := make([]reading, len(msgs))
+	var finished atomic.Int64
+	patience, cancel := context.WithTimeoutCause(context.Background(), time.Minute, errEndless)
+	defer cancel()
+	err := contain.Do(patience, func() error {
+		started, size := time.Now(), 0
+		for i, msg := range msgs {
+			readings[i] = c.decoder.read(ctx, msg)
+			finished.Add(1)
+			size += readings[i].size + len(readings[i].data)
+			if c.rt.Gather == 0 && (size >= bytesAtOnce || time.Since(started) > timeAtOnce) {
+				break
+			}
+		}
+		return nil
 	})
-	if err != nil {
-		found, _ := event.Format{}.Decode(ctx, msg, c.decoder.structOf) // This runs none of the owner's code.
-		r = reading{envelope: found.Envelope, err: failure.OfFormat(err)}
+	n := int(finished.Load())
+	if err == nil || n == len(msgs) {
+		return readings[:n]
 	}
-	return r
+	return append(readings[:n:n], c.unreadable(ctx, msgs[n], err))
+}
+
+// unreadable has what can be read of a message without any of the owner's code.
+func (c *Consumer) unreadable(ctx context.Context, msg *message.Message, cause error) reading {
+	found, _ := event.Format{}.Decode(ctx, msg, c.decoder.structOf)
+	return reading{envelope: found.Envelope, err: failure.OfFormat(cause)}
 }
 
 // read takes a message from its topic's format to the handler's struct, and works out its marker.

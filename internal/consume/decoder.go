@@ -54,12 +54,17 @@ func (rt *Runtime) Shares(ctx context.Context, c handlers.Consumer, msg *message
 	return r.err == nil && c.Options.SharedTx && r.handler.Call == nil
 }
 
+func (dec *decoder) indexOf(h *job.Handler) (i int) {
+	for &dec.handlers[i] != h {
+		i++
+	}
+	return i
+}
+
 // inheritance returns what a handler has from its earlier versions.
 func (dec *decoder) inheritance(h *job.Handler) ledger.Handler {
-	for i := range dec.inherited {
-		if h == &dec.handlers[i] {
-			return dec.inherited[i]
-		}
+	if i := dec.indexOf(h); i < len(dec.inherited) {
+		return dec.inherited[i]
 	}
 	return ledger.Handler{KeyPrefix: h.KeyPrefix}
 }

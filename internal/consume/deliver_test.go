@@ -20,6 +20,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/modules"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/testenv"
@@ -69,7 +70,7 @@ func (b *bench) start(spec handlers.Consumer) consumer {
 	return consumer{c, spec}
 }
 
-func (b *bench) replay(c consumer, msg *message.Message, force bool) (consume.Outcome, error) {
+func (b *bench) replay(c consumer, msg *message.Message, force bool) (scheduler.Outcome, error) {
 	return b.Replay(b.t.Context(), c.spec, msg, consume.Replay{Force: force})
 }
 
@@ -219,7 +220,7 @@ func TestReplayingTwiceAppliesOnce(t *testing.T) {
 	require.ErrorContains(t, err, "a bug")
 	b.onlyLetter()
 
-	for _, want := range []consume.Outcome{consume.Applied, consume.Duplicate} {
+	for _, want := range []scheduler.Outcome{scheduler.Applied, scheduler.Duplicate} {
 		outcome, err := b.replay(b.plain(note), msg, false)
 		require.NoError(t, err)
 		assert.Equal(t, want, outcome)
@@ -260,7 +261,7 @@ func TestABadEventCostsItsNeighboursInABatchNothing(t *testing.T) {
 	b := newBench(t)
 	var largest, retried atomic.Int64
 	b.Observe = func(r consume.Report) {
-		if r.Outcome == consume.Retried {
+		if r.Outcome == scheduler.Retried {
 			retried.Add(1)
 		}
 	}

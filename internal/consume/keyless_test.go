@@ -17,7 +17,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
-	"example.com/millrace/internal/consume"
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub/event"
@@ -108,7 +107,7 @@ func TestALineThatIsNeverEmptyLetsGoOfItsFinishedMessages(t *testing.T) {
 	handle := func(ctx context.Context, _ *handlers.Tx, e Noted) error {
 		switch e.Text {
 		case texts[0]:
-			first = weak.Make(consume.Routed(job.Of(ctx).Message))
+			first = weak.Make(job.Of(ctx).Message)
 		case texts[len(texts)-1]:
 			runtime.GC()
 			kept.Store(first.Value() != nil)

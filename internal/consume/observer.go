@@ -18,6 +18,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/contain"
 	"example.com/millrace/pubsub/event"
 )
@@ -25,7 +26,7 @@ import (
 // Report tells of one outcome.
 type Report struct {
 	Consumer string
-	Outcome  Outcome
+	Outcome  scheduler.Outcome
 	Took     time.Duration `json:"-"` // the last try's time
 
 	// These are set for what leaves no row behind: a message that is ignored, and a failed try.
@@ -45,8 +46,7 @@ type observer struct {
 
 	mu       sync.Mutex
 	ignored  map[string]bool // the types that have been logged
-	stalled  int             // the messages that are waiting out an outage in the process
-	loggedAt time.Time       // when that was last logged
+	loggedAt time.Time       // when an outage last was
 }
 
 func newObserver(rt *Runtime, spec handlers.Consumer) *observer {
@@ -58,16 +58,24 @@ var (
 	asConsumer = trace.WithSpanKind(trace.SpanKindConsumer)
 )
 
-// begin continues the producer's trace, with one span for all of a message's tries.
-func (o *observer) begin(ctx context.Context, d *delivery) context.Context {
-	ctx = propagation.TraceContext{}.Extract(ctx, propagation.MapCarrier(d.msg.Metadata))
-	ctx, d.span = tracer.Start(ctx, o.spec.Name, asConsumer)
-	return ctx
+// spanOf continues the producer's trace, with one span for all of a message's tries.
+func (o *observer) spanOf(d *delivery) trace.Span {
+	if d.span == nil {
+		producers := propagation.TraceContext{}.Extract(context.Background(), propagation.MapCarrier(d.Message.Metadata))
+		_, d.span = tracer.Start(producers, o.spec.Name, asConsumer)
+	}
+	return d.span
 }
 
-func (o *observer) end(d *delivery) {
-	o.unstall(d)
-	defer d.span.End()
+// end tells how a message has ended. One that was taken back before any try leaves no trace.
+func (o *observer) end(d *delivery, r scheduler.Result) {
+	if r.Outcome == scheduler.Unfinished && d.span == nil {
+		return
+	}
+	defer o.spanOf(d).End()
+	if r.Outcome != scheduler.Unfinished {
+		o.report(d, r)
+	}
 	if !d.span.IsRecording() {
 		return
 	}
@@ -78,29 +86,29 @@ func (o *observer) end(d *delivery) {
 		attribute.String("messaging.destination.name", o.spec.Topic),
 		attribute.String("messaging.consumer.group.name", o.rt.Service+"."+o.spec.Name),
 		attribute.String("messaging.message.id", shorten(d.envelope.ID)),
-		attribute.String("messaging.message.conversation_id", d.flow(d.msg)),
+		attribute.String("messaging.message.conversation_id", d.flow(d.Message)),
 	)
-	if d.result.outcome == Parked {
-		d.span.SetStatus(codes.Error, string(Parked))
+	if r.Outcome == scheduler.Parked {
+		d.span.SetStatus(codes.Error, string(scheduler.Parked))
 	}
 }
 
-// report tells how a message or a try has ended.
-func (o *observer) report(d *delivery, r result) {
-	report := Report{Consumer: o.spec.Name, Outcome: r.outcome, Took: r.took}
-	switch r.outcome {
-	case Parked:
-		if d.source == fromOperator { // It was counted when it was first parked.
+// report tells of an outcome. The log gets an error only with its own message, whose values can be masked in it.
+func (o *observer) report(d *delivery, r scheduler.Result) {
+	report := Report{Consumer: o.spec.Name, Outcome: r.Outcome, Took: r.Took}
+	switch r.Outcome {
+	case scheduler.Parked:
+		if d.state.Replayed { // It was counted when it was first parked.
 			return
 		}
-	case Ignored:
-		report.Detail = o.ignore(d, r.cause)
-	case Retried:
-		report.Detail = r.cause.Error()
-		o.about(d).Warn("handler failed, will retry", "attempt", d.attempts, "error", d.forLog(r.cause))
-	case Waited:
-		report.Detail = r.cause.Error()
-		o.stall(d, r.cause)
+	case scheduler.Ignored:
+		report.Detail = o.ignore(d, cmp.Or(r.Cause, d.err))
+	case scheduler.Retried:
+		report.Detail = r.Cause.Error()
+		o.about(d).Warn("handler failed, will retry", "attempt", d.state.Attempts, "error", d.forLog(r.Cause))
+	case scheduler.Waited:
+		report.Detail = r.Cause.Error()
+		o.logOutage(d, r.Cause)
 	}
 	if report.Detail != "" {
 		report.EventID, report.Names = d.envelope.ID, d.names()
@@ -112,16 +120,11 @@ func (o *observer) report(d *delivery, r result) {
 
 // about returns a log whose lines lead to the message, its flow and its trace.
 func (o *observer) about(d *delivery) *slog.Logger {
-	log := o.log.With("id", shorten(d.envelope.ID), "correlationId", d.flow(d.msg))
+	log := o.log.With("id", shorten(d.envelope.ID), "correlationId", d.flow(d.Message))
 	if d.span != nil && d.span.SpanContext().HasTraceID() {
 		return log.With("traceId", d.span.SpanContext().TraceID().String())
 	}
 	return log
-}
-
-// waited tells of an outage that a message met outside its try.
-func (o *observer) waited(d *delivery, cause error) {
-	o.report(d, result{outcome: Waited, cause: cause})
 }
 
 // ignore logs why a message is acked without having been applied, and returns its type.
@@ -150,43 +153,25 @@ func (o *observer) panicked(d *delivery, err error) {
 	}
 }
 
-// stall makes the cause of a message's wait the consumer's problem. It logs that for one message in every few seconds.
-func (o *observer) stall(d *delivery, cause error) {
+// logOutage does so for one message in every few seconds.
+func (o *observer) logOutage(d *delivery, cause error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if !d.stalled {
-		d.stalled = true
-		o.stalled++
-	}
-	o.setProblem(cause)
 	if time.Since(o.loggedAt) >= 5*time.Second {
 		o.loggedAt = time.Now()
 		o.about(d).Warn("waiting out an outage", "error", d.forLog(cause))
 	}
 }
 
-// unstall ends the problem when its last message has left.
-func (o *observer) unstall(d *delivery) {
-	if !d.stalled {
-		return
-	}
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	d.stalled = false
-	if o.stalled--; o.stalled == 0 {
-		o.setProblem(nil)
-	}
-}
-
-func (o *observer) setProblem(cause error) {
+func (o *observer) setProblem(source string, cause error) {
 	if o.rt.Health != nil {
-		o.rt.Health.Set(o.spec.Name, "handler", cause)
+		o.rt.Health.Set(o.spec.Name, source, cause)
 	}
 }
 
 // names returns those of the message's ids and keys that are known.
 func (d *delivery) names() []string {
-	names := []string{d.envelope.ID, d.ownID, d.businessKey, d.orderingKey, d.msg.Metadata[event.Key], d.key, d.flow(d.msg)}
+	names := []string{d.envelope.ID, d.ownID, d.businessKey, d.orderingKey, d.Message.Metadata[event.Key], d.state.Key, d.flow(d.Message)}
 	slices.Sort(names)
 	return slices.DeleteFunc(slices.Compact(names), func(name string) bool { return name == "" })
 }

@@ -18,6 +18,7 @@ import (
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/testenv"
 )
@@ -55,7 +56,7 @@ func TestTheOwnersMiddlewareWrapsEachTryAndEachReplay(t *testing.T) {
 	failing = false
 	outcome, err := b.replay(p, msg, false)
 	require.NoError(t, err)
-	assert.Equal(t, consume.Applied, outcome)
+	assert.Equal(t, scheduler.Applied, outcome)
 	assert.Equal(t, []string{"all", "one", "all", "one", "all", "one"}, calls)
 }
 

@@ -4,79 +4,61 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
-	"sync/atomic"
+	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"go.opentelemetry.io/otel/trace"
 
+	"example.com/millrace/handlers"
+	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/failure"
-	"example.com/millrace/internal/order"
 	"example.com/millrace/internal/pause"
+	"example.com/millrace/internal/store/deadletter"
 	"example.com/millrace/pubsub/backend"
+	"example.com/millrace/pubsub/event"
 )
 
-// source is where a message came from.
-type source int
-
-const (
-	fromBroker   source = iota
-	fromStore           // It has been waiting in the database.
-	fromOperator        // It is a dead letter that is replayed.
-)
-
-// delivery is a message on its way through a consumer. It travels in the message's context.
+// delivery is a message with what was read from it. How it is getting on is in state, which belongs to the scheduler.
 type delivery struct {
-	// These are set before it enters its line.
-	source  source
-	msg     *message.Message
-	arrived time.Time
-	number  int64
-	origin  backend.Origin
-	key     string // names its line: the ordering key as it is stored, or what line.go puts in its place
-	keyless bool   // It has no ordering key of its own, and so holds nothing back once it is parked.
-	replay  Replay
-	reread  bool      // An operator has its topic read again.
-	resetAt time.Time // of the read model that it is for
-	turn    order.Turn
+	backend.Delivery
 	reading
+	state scheduler.Message
 
-	rebuilding      bool // A rebuild has read it from the topic.
-	unwanted        bool // It is dated before the consumer's start, and is ignored whatever it holds.
-	holdsUpItsQueue bool // All the later messages with no key wait for it.
+	resetAt time.Time    // of the read model that it is for
+	replay  Replay       // is set by an operator's command
+	reread  bool         // An operator has its topic read again.
+	horizon sql.NullTime // is how far pruning had come when it was stored, if it had no marker then
 
-	// horizon is how far pruning had come when it was stored, if it had no marker then.
-	horizon sql.NullTime
+	source context.Context        // ends if the message is taken back
+	weight int64                  // that it holds of Consumer.decoded
+	ended  func(scheduler.Result) // is optional
+	span   trace.Span
 
-	// withdraw leaves a stored message and those behind it in the database, and ends the turn at their key.
-	withdraw func()
-
-	storedWithOthers atomic.Bool // The first of its line has stored it too.
-	refused          atomic.Bool // Its provider has answered that it came too soon.
-
-	// These are what its tries have spent.
-	attempts, outages int
-	failingSince      time.Time
-	alone             bool   // It shares no more transactions, or it would spoil one after another.
-	prepared          string // the last topic whose format was prepared for it
-
-	span    trace.Span
-	stalled bool   // It counts towards the consumer's problem.
-	result  result // is set when it is acked
+	prepared string // the last topic whose format was prepared for it
 }
 
-type deliveryKey struct{}
+func deliveryOf(m *scheduler.Message) *delivery { return m.Body.(*delivery) }
 
-func deliveryOf(ctx context.Context) *delivery { return ctx.Value(deliveryKey{}).(*delivery) }
+func (d *delivery) done(r scheduler.Result) {
+	if d.Ack != nil && r.Outcome != scheduler.Unfinished {
+		d.Ack()
+	}
+	if d.ended != nil {
+		d.ended(r)
+	}
+}
 
-// Receive takes a message from a broker. Call it in the broker's order. It returns when the message is in its line.
-func (c *Consumer) Receive(b backend.Delivery) {
-	d := &delivery{source: fromBroker, msg: b.Message, arrived: b.At, origin: b.Origin, unwanted: b.BeforeStart}
-	c.accept(b.Message.Context(), d, func(acked bool) {
-		if acked {
-			b.Ack()
-		}
-	})
+// Receive takes a broker's next messages, which all have one context. It returns when the scheduler has them.
+func (c *Consumer) Receive(received []backend.Delivery) {
+	deliveries := make([]*delivery, len(received))
+	for i, b := range received {
+		deliveries[i] = &delivery{Delivery: b}
+	}
+	c.accept(received[0].Message.Context(), deliveries, c.submit)
 }
 
 // Run receives messages as if from a broker. It returns nil when all are acked, and an error only if ctx ends first.
@@ -85,82 +67,149 @@ func (c *Consumer) Run(ctx context.Context, msgs ...*message.Message) error {
 }
 
 // RunFrom is [Consumer.Run] for messages of one origin.
-func (c *Consumer) RunFrom(ctx context.Context, origin backend.Origin, msgs ...*message.Message) (err error) {
-	ends := make(chan bool, len(msgs))
-	for _, msg := range msgs {
-		d := &delivery{source: fromBroker, msg: msg.Copy(), arrived: time.Now(), origin: origin}
-		c.accept(ctx, d, func(acked bool) { ends <- acked })
+func (c *Consumer) RunFrom(ctx context.Context, origin backend.Origin, msgs ...*message.Message) error {
+	acks := make(chan struct{}, len(msgs))
+	deliveries := make([]*delivery, len(msgs))
+	for i, msg := range msgs {
+		ack := func() { acks <- struct{}{} }
+		deliveries[i] = &delivery{Delivery: backend.Delivery{Message: msg.Copy(), At: time.Now(), Origin: origin, Ack: ack}}
 	}
+	c.accept(ctx, deliveries, c.submit)
 	for range msgs {
-		if !<-ends {
-			err = cmp.Or(ctx.Err(), context.Canceled)
+		select {
+		case <-acks:
+		case <-ctx.Done():
+			return ctx.Err()
 		}
 	}
-	return err
+	return nil
 }
 
-// accept decodes a message and puts it in its key's line, among those of the same ctx. It calls done in any case.
-func (c *Consumer) accept(ctx context.Context, d *delivery, done func(acked bool)) {
-	c.arrive(ctx, d)
-	c.lineUp(ctx, d, done)
+// accept decodes messages and passes them on, some at a time and in their order, until ctx ends.
+//
+// If a message's ordering key is in the event, it waits here until it can be read, since a guess could
+// put it out of order. A rereading waits in any case, since it decides by what the message holds.
+func (c *Consumer) accept(ctx context.Context, deliveries []*delivery, next func(context.Context, []*delivery)) {
+	mustWait := func(d *delivery) bool {
+		return failure.IsOutage(d.err) && (c.decoder.orderedByEvent && !d.state.Replayed || d.reread)
+	}
+	for failures := 0; len(deliveries) > 0 && ctx.Err() == nil; {
+		some := c.readSome(ctx, deliveries)
+		if i := slices.IndexFunc(some, mustWait); i >= 0 {
+			some = some[:i]
+		}
+		if d := deliveries[0]; len(some) == 0 {
+			if failures++; failures == 1 {
+				defer c.observer.setProblem("decoding", nil)
+			}
+			c.observer.setProblem("decoding", d.err)
+			c.observer.report(d, scheduler.Result{Outcome: scheduler.Waited, Cause: d.err})
+			pause.Backoff(ctx, failures)
+			d.At = time.Now()
+			continue
+		}
+		for _, d := range some {
+			d.resetAt = *c.resetAt.Load()
+		}
+		next(ctx, some)
+		deliveries = deliveries[len(some):]
+	}
 }
 
-// arrive numbers a message, and decodes it.
-func (c *Consumer) arrive(ctx context.Context, d *delivery) {
-	d.number = c.arrivals.Add(1)
-	d.resetAt = *c.resetAt.Load()
-	d.arrived = cmp.Or(d.arrived, time.Now())
-	c.read(ctx, d)
-	if d.unwanted {
-		d.err = errIgnored
+// submit gives decoded messages to the scheduler, once there is room for them in memory.
+func (c *Consumer) submit(ctx context.Context, deliveries []*delivery) {
+	arrived := scheduler.Arrived{Source: c.sourceOf(ctx)}
+	var total int64
+	for _, d := range deliveries {
+		d.source = ctx
+		d.weight = min(int64(d.size), backend.WindowBytes-total)
+		total += d.weight
+		c.chooseQueue(d)
+		arrived.Messages = append(arrived.Messages, c.describe(d))
 	}
-	if d.source == fromBroker {
-		c.awaitKey(ctx, d)
+	if c.decoded.Acquire(ctx, total) == nil {
+		c.post(arrived)
 	}
 }
 
-func (c *Consumer) lineUp(ctx context.Context, d *delivery, done func(acked bool)) {
-	if d.source == fromBroker {
-		c.awaitRoutingKey(ctx, d)
+// sourceOf returns the source of all the messages that have this context, and revokes it when that ends.
+func (c *Consumer) sourceOf(ctx context.Context) *scheduler.Source {
+	known, loaded := c.sources.LoadOrStore(ctx, &scheduler.Source{})
+	source := known.(*scheduler.Source)
+	if !loaded {
+		context.AfterFunc(ctx, func() {
+			c.sources.Delete(ctx)
+			c.post(scheduler.Revoked{Source: source})
+		})
 	}
-	c.chooseLine(d)
+	return source
+}
 
-	budget := c.brokerBytes
-	if d.source == fromStore {
-		budget = c.storedBytes
+// describe tells the scheduler what has been read. A batch has one event of each key, unless it has SharedTx, and any number with no key.
+func (c *Consumer) describe(d *delivery) *scheduler.Message {
+	m := &d.state
+	m.Body = d
+	m.Ignored = d.isIgnored() && !m.Replayed // A replay has a dead letter to delete.
+	if d.err == nil {
+		m.Handler = 1 + c.decoder.indexOf(d.handler)
+		m.Calls = d.handler.Call != nil
+		m.Shares = d.handler.Batch || c.options.SharedTx && !m.Calls
+		m.Follows = c.options.SharedTx || m.Ordering == scheduler.ByPartition
 	}
-	size := min(int64(d.size), backend.WindowBytes)
-	if budget.Acquire(ctx, size) != nil {
-		done(false)
+	return m
+}
+
+// noKey begins the name under which a queue's or a partition's messages with no ordering key stand and wait.
+const noKey = "(no key)"
+
+// chooseQueue sets the name that a message is ordered by, and would be stored under.
+func (c *Consumer) chooseQueue(d *delivery) {
+	m := &d.state
+	switch own := d.ownKey(); {
+	case d.isIgnored(): // It has no place in the order, and so does not break a run of its key.
+		m.Ordering = scheduler.Unordered
 		return
+	case own != "":
+		m.Key = idempotency.StoredID(own)
+	case !c.options.Unordered:
+		m.Key, m.Ordering = strings.TrimSpace(noKey+" "+d.Origin.Partition), scheduler.ByPartition
+	case d.envelope.ID != "": // Only copies wait for each other, so that of two in conflict the first wins.
+		m.Key, m.Ordering = idempotency.StoredID(d.envelope.ID), scheduler.Unordered
+	default:
+		m.Key, m.Ordering = fmt.Sprintf("message:%.16x", deadletter.Digest(event.Envelope{}, d.Message)), scheduler.Unordered
 	}
-
-	d.msg.SetContext(context.WithValue(ctx, deliveryKey{}, d))
-	d.turn = order.Turn{
-		Key:     order.Key{Source: ctx, Name: d.key},
-		Message: d.msg,
-		Follows: c.follows(d),
-		Done: func(acked bool) {
-			budget.Release(size)
-			done(acked)
-		},
+	// Messages may be stored under a routing key from when that was taken for an ordering key.
+	if d.Origin.OnlyRouted && !d.keyIsFromEvent && !c.options.Unordered {
+		m.Behind = idempotency.StoredID(d.Message.Metadata[event.Key])
 	}
-	if d.isIgnored() { // It has no place in the order, and so does not break a run of its key.
-		d.turn.Key.Name = ""
-	}
-	c.lines.Add(&d.turn)
 }
 
-// awaitKey waits until a message can be read, if its ordering key is in the event. A guess could put it out of order.
-// An operator's command waits in any case, since it decides by what the message holds.
-func (c *Consumer) awaitKey(ctx context.Context, d *delivery) {
-	defer c.observer.unstall(d)
-	for failures := 1; (c.decoder.orderedByEvent || d.reread) && failure.IsOutage(d.err); failures++ {
-		c.observer.waited(d, d.err)
-		if !pause.Backoff(ctx, failures) {
-			return
-		}
-		d.arrived = time.Now()
-		c.read(ctx, d)
+// orderingUnder is for a stored message, which has its queue already.
+func (c *Consumer) orderingUnder(key string, d *delivery) scheduler.Ordering {
+	switch own := d.ownKey(); {
+	case own != "" && (own == key || !strings.HasPrefix(key, noKey)):
+		return scheduler.ByKey
+	case c.options.Unordered && c.spec.Schedule == nil:
+		return scheduler.Unordered
 	}
+	return scheduler.ByPartition
+}
+
+// HoldsOnCancel reports whether the messages that wait under a key would hold it, if an operator parked them.
+func HoldsOnCancel(c handlers.Consumer, key string) bool {
+	return !c.Options.SkipParked && c.Schedule == nil && !strings.HasPrefix(key, noKey)
+}
+
+// ownKey returns the message's ordering key, or "".
+func (d *delivery) ownKey() string {
+	sent := d.Message.Metadata[event.Key]
+	switch {
+	case d.keyIsFromEvent:
+		return d.orderingKey
+	case !d.Origin.OnlyRouted:
+		return cmp.Or(sent, d.orderingKey)
+	case d.orderingKey != sent: // Its format has found one.
+		return d.orderingKey
+	}
+	return ""
 }

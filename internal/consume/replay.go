@@ -8,7 +8,9 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/store/readmodel"
+	"example.com/millrace/pubsub/backend"
 )
 
 // Replay is an operator's request to run a parked message again.
@@ -19,27 +21,35 @@ type Replay struct {
 
 // Replay gives a parked message one attempt, in this process. Success deletes its
 // dead letter in the handler's transaction, and a failure is recorded on it.
-func (rt *Runtime) Replay(ctx context.Context, spec handlers.Consumer, msg *message.Message, r Replay) (Outcome, error) {
+func (rt *Runtime) Replay(ctx context.Context, spec handlers.Consumer, msg *message.Message, r Replay) (scheduler.Outcome, error) {
 	state, err := readmodel.Get(ctx, rt.DB, spec.Name)
 	if err != nil {
-		return Parked, err
+		return scheduler.Parked, err
 	}
 	if state.Unfinished {
-		return Parked, readmodel.ErrReset
+		return scheduler.Parked, readmodel.ErrReset
 	}
 	c := rt.Start(spec)
 	defer c.Stop()
 	c.resetAt.Store(&state.ResetAt)
-	d := &delivery{source: fromOperator, msg: msg.Copy(), replay: r}
-	ended := make(chan bool, 1)
-	c.accept(ctx, d, func(acked bool) { ended <- acked })
-	switch {
-	case !<-ended:
-		return Parked, cmp.Or(ctx.Err(), context.Canceled)
-	case d.result.outcome == Parked:
-		return Parked, d.result.cause
+	ended := make(chan scheduler.Result, 1)
+	d := &delivery{Delivery: backend.Delivery{Message: msg.Copy(), At: time.Now()}, replay: r}
+	d.state.Replayed = true
+	d.ended = func(r scheduler.Result) { ended <- r }
+	c.accept(ctx, []*delivery{d}, c.submit)
+
+	var result scheduler.Result
+	select {
+	case result = <-ended:
+	case <-ctx.Done():
+		if c.Stop(); len(ended) > 0 { // It may have committed just then.
+			result = <-ended
+		}
 	}
-	return d.result.outcome, nil
+	if result.Outcome == scheduler.Parked || result.Outcome == scheduler.Unfinished {
+		return scheduler.Parked, cmp.Or(result.Cause, ctx.Err())
+	}
+	return result.Outcome, nil
 }
 
 // ReplayTime returns how long a replay may take: a provider's call, the transaction after it, and some slack.

@@ -5,10 +5,14 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/consume/scheduler"
+	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
-	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/store/due"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 )
@@ -26,7 +30,7 @@ type Rereading struct {
 	ResetAt time.Time
 
 	// Ended hears how each message has ended that was run.
-	Ended func(Outcome)
+	Ended func(scheduler.Outcome)
 }
 
 // Seen is a record as its consumer understands it.
@@ -51,8 +55,7 @@ const (
 )
 
 func (d *delivery) seen(record backend.Record) Seen {
-	s := Seen{Record: record, Marker: d.marker, Key: d.ownKey(), Ignored: d.isIgnored()}
-	s.Digests = [][]byte{d.digest(), deadletter.UntypedDigest(d.envelope.ID, d.msg.Payload)}
+	s := Seen{Record: record, Marker: d.marker, Key: d.ownKey(), Digests: d.digests(), Ignored: d.isIgnored()}
 	if d.err != nil {
 		s.Marker = idempotency.Marker{ID: d.envelope.ID, Alias: d.ownID, OccurredAt: d.envelope.OccurredAt}
 	}
@@ -64,60 +67,55 @@ func (d *delivery) seen(record backend.Record) Seen {
 
 // Reread returns once every message is applied, skipped, parked or stored to wait. It takes no
 // notice of a pause, which is for the replicas. Only a rebuild, which has the consumer
-// to itself, runs the waiting keys too. db is for the turns at those.
+// to itself, runs the waiting keys too. db is for asking which are due.
 func (rt *Runtime) Reread(ctx context.Context, db *postgres.DB, spec handlers.Consumer, r Rereading) error {
 	c := rt.Start(spec)
 	defer c.Stop()
-	c.gate.keys.paused = &latch{}
+	c.store.ignoresPause, c.store.rebuilding = true, r.Rebuild
 	c.resetAt.Store(&r.ResetAt)
 	var running sync.WaitGroup
 	defer running.Wait()
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	if r.Rebuild {
-		running.Go(func() { c.Wake(ctx, db) })
-	}
+	running.Go(func() {
+		for r.Rebuild && pause.For(ctx, due.Interval) {
+			work, _ := due.Ask(ctx, db, []string{spec.Name}) // The next poll may succeed.
+			c.post(scheduler.Polled{KeysDue: work.Consumers[spec.Name].KeysDue})
+		}
+	})
 
 	// Decoding has a goroutine of its own, as it has behind a broker's window.
-	window := make(slots, backend.WindowMessages)
 	records := make(chan backend.Record, 16)
-	var readErr error
 	running.Go(func() {
 		defer close(records)
-		readErr = r.Read(ctx, func(record backend.Record) { records <- record })
-	})
-	var unfinished sync.WaitGroup
-	for record := range records {
-		if ctx.Err() != nil {
-			continue
-		}
-		d := &delivery{source: fromBroker, msg: record.Message, origin: record.Origin, reread: true, rebuilding: r.Rebuild}
-		c.arrive(ctx, d)
-		choice, err := r.Choose(d.seen(record))
-		if err != nil {
+		if err := r.Read(ctx, func(record backend.Record) { records <- record }); err != nil {
 			stop(err)
-			continue
 		}
-		if choice == Skip || window.take(ctx) != nil {
-			continue
-		}
-		if choice == RunAgain {
-			d.msg.Metadata[event.Finished] = "true"
-		}
+	})
+	size := int64(c.options.Window)
+	window := semaphore.NewWeighted(size)
+	for record := range records {
+		d := &delivery{Delivery: backend.Delivery{Message: record.Message, At: time.Now(), Origin: record.Origin}, reread: true}
 		d.replay.Force = r.Rebuild
-		unfinished.Add(1)
-		c.lineUp(ctx, d, func(acked bool) {
-			if acked {
-				r.Ended(d.result.outcome)
+		d.ended = func(result scheduler.Result) {
+			if result.Outcome != scheduler.Unfinished {
+				r.Ended(result.Outcome)
 			}
-			window.free()
-			unfinished.Done()
+			window.Release(1)
+		}
+		c.accept(ctx, []*delivery{d}, func(ctx context.Context, one []*delivery) {
+			choice, err := r.Choose(d.seen(record))
+			if err != nil {
+				stop(err)
+			}
+			if choice == RunAgain {
+				d.Message.Metadata[event.Finished] = "true"
+			}
+			if choice != Skip && window.Acquire(ctx, 1) == nil {
+				c.submit(ctx, one)
+			}
 		})
 	}
-	if readErr != nil {
-		stop(readErr)
-		return readErr
-	}
-	unfinished.Wait()
+	_ = window.Acquire(ctx, size) // It fails only if ctx ends.
 	return context.Cause(ctx)
 }

@@ -11,10 +11,12 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/ledger"
+	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -62,13 +64,14 @@ type Runtime struct {
 	// OutagesInProcess never stores a message for an outage, and has no breaker.
 	OutagesInProcess bool
 
-	// Unpaced keeps no rate, and does not slow down.
+	// Unpaced keeps no rate.
 	Unpaced bool
 
-	// Gather makes a consumer's first shared transaction wait for this many messages.
-	Gather int
+	// Turns is how many waiting keys a consumer runs at once. Default 64.
+	Turns int
 
-	lookout lookout
+	// Gather lets a consumer's first shared transaction take this many of the messages that [Consumer.Run] is given.
+	Gather int
 }
 
 func (rt *Runtime) log() *slog.Logger { return cmp.Or(rt.Log, slog.Default()) }
@@ -105,5 +108,37 @@ func (rt *Runtime) withDefaults(c handlers.Consumer) handlers.Options {
 	o.ProviderKeyLifetime = cmp.Or(o.ProviderKeyLifetime, 24*time.Hour)
 	o.MaxWaiting = cmp.Or(o.MaxWaiting, 1_000_000)
 	o.Concurrency = cmp.Or(o.Concurrency, rt.Concurrency, 8)
+	o.BatchSize = cmp.Or(o.BatchSize, 500)
+	o.Window = cmp.Or(o.Window, backend.WindowMessages)
+	o.FailureThreshold = cmp.Or(o.FailureThreshold, 5)
+	return o
+}
+
+// firstInTurn is the size at which shared transactions of plain handlers start, since each takes its own round trips.
+const firstInTurn = 32
+
+func (c *Consumer) schedulerOptions() scheduler.Options {
+	o := scheduler.Options{
+		Handlers:         len(c.spec.Handlers),
+		Concurrency:      c.options.Concurrency,
+		BatchSize:        max(c.options.BatchSize, c.rt.Gather),
+		FirstBatch:       max(firstInTurn, c.rt.Gather),
+		Turns:            cmp.Or(c.rt.Turns, 64),
+		CallInterval:     c.store.rate.Interval,
+		MaxAttempts:      c.options.MaxAttempts,
+		FailureThreshold: c.options.FailureThreshold,
+		FirstRetry:       c.options.Retry.First,
+		LongestRetry:     c.options.Retry.Longest,
+		MaxAge:           c.options.Retry.MaxAge,
+		HoldKey:          c.options.HoldKey,
+		SkipParked:       c.options.SkipParked,
+		OutagesInProcess: c.rt.OutagesInProcess,
+	}
+	if slices.ContainsFunc(c.spec.Handlers, func(h job.Handler) bool { return h.Batch }) {
+		o.FirstBatch = o.BatchSize
+	}
+	if o.OutagesInProcess {
+		o.FailureThreshold = math.MaxInt
+	}
 	return o
 }

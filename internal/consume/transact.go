@@ -3,6 +3,7 @@ package consume
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"database/sql"
 	"errors"
 	"fmt"
@@ -11,20 +12,24 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"golang.org/x/sync/semaphore"
 
 	"example.com/millrace/idempotency"
+	"example.com/millrace/internal/consume/scheduler"
 	"example.com/millrace/internal/contain"
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/calls"
+	"example.com/millrace/internal/store/deadletter"
 )
 
-// idempotency returns the middleware that commits the marker, the handler's writes and its events together.
-func (c *Consumer) idempotency() message.HandlerMiddleware {
-	cfg := idempotency.Config{
-		Transact:     c.db.TransactSQL,
+// idempotencyConfig describes the transaction that commits the marker, the handler's writes and its events together.
+func (c *Consumer) idempotencyConfig() idempotency.Config {
+	// The scheduler keeps to Concurrency. This bounds the members of a failed transaction that run alone within their middleware.
+	room := semaphore.NewWeighted(int64(c.options.Concurrency))
+	return idempotency.Config{
 		Consumer:     c.spec.Name,
 		Marker:       MarkerOf,
 		Emit:         saveEmitted,
@@ -32,35 +37,34 @@ func (c *Consumer) idempotency() message.HandlerMiddleware {
 		OnDuplicate:  c.db.AwaitCommits,
 		Sharded:      c.db.Sharded,
 		BeforeCommit: c.beforeCommit,
-		Admit:        c.gate.admit,
-		Place:        placeOf,
-		Gather:       c.rt.Gather,
+		Transact:     c.db.TransactSQL,
+		Admit: func(ctx context.Context) (context.Context, func(), error) {
+			if timeout := c.spec.Options.Timeout; timeout != 0 {
+				ctx = postgres.WithTimeout(ctx, timeout)
+			}
+			return ctx, func() { room.Release(1) }, room.Acquire(ctx, 1)
+		},
 	}
-	if !slices.ContainsFunc(c.spec.Handlers, func(h job.Handler) bool { return h.Batch }) {
-		cfg.Pace = min(sharedPace, c.options.Timeout/4)
-	}
-	afterCall := cfg // The call has been admitted, and its answer must be recorded whatever has happened since.
-	afterCall.Admit, afterCall.AfterBegin = nil, nil
+}
+
+// idempotency returns the middleware for one message: alone, after a call to a provider, or in its seat.
+func (c *Consumer) idempotency(cfg idempotency.Config) message.HandlerMiddleware {
+	afterCall := cfg // A call's answer must be recorded, whatever has happened since.
+	afterCall.AfterBegin = nil
 
 	standard := func(handler message.HandlerFunc) message.HandlerFunc {
 		alone := idempotency.Middleware(cfg)(handler)
-		together := idempotency.Batch(cfg, c.handleAll)(alone)
-		withCall := c.gate.admitCall(idempotency.Call(afterCall, c.call)(handler))
+		withCall := idempotency.Call(afterCall, c.call)(handler)
 		return func(msg *message.Message) ([]*message.Message, error) {
-			if timeout := c.spec.Options.Timeout; timeout != 0 {
-				msg.SetContext(postgres.WithTimeout(msg.Context(), timeout))
-			}
 			t := tryOf(msg.Context())
 			if t.handler.Call != nil {
 				return withCall(msg)
 			}
-			if c.options.Rate.Name != "" { // With no call of its own, each try counts as one.
-				if _, err := c.gate.awaitPace(msg.Context()); err != nil {
-					return nil, err
+			if t.seat != nil && t.transacted.Load() == nil {
+				t.seat.taken <- msg
+				if verdict := <-t.seat.verdict; !errors.Is(verdict, errRunAlone) {
+					return nil, verdict
 				}
-			}
-			if c.shares(t.handler) && !t.alone && t.transacted.Load() == nil {
-				return together(msg)
 			}
 			return alone(msg)
 		}
@@ -71,24 +75,16 @@ func (c *Consumer) idempotency() message.HandlerMiddleware {
 	return standard
 }
 
-// shares reports whether a handler's messages may be in one transaction.
-func (c *Consumer) shares(h *job.Handler) bool {
-	return h.Batch || c.options.SharedTx && h.Call == nil
-}
-
-// placeOf lets the next message of a key follow this one into its transaction.
-func placeOf(msg *message.Message) *idempotency.Place {
-	t := tryOf(msg.Context())
-	place := &idempotency.Place{After: t.after}
-	if t.turn.Follows {
-		place.Taken = func() { t.turn.Lead(place) }
+// stillWanted is for work that has waited for a connection, which may have taken long.
+func (c *Consumer) stillWanted(t *try) error {
+	if c.halted.Load() || t.source.Err() != nil {
+		return errHeldBack
 	}
-	return place
+	return nil
 }
 
-// afterBegin runs once the transaction has its connection, which may have taken long.
 func (c *Consumer) afterBegin(ctx context.Context, tx *sql.Tx, msgs []*message.Message) error {
-	if err := c.gate.lookAgain(ctx); err != nil || c.options.Reset == nil {
+	if err := c.stillWanted(tryOf(ctx)); err != nil || c.options.Reset == nil {
 		return err
 	}
 	return c.enterReadModel(ctx, tx, msgs)
@@ -110,8 +106,59 @@ func (c *Consumer) beforeCommit(ctx context.Context, tx *sql.Tx, msgs []*message
 			}
 		}
 	}
-	return c.unpark(ctx, tx, deliveries)
+	// A message that has now got through, by a replay or by a redelivery, loses its dead letter. One that was discarded fails.
+	letters, err := c.store.lettersOf(ctx, tx, slices.DeleteFunc(deliveries, (*delivery).hasNoLetter))
+	if len(letters) == 0 {
+		return err
+	}
+	return deadletter.Release(ctx, tx, c.spec.Name, letters)
 }
+
+// newJob returns a job with nothing emitted yet. msg is the message as the middleware has left it.
+func (c *Consumer) newJob(t *try, msg *message.Message) *job.Job {
+	return &job.Job{
+		Event:    t.event,
+		Message:  msg,
+		Envelope: t.envelope,
+		Key:      t.orderingKey,
+		Attempt:  t.attempt,
+		Answer:   t.answer,
+		Repeated: t.repeated,
+		Emitter: emit.Emitter{
+			Service:       c.rt.Service,
+			Formats:       c.rt.Formats,
+			Declared:      c.declared,
+			Seed:          t.seed,
+			Span:          t.span.SpanContext(),
+			CorrelationID: t.flow(msg),
+		},
+	}
+}
+
+// MarkerOf returns the marker of a message that is being tried.
+func MarkerOf(msg *message.Message) idempotency.Marker {
+	t := tryOf(msg.Context())
+	marker := t.marker
+	marker.CorrelationID = t.flow(msg)
+	marker.Event.Since = t.resetAt
+	if t.state.Ordering == scheduler.ByKey {
+		marker.Key = t.ownKey()
+	}
+	provedNew := t.horizon.Valid && marker.OccurredAt.Truncate(time.Microsecond).After(t.horizon.Time)
+	marker.Force = t.replay.Force || provedNew // So waiting makes no message too old.
+	if t.repeated {                            // Whatever marker it had counts no more.
+		marker.Force, marker.Former = true, nil
+	}
+	return marker
+}
+
+// AckOf and MintAtRandom are for a [Runtime.Guard], which the demo uses to show what happens without protection.
+
+// AckOf returns the place of the function that acks a message at its broker. That may be nil.
+func AckOf(msg *message.Message) *func() { return &tryOf(msg.Context()).Ack }
+
+// MintAtRandom gives a message's handler random ids.
+func MintAtRandom(msg *message.Message) { tryOf(msg.Context()).seed = rand.Text() }
 
 // handle is the router's handler. It runs the owner's function in the transaction, and returns what that emitted.
 func (c *Consumer) handle(msg *message.Message) ([]*message.Message, error) {
@@ -152,15 +199,9 @@ func apply(ctx context.Context, handler *job.Handler, jobs []*job.Job) (all []*m
 	return all, err
 }
 
-const (
-	// sharedPace is how long plain handlers should take together. They run one after
-	// another, so with a distant database only more transactions at once are faster.
-	sharedPace = 100 * time.Millisecond
-
-	// sharedTimeout is how long they may take. A slow one must not hold up the
-	// others, so after that they run alone, each with the whole of its timeout.
-	sharedTimeout = 2 * time.Second
-)
+// sharedTimeout is how long plain handlers may take together. A slow one must not hold
+// up the others, so after that they run alone, each with the whole of its timeout.
+const sharedTimeout = 2 * time.Second
 
 // handleInTurn runs plain handlers one after another, each in its own message's context.
 func (c *Consumer) handleInTurn(ctx context.Context, msgs []*message.Message) ([]*message.Message, error) {
@@ -175,7 +216,7 @@ func (c *Consumer) handleInTurn(ctx context.Context, msgs []*message.Message) ([
 	for i, msg := range msgs {
 		t := tryOf(msg.Context())
 		j := c.newJob(t, msg)
-		turns[i] = call{job.With(postgres.WithTx(msg.Context(), tx), j), t.key, t.handler, j}
+		turns[i] = call{job.With(postgres.WithTx(msg.Context(), tx), j), t.state.Key, t.handler, j}
 	}
 	// Transactions that take their locks in the order of their keys seldom deadlock.
 	slices.SortStableFunc(turns, func(a, b call) int { return cmp.Compare(a.key, b.key) })

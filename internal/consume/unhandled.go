@@ -33,7 +33,7 @@ func (c *Consumer) decide(ctx context.Context, d *delivery) error {
 	if ledger.Named(c.options.Ignore, eventType) != "" {
 		return errIgnored
 	}
-	known, err := c.types.asOf(ctx, c, d.arrived)
+	known, err := c.types.asOf(ctx, c, d.At)
 	if err != nil {
 		return failure.Outage(fmt.Errorf("read the ledger: %w", err))
 	}
@@ -56,7 +56,7 @@ func (c *Consumer) decide(ctx context.Context, d *delivery) error {
 	case c.options.ParkUnhandled:
 	case named(known.Handled, eventType) != "":
 		return errIgnored
-	case d.msg.Metadata[emit.ScheduledBy] == c.rt.Service && c.rt.Service != "": // Nobody takes this timer.
+	case d.Message.Metadata[emit.ScheduledBy] == c.rt.Service && c.rt.Service != "": // Nobody takes this timer.
 	case c.options.IgnoreOthers, named(known.Declared, eventType) != "":
 		return errIgnored
 	}
@@ -73,7 +73,7 @@ func namedExactly(names []string, eventType string) string {
 // awaitVersion lets a message be stored under its key. If that is in the event, this build can find it only in a field
 // that is declared. Otherwise the message is an outage, and stays on the broker with those behind it, which might be of its key.
 func (c *Consumer) awaitVersion(d *delivery, eventType string, fields []string) error {
-	if !c.decoder.orderedByEvent || d.source != fromBroker {
+	if !c.decoder.orderedByEvent || d.state.Row != 0 || d.state.Replayed {
 		return otherVersion{eventType}
 	}
 	orderingKey := stringField(d.data, fields[0])

@@ -16,6 +16,9 @@ type Panic struct {
 
 func (p Panic) Error() string { return "panic: " + p.Text }
 
+// PanicOf takes what recover has returned. Call it in the deferred function, which still has the stack.
+func PanicOf(cause any) Panic { return Panic{fmt.Sprint(cause), string(debug.Stack())} }
+
 // errGoexit is for code that calls runtime.Goexit, as testify's require does.
 var errGoexit = errors.New("the handler ended its goroutine without returning")
 
@@ -27,11 +30,10 @@ func Call[T any](ctx context.Context, run func() (T, error)) (T, error) {
 	}
 	done := make(chan result, 1)
 	go func() {
-		growStack(0)
 		r := result{err: errGoexit} // This stands unless run returns or panics.
 		defer func() {
 			if cause := recover(); cause != nil {
-				r.err = Panic{fmt.Sprint(cause), string(debug.Stack())}
+				r.err = PanicOf(cause)
 			}
 			done <- r
 		}()
@@ -57,13 +59,4 @@ func Wait(ctx context.Context, wait func()) {
 		wait()
 		return nil
 	})
-}
-
-// growStack gives a new goroutine its stack while there is little on it to copy.
-// Growing it in the middle of a decoder took a sixth of a busy consumer's time.
-//
-//go:noinline
-func growStack(i int) byte {
-	var frame [9 << 10]byte
-	return frame[i]
 }

@@ -54,7 +54,9 @@ func assemble(
 	case atMostOnce:
 		return func(msg *message.Message) ([]*message.Message, error) {
 			msg.SetContext(context.WithoutCancel(msg.Context()))
-			consume.Routed(msg).Ack()
+			ack := consume.AckOf(msg)
+			(*ack)()
+			*ack = func() {}
 			return unguarded(msg)
 		}
 	case atLeastOnce:

@@ -147,14 +147,12 @@ func (p *parent) aroundAll(c handlers.Consumer, next message.HandlerFunc) messag
 		if p.report(s, delivered).Drop {
 			return nil, nil
 		}
-		asDelivered, routed := s, consume.Routed(msg)
-		context.AfterFunc(msg.Context(), func() { // an ack ends the context
-			select {
-			case <-routed.Acked():
-				p.report(asDelivered, acked)
-			default:
-			}
-		})
+		ack := consume.AckOf(msg)
+		asDelivered, toBroker := s, *ack
+		*ack = func() {
+			toBroker()
+			go p.report(asDelivered, acked)
+		}
 		msg.SetContext(context.WithValue(msg.Context(), stepKey{}, &s))
 		return next(msg)
 	}

@@ -16,6 +16,7 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store"
 	"example.com/millrace/pubsub"
+	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
 )
 
@@ -117,6 +118,8 @@ func checkOptions(c handlers.Consumer) error {
 		return errors.New("its Timeout, MaxAttempts and Concurrency must not be negative, nor its Timeout over 24 hours")
 	case min(o.Retry.First, o.Retry.Longest, o.Retry.MaxAge, o.ProviderKeyLifetime) < 0 || o.MaxWaiting < 0:
 		return errors.New("its Retry, MaxWaiting and ProviderKeyLifetime must not be negative")
+	case min(o.BatchSize, o.FailureThreshold, o.Window) < 0 || o.Window > backend.LargestWindow:
+		return errors.New("its BatchSize, FailureThreshold and Window must not be negative, nor its Window over 50,000")
 	case o.HoldKey && o.SkipParked:
 		return errors.New("HoldKey and SkipParked contradict each other")
 	case o.IgnoreOthers && o.ParkUnhandled:

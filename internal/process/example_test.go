@@ -42,7 +42,7 @@ func ExampleProcess_Run_backgroundAndReady() {
 	settings := process.Settings{
 		DatabaseURL: database.URL, BrokerURL: "sql://", ServiceName: "shop",
 		HTTPAddr: embedded.FreeAddr(), AdminAddr: embedded.FreeAddr(),
-		Retention: time.Hour, MaxAttempts: 1, HandlerTimeout: time.Minute, DatabasePool: 6,
+		Retention: time.Hour, MaxAttempts: 1, HandlerTimeout: time.Minute, DrainTimeout: time.Second, DatabasePool: 6,
 	}
 	s := must(process.New(settings, []handlers.Module{prices}, slog.New(slog.DiscardHandler)))
 	defer s.Close()

@@ -114,8 +114,8 @@ func (s *Process) serve(listener net.Listener, handler http.Handler) *http.Serve
 }
 
 // shutdown lets the API's running requests finish, for as long as the consumers may drain.
-func (w *listeners) shutdown(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 20*time.Second)
+func (w *listeners) shutdown(ctx context.Context, timeout time.Duration) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), timeout)
 	defer cancel()
 	_ = w.api.Shutdown(ctx) // close ends the rest
 }

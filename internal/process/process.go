@@ -93,6 +93,7 @@ func New(settings Settings, owned []handlers.Module, log *slog.Logger, middlewar
 		Retention:         settings.Retention,
 		MaxAttempts:       settings.MaxAttempts,
 		HandlerTimeout:    settings.HandlerTimeout,
+		DrainTimeout:      settings.DrainTimeout,
 		Connections:       settings.DatabasePool,
 		Partial:           true,
 	})
@@ -148,7 +149,7 @@ func (s *Process) Run(ctx context.Context, ready func()) error {
 		ready()
 	}
 	<-ctx.Done()
-	listeners.shutdown(ctx)
+	listeners.shutdown(ctx, s.settings.DrainTimeout)
 	return <-ended
 }
 

@@ -84,7 +84,7 @@ func newFleetOn(t testing.TB, databaseURL, brokerURL, name string) *fleet {
 func fleetSettings(databaseURL, brokerURL, name string) process.Settings {
 	return process.Settings{
 		DatabaseURL: databaseURL, BrokerURL: brokerURL, ServiceName: name, TopicPrefix: name + ".",
-		Retention: time.Hour, MaxAttempts: 2, HandlerTimeout: 30 * time.Second, DatabasePool: 9,
+		Retention: time.Hour, MaxAttempts: 2, HandlerTimeout: 30 * time.Second, DrainTimeout: 20 * time.Second, DatabasePool: 9,
 	}
 }
 

@@ -35,6 +35,7 @@ type Settings struct {
 	Retention      time.Duration `env:"RETENTION" default:"336h" help:"How long markers and HTTP keys are kept."`
 	MaxAttempts    int           `env:"MAX_ATTEMPTS" default:"5" help:"How often a failing handler runs before its message is parked."`
 	HandlerTimeout time.Duration `env:"HANDLER_TIMEOUT" default:"30s" help:"The limit for one call of a handler."`
+	DrainTimeout   time.Duration `env:"DRAIN_TIMEOUT" default:"20s" help:"How long running work may take to finish after SIGTERM."`
 
 	DatabasePool   int        `env:"DATABASE_POOL" default:"28" help:"The most connections that a replica opens, for all of its work."`
 	DatabasePooler bool       `env:"DATABASE_POOLER" help:"Use no prepared statements or session settings. PgBouncer is noticed without it."`
@@ -48,6 +49,8 @@ func (s Settings) check() error {
 		return errors.New("RETENTION must be a positive duration, like 336h")
 	case s.HandlerTimeout == 0:
 		return errors.New("HANDLER_TIMEOUT must be a positive duration of up to 24h, like 30s")
+	case s.DrainTimeout == 0:
+		return errors.New("DRAIN_TIMEOUT must be a positive duration, like 20s")
 	case s.MaxAttempts == 0:
 		return errors.New("MAX_ATTEMPTS must be at least 1, like 5")
 	case s.DatabasePool == 0:

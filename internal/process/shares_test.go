@@ -14,8 +14,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"example.com/millrace/handlers"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store"
-	"example.com/millrace/internal/store/deadletter"
+	"example.com/millrace/internal/store/waiting"
 	"example.com/millrace/internal/testenv"
 )
 
@@ -130,21 +131,16 @@ func TestAConsumerDoesNotReadAnothersDeadLetters(t *testing.T) {
 		INSERT INTO millrace_dead_letters (consumer, reason) SELECT 'broken', 'a bug' FROM generate_series(1, 2000);
 		INSERT INTO millrace_discarded_letters SELECT consumer, digest, id, message_id, names, reason FROM millrace_dead_letters;
 		ANALYZE millrace_dead_letters, millrace_discarded_letters`)
-	tx, err := db.BeginTx(t.Context(), nil)
-	require.NoError(t, err)
-	defer tx.Rollback()
-	_, err = tx.ExecContext(t.Context(), `SET LOCAL plan_cache_mode = force_generic_plan`)
-	require.NoError(t, err)
-	rowsRead := func() (rows int) {
-		require.NoError(t, tx.QueryRowContext(t.Context(), `
-			SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables
-			WHERE schemaname = current_schema()`).Scan(&rows))
-		return rows
+	db.SetMaxOpenConns(1) // Its counts of rows read are then complete when it asks.
+	testenv.Exec(t, db, `SET plan_cache_mode = force_generic_plan`)
+	rowsRead := func() int {
+		testenv.Exec(t, db, `SELECT pg_stat_force_next_flush()`)
+		return testenv.Value[int](t, db, `SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_user_tables WHERE schemaname = current_schema()`)
 	}
 
 	before := rowsRead()
-	some, err := deadletter.Release(t.Context(), tx, "healthy", [][]byte{{1}})
+	view, err := waiting.Look(t.Context(), postgres.New(db), "healthy", []string{"k"}, [][]byte{{1}})
 	require.NoError(t, err)
-	assert.False(t, some)
+	assert.False(t, view.HasLetters)
 	assert.Equal(t, before, rowsRead())
 }

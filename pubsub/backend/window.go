@@ -10,11 +10,14 @@ import (
 	"example.com/millrace/pubsub/event"
 )
 
-// A window is full at this many unfinished messages, or bytes of them.
+// A window is full at this many unfinished messages, unless it has another size, or at this many bytes of them.
 const (
 	WindowMessages = 2000
 	WindowBytes    = 16 << 20
 )
+
+// LargestWindow is within what AMQP can prefetch.
+const LargestWindow = 50_000
 
 // Delivery is a message on its way from a broker. Its context ends if the broker takes it back.
 type Delivery struct {
@@ -36,8 +39,12 @@ type Origin struct {
 	OnlyRouted bool
 }
 
-// NewDeliveries returns a channel with room for all that a [Window] holds, so that a backend never waits to add to one.
-func NewDeliveries() chan Delivery { return make(chan Delivery, 2*WindowMessages) }
+// NewDeliveries returns a channel for windows of a size. It has room for the messages of one
+// that has ended and of the next, so that a backend never waits to add to a [Window].
+func NewDeliveries(window int) chan Delivery { return make(chan Delivery, 2*window) }
+
+// WindowOf returns the size that a channel was made for.
+func WindowOf(out chan<- Delivery) int { return cap(out) / 2 }
 
 // Window holds the messages that have been taken from the broker and are not finished, and bounds them.
 type Window struct {
@@ -75,7 +82,7 @@ func (w *Window) Full() bool {
 	return w.full()
 }
 
-func (w *Window) full() bool { return w.messages >= WindowMessages || w.bytes >= WindowBytes }
+func (w *Window) full() bool { return w.messages >= WindowOf(w.out) || w.bytes >= WindowBytes }
 
 // Add passes msg on, and calls acked when it is acked.
 func (w *Window) Add(msg *message.Message, acked func()) { w.AddFrom(Origin{}, msg, acked) }

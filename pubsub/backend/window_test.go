@@ -19,7 +19,7 @@ func TestTheWindowIsBoundedInMessagesAndBytes(t *testing.T) {
 	for size, want := range map[int]int{0: backend.WindowMessages, 1 << 20: backend.WindowBytes >> 20} {
 		synctest.Test(t, func(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
-			out := backend.NewDeliveries()
+			out := backend.NewDeliveries(backend.WindowMessages)
 			window := backend.NewWindow(ctx, out)
 			var acked atomic.Int64
 			go func() {

@@ -15,8 +15,6 @@ import (
 )
 
 const (
-	// poll finds rows that no Wake announced, such as a dead replica's.
-	poll = 250 * time.Millisecond
 	// gather follows a round, so that a stream of commits shares the next one.
 	gather = 25 * time.Millisecond
 	// Every round steps over the rows deleted since the last vacuum, and
@@ -47,8 +45,8 @@ func NewRelay(db *postgres.DB, rounds int, sender Sender, log *slog.Logger) *Rel
 	return &Relay{db: db, sender: sender, log: log, wake: make(chan struct{}, 1), rounds: rounds}
 }
 
-// Wake says that rows were committed. It is a call and not a NOTIFY, which would
-// make all commits queue for one lock, and does not pass through a pooler.
+// Wake says that there are rows, which the replica's poll repeats for as long as there are. It is a call
+// and not a NOTIFY, which would make all commits queue for one lock, and does not pass through a pooler.
 func (r *Relay) Wake() {
 	select {
 	case r.wake <- struct{}{}:
@@ -79,7 +77,7 @@ func (r *Relay) Run(ctx context.Context) {
 	}
 }
 
-// findTopics sends the topics that have rows, after each Wake and at each poll.
+// findTopics sends the topics that have rows, at the start and after each Wake.
 func (r *Relay) findTopics(ctx context.Context, found chan<- []string) {
 	for failures := 0; ctx.Err() == nil; {
 		topics, err := r.topics(ctx)
@@ -97,7 +95,6 @@ func (r *Relay) findTopics(ctx context.Context, found chan<- []string) {
 		pause.For(ctx, gather)
 		select {
 		case <-r.wake:
-		case <-time.After(poll):
 		case <-ctx.Done():
 		}
 	}

@@ -14,8 +14,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store"
+	"example.com/millrace/internal/store/due"
 	"example.com/millrace/internal/testenv"
 	"example.com/millrace/pubsub"
 	_ "example.com/millrace/pubsub/all"
@@ -45,7 +47,13 @@ func newBench(t *testing.T, brokerURL string) *bench {
 
 func (b *bench) relay(db *postgres.DB, sender outbox.Sender) {
 	var running sync.WaitGroup
-	running.Go(func() { outbox.NewRelay(db, 4, sender, slog.New(slog.DiscardHandler)).Run(b.t.Context()) })
+	relay := outbox.NewRelay(db, 4, sender, slog.New(slog.DiscardHandler))
+	running.Go(func() { relay.Run(b.t.Context()) })
+	running.Go(func() {
+		for pause.For(b.t.Context(), due.Interval) { // as a replica's poll does
+			relay.Wake()
+		}
+	})
 	b.t.Cleanup(running.Wait)
 }
 

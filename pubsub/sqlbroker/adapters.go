@@ -47,6 +47,7 @@ func (*oneRow) Close() error { return nil }
 type schema struct {
 	feed
 
+	window          int                // the most messages in a page
 	page            []*message.Message // what has been read and not yet passed on
 	last            int64              // the position of the last message that was read
 	lastPublishedAt time.Time
@@ -83,7 +84,7 @@ const pageAfter = `,
 func (s *schema) SelectQuery(wsql.SelectQueryParams) (wsql.Query, error) {
 	return wsql.Query{
 		Query: `WITH turn AS (SELECT position FROM millrace_broker_offsets WHERE topic = $1 AND consumer_group = $4)` + pageAfter,
-		Args:  []any{s.topic, backend.WindowMessages, backend.WindowBytes, s.group},
+		Args:  []any{s.topic, s.window, backend.WindowBytes, s.group},
 	}, nil
 }
 

@@ -18,7 +18,7 @@ import (
 func (d *database) Consume(ctx context.Context, topic, group string, out chan<- backend.Delivery) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
-	adapter := &schema{feed: feed{topic, group}}
+	adapter := &schema{feed: feed{topic, group}, window: backend.WindowOf(out)}
 	news, stopListening := d.poller.listen(adapter.feed)
 	defer stopListening()
 	r := &reader{executor: executor{d.DB}, database: d, schema: adapter, news: news, fail: fail}
@@ -121,7 +121,7 @@ func (r *reader) HandleError(_ watermill.LoggerAdapter, empty bool, err error) t
 //
 // It also renews the turn. So a slow handler keeps it, and a frozen replica loses it.
 func (r *reader) deliver(ctx context.Context, window *backend.Window) error {
-	room := backend.WindowMessages
+	room := r.window
 	for ctx.Err() == nil {
 		for ; len(r.page) > 0 && !window.Full(); room-- {
 			window.Add(r.page[0], func() {})

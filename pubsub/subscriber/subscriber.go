@@ -10,10 +10,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"example.com/millrace/internal/order"
 	"example.com/millrace/pubsub"
-	"example.com/millrace/pubsub/backend"
-	"example.com/millrace/pubsub/event"
 )
 
 // New returns [pubsub.Broker.Consume] as a Watermill subscriber. It delivers many messages at once, one for each ordering key.
@@ -39,24 +36,15 @@ func (s *subscriber) Subscribe(ctx context.Context, topic string) (<-chan *messa
 		return nil, errors.New("the subscriber is closed")
 	}
 	ctx, cancel := context.WithCancel(ctx)
-	lines := order.New(ctx)
+	order := &inOrder{out: make(chan *message.Message), last: map[line]chan struct{}{}}
 	s.running.Go(func() {
+		defer close(order.out)
+		defer order.delivering.Wait()
 		defer cancel()
 		defer context.AfterFunc(s.closed, cancel)()
-		s.broker.Consume(ctx, topic, s.group, func(d backend.Delivery) {
-			if d.BeforeStart {
-				d.Ack()
-				return
-			}
-			key := order.Key{Source: d.Message.Context(), Name: d.Message.Metadata[event.Key]}
-			lines.Add(&order.Turn{Key: key, Message: d.Message, Done: func(acked bool) {
-				if acked {
-					d.Ack()
-				}
-			}})
-		})
+		s.broker.Consume(ctx, topic, s.group, order.add)
 	})
-	return lines.Subscribe(ctx, topic)
+	return order.out, nil
 }
 
 func (s *subscriber) Close() error {

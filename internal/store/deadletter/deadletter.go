@@ -31,15 +31,8 @@ type Letter struct {
 }
 
 // Store parks msg under its digest, with more names to be found by, and returns its row's id. Parking it again updates that row.
-// It returns [ErrDiscarded] for a message that has been.
-func Store(
-	ctx context.Context, db *postgres.DB, l Letter, digest []byte, msg *message.Message, names ...string,
-) (id int64, err error) {
-	tx, err := db.Begin(ctx)
-	if err != nil {
-		return 0, err
-	}
-	defer tx.Rollback()
+// It returns [ErrDiscarded] for a message that has been, and tx must then be rolled back.
+func Store(ctx context.Context, tx *postgres.Tx, l Letter, digest []byte, msg *message.Message, names ...string) (id int64, err error) {
 	if err := tx.QueryRowContext(ctx, `
 		INSERT INTO millrace_dead_letters AS d (consumer, message_id, digest, headers, body, reason, attempts, cause, names, key, blocks)
 		VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, nullif($10, ''), $11)
@@ -53,10 +46,7 @@ func Store(
 		return 0, err
 	}
 	// The insert has waited for a discard that was under way, so this sees it.
-	if err := CheckDiscarded(ctx, tx, l.Consumer, digest); err != nil {
-		return 0, err
-	}
-	return id, tx.Commit()
+	return id, CheckDiscarded(ctx, tx, l.Consumer, digest)
 }
 
 // particulars matches a word that has a digit, which may be an id or a date.
@@ -85,22 +75,13 @@ func Texts(all []string) (fitting pq.StringArray) {
 	return fitting
 }
 
-// Release deletes the rows of messages that tx has now handled. It returns [ErrDiscarded] if one
-// of them must not be. It reports whether the consumer had any letters or discards at all.
-func Release(ctx context.Context, tx postgres.Querier, consumer string, digests [][]byte) (some bool, err error) {
-	// The order keeps this on the index. EXISTS would read all the rows of another consumer that has many.
-	const first = ` WHERE consumer = $1 ORDER BY digest LIMIT 1`
-	var discarded, raced bool
-	err = postgres.QueryRow(ctx, tx, `
-		WITH released AS (DELETE FROM millrace_dead_letters`+these+` RETURNING id)
-		SELECT coalesce((SELECT true FROM millrace_dead_letters`+first+`), (SELECT true FROM millrace_discarded_letters`+first+`), false),
-		       EXISTS (SELECT FROM millrace_discarded_letters`+these+`),
-		       (SELECT count(*) FROM released) < (SELECT count(*) FROM millrace_dead_letters`+these+`)`,
-		consumer, pq.ByteaArray(digests)).Scan(&some, &discarded, &raced)
-	if discarded || raced { // Someone else deleted a row meanwhile, and only a new statement can see why.
-		err = CheckDiscarded(ctx, tx, consumer, digests...)
+// Release deletes the rows of messages that tx has now handled. It returns [ErrDiscarded] if one of them must not be.
+func Release(ctx context.Context, tx postgres.Querier, consumer string, digests [][]byte) error {
+	if _, err := tx.ExecContext(ctx, `DELETE FROM millrace_dead_letters`+these, consumer, pq.ByteaArray(digests)); err != nil {
+		return err
 	}
-	return some, err
+	// The delete has waited for a discard that was under way, so this sees it.
+	return CheckDiscarded(ctx, tx, consumer, digests...)
 }
 
 // TakeBack deletes letters that a rebuild has taken out of their keys' order.

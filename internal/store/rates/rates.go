@@ -3,6 +3,7 @@ package rates
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"example.com/millrace/internal/postgres"
@@ -15,6 +16,27 @@ type Request struct {
 	Interval       time.Duration // between two calls
 	Wanted         int           // calls
 	Most           int           // calls in one turn of each of the consumer's busy replicas, together
+}
+
+const (
+	// longestTurn is how long one consumer keeps a rate before the next has it. A replica that dies wastes no more than this.
+	longestTurn = 250 * time.Millisecond
+
+	// Calls that leave evenly arrive a little bunched, so not quite all of the rate is used.
+	usable = 0.96
+)
+
+// For returns a consumer's request, which lacks only the calls that it wants.
+//
+// Builds that give a name different rates still take turns together, since each turn is short. But a rate
+// can be so slow that one call takes longer than a turn, up to an hour. Such a rate books its time apart,
+// under the name and its interval, so that what it has booked holds up no build that has corrected it.
+func For(name string, perSecond float64, consumer, holder string) Request {
+	interval := time.Duration(float64(time.Second) / (perSecond * usable))
+	if interval > longestTurn {
+		name = fmt.Sprintf("%s, every %s", name, interval)
+	}
+	return Request{Name: name, Consumer: consumer, Holder: holder, Interval: interval, Most: max(int(longestTurn/interval), 1)}
 }
 
 // Take books the next free turn, and returns how long it is until then, and for how many calls. Only the database's clock counts.

@@ -4,7 +4,6 @@ package timers
 import (
 	"context"
 	"fmt"
-	"log/slog"
 	"maps"
 	"slices"
 	"time"
@@ -12,7 +11,6 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/lib/pq"
 
-	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
 )
@@ -50,7 +48,7 @@ func Save(ctx context.Context, tx postgres.Execer, msgs []*message.Message) erro
 	for len(names) > 0 {
 		cancels := last[names[0]].Metadata[dueKey] == ""
 		n := 0 // Neighbours of one kind go in one statement.
-		for size := 0; n < min(len(names), step) && size < maxBytes && (last[names[n]].Metadata[dueKey] == "") == cancels; n++ {
+		for size := 0; n < min(len(names), Step) && size < maxBytes && (last[names[n]].Metadata[dueKey] == "") == cancels; n++ {
 			size += len(last[names[n]].Payload)
 		}
 		var err error
@@ -88,10 +86,8 @@ func set(ctx context.Context, tx postgres.Execer, names pq.StringArray, byName m
 	return err
 }
 
-const (
-	step = 1000
-	poll = 200 * time.Millisecond
-)
+// Step is the most timers in one statement.
+const Step = 1000
 
 // Fired is a timer that has become an event.
 type Fired struct{ Name, Topic, headers string }
@@ -110,25 +106,5 @@ func Fire(ctx context.Context, db *postgres.DB) ([]Fired, error) {
 				ORDER BY due_at LIMIT $1 FOR UPDATE SKIP LOCKED))
 			RETURNING *),
 		sent AS (INSERT INTO millrace_outbox (topic, headers, payload) SELECT topic, headers, payload FROM due ORDER BY due_at, name)
-		SELECT name, topic, headers FROM due`, step)
-}
-
-// Run fires timers until ctx ends, and calls fired after each step that had any.
-func Run(ctx context.Context, db *postgres.DB, log *slog.Logger, fired func([]Fired)) {
-	for failures := 0; ctx.Err() == nil; {
-		due, err := Fire(ctx, db)
-		if err != nil && ctx.Err() == nil {
-			log.Warn("cannot fire timers, will try again", "error", err)
-			failures++
-			pause.Backoff(ctx, failures)
-			continue
-		}
-		failures = 0
-		if len(due) > 0 {
-			fired(due)
-		}
-		if len(due) < step {
-			pause.For(ctx, poll)
-		}
-	}
+		SELECT name, topic, headers FROM due`, Step)
 }

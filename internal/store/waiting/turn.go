@@ -14,30 +14,28 @@ import (
 	"example.com/millrace/pubsub/event"
 )
 
-// Lease is how long a replica that has died keeps a key from the others.
-//
-// The lease only saves work. Two replicas that ran one key would both start
-// from its first message, and the markers would let each message through once.
-const Lease = 10 * time.Second
-
 // Turn is one replica's turn at a key.
-type Turn struct{ Consumer, Key, lease string }
+type Turn struct{ Consumer, Key, Lease string }
 
-// Claim takes a turn at up to limit keys that are due. It takes none while the consumer is paused.
-func Claim(ctx context.Context, db *postgres.DB, consumer string, limit int) ([]Turn, error) {
+// Claim takes a turn at up to limit keys that are due, or that wait for a version with one of these types.
+// It takes none while the consumer is paused.
+func Claim(ctx context.Context, db *postgres.DB, consumer string, types []string, limit int, lease time.Duration) ([]Turn, error) {
 	tx, err := beginByIndex(ctx, db)
 	if err != nil {
 		return nil, err
 	}
 	defer tx.Rollback()
-	turns, err := postgres.Select(ctx, tx, func(t *Turn) []any { return []any{&t.Consumer, &t.Key, &t.lease} }, `
+	if err := Release(ctx, tx, consumer, types); err != nil {
+		return nil, err
+	}
+	turns, err := postgres.Select(ctx, tx, func(t *Turn) []any { return []any{&t.Consumer, &t.Key, &t.Lease} }, `
 		UPDATE millrace_waiting_keys SET lease = $3, due_at = now() + make_interval(secs => $4)
 		WHERE ctid = ANY(ARRAY(
 			SELECT ctid FROM millrace_waiting_keys
 			WHERE consumer = $1 AND held_by IS NULL AND due_at <= now()
 			  AND NOT EXISTS (SELECT FROM millrace_paused_consumers WHERE consumer = $1)
 			ORDER BY due_at LIMIT $2 FOR UPDATE SKIP LOCKED))
-		RETURNING consumer, key, lease`, consumer, limit, rand.Text(), Lease.Seconds())
+		RETURNING consumer, key, lease`, consumer, limit, rand.Text(), lease.Seconds())
 	if err != nil {
 		return nil, err
 	}
@@ -62,10 +60,10 @@ func beginByIndex(ctx context.Context, db *postgres.DB) (*postgres.Tx, error) {
 const OfKey = `FROM millrace_waiting_messages WHERE consumer = $1 AND key BETWEEN $2 AND $2 ORDER BY key, id`
 
 // Renew extends the lease.
-func (t Turn) Renew(ctx context.Context, db *postgres.DB) error {
+func (t Turn) Renew(ctx context.Context, db *postgres.DB, lease time.Duration) error {
 	_, err := db.ExecContext(ctx, `
 		UPDATE millrace_waiting_keys SET due_at = now() + make_interval(secs => $4) WHERE consumer = $1 AND key = $2 AND lease = $3`,
-		t.Consumer, t.Key, t.lease, Lease.Seconds())
+		t.Consumer, t.Key, t.Lease, lease.Seconds())
 	return err
 }
 
@@ -118,7 +116,7 @@ func (t Turn) Finish(ctx context.Context, db *postgres.DB, done []int64, next in
 		UPDATE millrace_waiting_keys SET lease = NULL, due_at = now() + make_interval(secs => $4), cause = $5, outage = $6,
 		       needs = nullif($7, '')
 		WHERE consumer = $1 AND key = $2 AND lease = $3`,
-		t.Consumer, t.Key, t.lease, w.Delay.Seconds(), text(w.Cause), w.Outage, w.Needs); err != nil {
+		t.Consumer, t.Key, t.Lease, w.Delay.Seconds(), text(w.Cause), w.Outage, w.Needs); err != nil {
 		return err
 	}
 	// This also locks the key, whoever has its lease now. So the last statement sees every message that has been stored.

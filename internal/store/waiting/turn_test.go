@@ -2,6 +2,7 @@ package waiting_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -21,7 +22,7 @@ func TestWakingAKeyReadsAFewRowsWhateverElseIsStored(t *testing.T) {
 			db.SetMaxOpenConns(1) // Its counts of rows read are then complete when it asks.
 			wake := func(keys int) {
 				for range keys {
-					turns, err := waiting.Claim(t.Context(), postgres.New(db), "c", 1)
+					turns, err := waiting.Claim(t.Context(), postgres.New(db), "c", []string{}, 1, time.Minute)
 					require.NoError(t, err)
 					page, err := turns[0].Page(t.Context(), postgres.New(db))
 					require.NoError(t, err)

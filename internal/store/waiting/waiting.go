@@ -3,7 +3,6 @@ package waiting
 
 import (
 	"context"
-	"database/sql"
 	"slices"
 	"strings"
 	"time"
@@ -98,59 +97,60 @@ func Hold(ctx context.Context, db postgres.Execer, consumer, key string, letter 
 func Release(ctx context.Context, db postgres.Execer, consumer string, types []string) error {
 	_, err := db.ExecContext(ctx, `
 		UPDATE millrace_waiting_keys SET needs = NULL, due_at = CASE WHEN lease IS NULL THEN now() ELSE due_at END
-		WHERE consumer = $1 AND needs = ANY(coalesce($2::text[], ARRAY(SELECT needs FROM millrace_waiting_keys WHERE consumer = $1 AND needs IS NOT NULL)))`,
+		WHERE ctid = ANY(ARRAY(
+			SELECT ctid FROM millrace_waiting_keys
+			WHERE consumer = $1 AND needs = ANY(coalesce($2::text[], ARRAY(
+				SELECT needs FROM millrace_waiting_keys WHERE consumer = $1 AND needs IS NOT NULL)))
+			ORDER BY needs FOR UPDATE))`,
 		consumer, pq.StringArray(types))
+	return err
+}
+
+// Remove deletes a message that is being parked, by its row's id or by its digest.
+func Remove(ctx context.Context, db postgres.Execer, consumer string, id int64, digest []byte) error {
+	_, err := db.ExecContext(ctx, `
+		DELETE FROM millrace_waiting_messages
+		WHERE id = ANY(ARRAY[$2, (SELECT id FROM millrace_waiting_messages WHERE digest = $3 AND consumer = $1)])`, consumer, id, digest)
 	return err
 }
 
 // View is what a consumer must know before it runs messages.
 type View struct {
-	Paused  bool
-	Any     bool           // Some key of the consumer waits.
-	Waiting pq.StringArray // These are those among the keys that were asked about.
-
-	Draining pq.StringArray // These of them are due, or running.
+	Paused     bool
+	Waiting    map[string]bool // has those of the keys that wait, with true if they are due or running
+	HasLetters bool            // The consumer has some dead letter or discard.
+	Letters    map[string]bool // has those of the digests that have one
 }
 
-// Look tells whether a consumer is paused, and which of the keys wait.
-func Look(ctx context.Context, db *postgres.DB, consumer string, keys []string) (v View, err error) {
-	// The plan is kept. A lateral join uses the index for each key, however small the table was when it was made.
-	err = db.QueryRowContext(ctx, `
-		SELECT EXISTS (SELECT FROM millrace_paused_consumers WHERE consumer = $1),
-		       (SELECT min(key) FROM millrace_waiting_keys WHERE consumer = $1) IS NOT NULL,
-		       array_agg(found.key), array_agg(found.key) FILTER (WHERE draining)
+// Look is one statement. It searches for the keys and the digests only if the consumer has anything to find.
+func Look(ctx context.Context, db *postgres.DB, consumer string, keys []string, digests [][]byte) (View, error) {
+	v := View{Waiting: map[string]bool{}, Letters: map[string]bool{}}
+	var waiting pq.StringArray
+	var running pq.BoolArray
+	var letters pq.ByteaArray
+	// The plan is kept. A subquery for each key or digest uses the index, however small the table was when that was
+	// made. So does one with an order and a limit, where EXISTS would read all the rows of another consumer that has many.
+	err := db.QueryRowContext(ctx, `
+		WITH has AS MATERIALIZED (
+			SELECT coalesce((SELECT true FROM millrace_dead_letters WHERE consumer = $1 ORDER BY digest LIMIT 1),
+			                (SELECT true FROM millrace_discarded_letters WHERE consumer = $1 ORDER BY digest LIMIT 1), false) AS letters)
+		SELECT EXISTS (SELECT FROM millrace_paused_consumers WHERE consumer = $1), array_agg(found.key), array_agg(running),
+		       (TABLE has),
+		       ARRAY(SELECT asked FROM unnest((SELECT $3::bytea[])) AS asked WHERE (TABLE has) AND coalesce(
+		           (SELECT true FROM millrace_dead_letters WHERE consumer = $1 AND digest = asked),
+		           (SELECT true FROM millrace_discarded_letters WHERE consumer = $1 AND digest = asked)))
 		FROM unnest((SELECT $2::text[])) AS asked (key),
-		LATERAL (SELECT key, held_by IS NULL AND (lease IS NOT NULL OR due_at <= now()) AS draining
-		         FROM millrace_waiting_keys WHERE consumer = $1 AND key = asked.key LIMIT 1) found`,
-		consumer, pq.StringArray(keys)).Scan(&v.Paused, &v.Any, &v.Waiting, &v.Draining)
+		LATERAL (SELECT key, held_by IS NULL AND (lease IS NOT NULL OR due_at <= now()) AS running
+		         FROM millrace_waiting_keys WHERE consumer = $1 AND key = asked.key LIMIT 1) found
+		WHERE (SELECT min(key) FROM millrace_waiting_keys WHERE consumer = $1) IS NOT NULL`,
+		consumer, pq.StringArray(keys), pq.ByteaArray(digests)).Scan(&v.Paused, &waiting, &running, &v.HasLetters, &letters)
+	for i, key := range waiting {
+		v.Waiting[key] = running[i]
+	}
+	for _, digest := range letters {
+		v.Letters[string(digest)] = true
+	}
 	return v, err
-}
-
-// Condition is what a replica must notice about a consumer while no message comes.
-type Condition struct {
-	Paused  bool
-	Due     bool         // Some key is due, or waits for a version that may be this one.
-	ResetAt sql.NullTime // of its read model
-}
-
-// Survey returns the consumers' conditions, by name.
-func Survey(ctx context.Context, db *postgres.DB, consumers []string) (map[string]Condition, error) {
-	type row struct {
-		consumer string
-		Condition
-	}
-	// With min, each is read from the start of an index, whatever the statistics say.
-	rows, err := postgres.Select(ctx, db, func(r *row) []any { return []any{&r.consumer, &r.Paused, &r.Due, &r.ResetAt} }, `
-		SELECT name, name IN (SELECT consumer FROM millrace_paused_consumers),
-		       (SELECT min(due_at) FROM millrace_waiting_keys WHERE consumer = name AND held_by IS NULL) <= now() IS TRUE
-		           OR (SELECT min(needs) FROM millrace_waiting_keys WHERE consumer = name) IS NOT NULL,
-		       (SELECT reset_at FROM millrace_consumer_rebuilds WHERE consumer = name)
-		FROM (SELECT DISTINCT unnest((SELECT $1::text[]))) AS asked (name)`, pq.StringArray(consumers))
-	conditions := make(map[string]Condition, len(rows))
-	for _, r := range rows {
-		conditions[r.consumer] = r.Condition
-	}
-	return conditions, err
 }
 
 // Usage returns how many messages of a consumer wait, and how many bytes they have.

@@ -27,7 +27,7 @@ func (s *Server) Consume(ctx context.Context, topic, group string, out chan<- ba
 		if err != nil && !errors.Is(err, errNotOurs) {
 			return err
 		}
-		r := &reader{Server: s, topic: topic, group: group, queue: queue, prefetch: s.prefetch}
+		r := &reader{Server: s, topic: topic, group: group, queue: queue, prefetch: s.prefetchFor(out)}
 		r.awaitsFormer = !tookOver && err == nil
 		go s.remember(ctx, group, tookOver)
 		if err := r.read(ctx, out); !errors.Is(err, errPassEnded) {
@@ -55,6 +55,11 @@ type reader struct {
 	unfinished        atomic.Int64
 	formerFreed       atomic.Bool
 	skipping          atomic.Pointer[error] // the problem, once a message has been skipped
+}
+
+// prefetchFor is the consumer's window, unless the URL asks for less.
+func (s *Server) prefetchFor(out chan<- backend.Delivery) int {
+	return min(s.prefetch, backend.WindowOf(out))
 }
 
 // read ends by closing the connection. Cancelling the consumer would start

@@ -63,7 +63,7 @@ func New(u backend.URL, env backend.Env) (backend.Backend, error) {
 		return nil, err
 	}
 	s.heartbeat = time.Duration(seconds) * time.Second
-	if s.prefetch, err = numberOption(u, "prefetch", backend.WindowMessages, 1, backend.WindowMessages); err != nil {
+	if s.prefetch, err = numberOption(u, "prefetch", backend.LargestWindow, 1, backend.LargestWindow); err != nil {
 		return nil, err
 	}
 	if s.tls, err = u.TLS("client", "consumers", "heartbeat", "prefetch", "queues", "tls"); err != nil {

@@ -112,7 +112,7 @@ func (s *Server) drainFormer(ctx context.Context, topic, group string, out chan<
 
 	// Others' messages stay unacked until a pass ends, and then return to their places.
 	// They use up the prefetch, so each pass reaches further into the queue than the last.
-	for prefetch := s.prefetch; ; {
+	for prefetch := s.prefetchFor(out); ; {
 		queue, err := s.awaitNoConsumers(ctx, former)
 		if err != nil || queue.Consumers > 0 {
 			return false, err
@@ -133,7 +133,7 @@ func (s *Server) drainFormer(ctx context.Context, topic, group string, out chan<
 			return false, fmt.Errorf("the queue %s begins with %d messages of other exchanges, such as %q, and none "+
 				"behind them can be taken over; start their environment, or remove them", former, r.skipped, r.otherExchange)
 		}
-		prefetch = min(r.skipped+max(s.prefetch, min(r.skipped, backend.WindowMessages)), math.MaxUint16)
+		prefetch = min(r.skipped+max(s.prefetchFor(out), min(r.skipped, backend.WindowMessages)), math.MaxUint16)
 	}
 }
 

@@ -32,7 +32,7 @@ func TestASubscriptionEndsWithAnErrorWhenWeCloseItsConnection(t *testing.T) {
 	require.NoError(t, s.Declare(ctx, topic, topic))
 	defer func() { assert.NoError(t, s.Delete(ctx, topic, []string{topic})) }()
 
-	deliveries, ended := backend.NewDeliveries(), make(chan error, 1)
+	deliveries, ended := backend.NewDeliveries(backend.WindowMessages), make(chan error, 1)
 	var subscribed rabbitmq.Subscriber
 	go func() {
 		ended <- s.ConsumeWith(ctx, topic, topic, deliveries, func(ctx context.Context, fail func(error)) (_ rabbitmq.Subscriber, err error) {

@@ -1,0 +1,255 @@
+package scheduler
+
+import (
+	"fmt"
+	"slices"
+	"time"
+)
+
+const (
+	// The pause after a first outage, and the longest. The end of an outage is noticed within that.
+	firstPause, longestPause = 100 * time.Millisecond, 3 * time.Second
+
+	// moment is the longest pause that a message spends in the process, where it takes up room in the window.
+	moment = time.Second
+
+	// longestRest bounds the pauses that grow for as long as a trouble lasts.
+	longestRest = 5 * time.Minute
+
+	year = 365 * 24 * time.Hour
+)
+
+// fail decides what a failure means for the first message of a queue: it is given up, or runs again when it is due.
+func (s *Scheduler) fail(m *Message, r Result) {
+	m.last, m.alone = r, true
+	if r.Failure == OtherVersion && !m.Replayed {
+		m.due = s.now.Add(100 * year) // A version that takes its type makes it due.
+		return
+	}
+	if s.blameHandler(m, r) && r.Failure == Error {
+		m.last.Failure = Outage
+	}
+	if m.FailingSince.IsZero() {
+		m.FailingSince = s.now
+	}
+	timeLeft := s.MaxAge - s.now.Sub(m.FailingSince)
+	outOfTime := s.MaxAge > 0 && timeLeft <= 0
+
+	if m.last.Failure == Outage || m.last.Failure == Postponed || m.last.Failure == OtherVersion {
+		m.outages++
+		m.last.Outcome = Waited
+		// One that is out of time, and could not even be stored, has met the database's own outage.
+		m.givenUp = m.Replayed || outOfTime && (m.queue.turn != nil || s.OutagesInProcess)
+	} else {
+		m.Attempts++
+		m.last.Outcome = Retried
+		m.givenUp = m.Replayed || outOfTime || r.Failure != Error || m.Attempts >= s.MaxAttempts
+	}
+	if m.givenUp {
+		return
+	}
+	delay := s.delay(m, r)
+	if timeLeft > 0 && r.Failure != Postponed {
+		delay = min(delay, timeLeft)
+	}
+	m.due = s.now.Add(delay)
+	s.commands = append(s.commands, Notice{m, m.last})
+	if m.last.Outcome == Waited {
+		s.stall(m, r.Cause)
+	}
+}
+
+func (s *Scheduler) delay(m *Message, r Result) time.Duration {
+	var retry time.Duration
+	if r.Failure == Error {
+		retry = s.doubling(s.FirstRetry, s.LongestRetry, m.Attempts)
+	}
+	switch {
+	case m.last.Failure == Postponed:
+		return min(max(r.Delay, firstPause), year)
+	case m.last.Failure == Error:
+		return retry
+	case m.queue.turn != nil: // The longer an outage has lasted, the less often a stored key asks.
+		return max(retry, s.doubling(max(s.now.Sub(m.FailingSince)/10, longestPause), longestRest, 1))
+	}
+	return max(retry, s.doubling(firstPause, longestPause, m.outages))
+}
+
+// doubling is twice as long after each further failure. Up to a tenth more spreads out those that failed together.
+func (s *Scheduler) doubling(first, longest time.Duration, failures int) time.Duration {
+	d := first
+	for n := 1; n < failures && d < longest; n++ {
+		d *= 2
+	}
+	d = min(d, longest)
+	return d + time.Duration(s.random.Int64N(int64(d/10+1)))
+}
+
+// waitsLong reports whether a message that has failed should wait in the store.
+func (s *Scheduler) waitsLong(m *Message) bool {
+	if m.last.Failure == Outage && s.OutagesInProcess {
+		return false
+	}
+	return m.due.Sub(s.now) > moment || s.now.Sub(m.FailingSince) > 2*moment
+}
+
+// mayYetApply reports whether a parked message keeps its place in its key's order.
+func (s *Scheduler) mayYetApply(f Failure) bool {
+	return f != Unhandled && (f != Permanent || s.HoldKey)
+}
+
+// holdsKey reports whether the later messages of its queue would wait for a parked one.
+func (s *Scheduler) holdsKey(m *Message) bool {
+	return m.Ordering == ByKey && !s.SkipParked && s.mayYetApply(m.last.Failure)
+}
+
+// The breaker tells a handler's own trouble from a message's. Without it a bad build would park
+// the whole topic, and a provider's outage would move the topic into the database.
+//
+// A handler is failing once FailureThreshold messages in a row have failed in it, and until one succeeds.
+// Its failures then spend no attempts. Its messages are also held back, and so stay on the broker, but for a few probes.
+// A new message that succeeds, in any handler, shows that there is healthy traffic to make way for. It earns the credit
+// to try or store some more of the failing ones at full speed. So one tenant or type holds up no other.
+const (
+	probeInterval    = 250 * time.Millisecond
+	creditForSuccess = 200
+)
+
+type breaker struct {
+	streaks []streak // by handler
+	credit  int
+
+	untried, tried []*queue
+	probes         int
+	probeAt        time.Time
+}
+
+// streak is a handler's failures since its last success.
+type streak struct {
+	messages int
+	problem  error
+
+	parked    int // while it was failing
+	restUntil time.Time
+}
+
+func (s *Scheduler) isFailing(h streak) bool { return h.messages >= s.FailureThreshold }
+
+// holdsBack is false of a stored message. It takes up no room on the broker, and has a backoff of its own.
+func (s *Scheduler) holdsBack(m *Message) bool {
+	return s.credit == 0 && s.isFailing(s.streaks[m.Handler]) && m.queue.turn == nil
+}
+
+func (s *Scheduler) handlersHeld() (n int) {
+	for _, h := range s.streaks {
+		if s.credit == 0 && s.isFailing(h) {
+			n++
+		}
+	}
+	return n
+}
+
+// blameHandler counts a failure, and reports whether it is the handler's trouble rather than the message's.
+func (s *Scheduler) blameHandler(m *Message, r Result) bool {
+	// A plain handler that asks for time may be waiting for a message behind this one.
+	if r.Failure != Error && r.Failure != Outage && (r.Failure != Postponed || !m.Calls) {
+		return false
+	}
+	h := &s.streaks[m.Handler]
+	// A message counts once, or a few bad ones would make a healthy handler seem to fail again and again.
+	if m.Attempts == 0 && (r.Failure == Error || m.FailingSince.IsZero()) {
+		h.messages++
+		if r.Failure != Error && m.Ordering == ByPartition && !s.OutagesInProcess { // No other message can get past it to fail too.
+			h.messages = max(h.messages, s.FailureThreshold)
+		}
+		s.spendCredit(m, 1)
+	}
+	if !s.isFailing(*h) {
+		return false
+	}
+	h.problem = fmt.Errorf("failing for key after key, so it only probes: %w", r.Cause)
+
+	// A run of bad messages in one queue looks just like a bad build, and no other message can get past to show the
+	// difference. So where parking lets a queue go on, attempts are still spent, with a growing rest after each parking.
+	blocksQueue := m.Ordering != Unordered && !s.holdsKey(m)
+	return !blocksQueue || s.now.Before(h.restUntil)
+}
+
+func (s *Scheduler) restAfterParking(m *Message) {
+	if h := &s.streaks[m.Handler]; s.isFailing(*h) && m.last.Failure == Error {
+		h.parked++
+		h.restUntil = s.now.Add(s.doubling(moment, longestRest, h.parked))
+	}
+}
+
+func (s *Scheduler) spendCredit(m *Message, messages int) {
+	if s.isFailing(s.streaks[m.Handler]) {
+		s.credit = max(s.credit-messages, 0)
+	}
+}
+
+func (s *Scheduler) succeed(m *Message, outcome Outcome) {
+	switch {
+	case outcome != Applied: // No handler has run, so as a probe it has shown nothing.
+		s.probeAt = s.now
+		return
+	case !m.FailingSince.IsZero() && s.isFailing(s.streaks[m.Handler]): // What failed works again.
+		s.credit = 0
+	case slices.ContainsFunc(s.streaks, s.isFailing):
+		s.credit = creditForSuccess
+	}
+	s.streaks[0], s.streaks[m.Handler] = streak{}, streak{}
+}
+
+func (s *Scheduler) hold(q *queue) {
+	m := q.messages[0]
+	s.stall(m, s.streaks[m.Handler].problem)
+	if m.last.Failure == 0 && !q.keyWaits {
+		s.untried = append(s.untried, q)
+	} else {
+		s.tried = append(s.tried, q)
+	}
+}
+
+func (s *Scheduler) nextProbe() time.Time {
+	if len(s.untried)+len(s.tried) == 0 {
+		return time.Time{}
+	}
+	return s.probeAt
+}
+
+// probe lets one queue past the breaker. Three times in four that is one with a new message, if there is any: the latest or
+// any other, since a tenant's keys tend to come together. Otherwise it is one that has failed. If no new message
+// is left, the fourth stores a message instead. A window full of failing keys would else hide the healthy ones for ever.
+func (s *Scheduler) probe() {
+	if len(s.untried)+len(s.tried) == 0 || s.now.Before(s.probeAt) {
+		return
+	}
+	s.probeAt = s.now.Add(probeInterval)
+	s.probes++
+	fourth := s.probes%4 == 0
+	storable := slices.IndexFunc(s.tried, func(q *queue) bool { return q.keyWaits || s.waitsLong(q.messages[0]) })
+	due := slices.IndexFunc(s.tried, func(q *queue) bool { return !q.keyWaits && !s.now.Before(q.messages[0].due) })
+
+	switch {
+	case fourth && len(s.untried) == 0 && storable >= 0:
+		s.store(takeAt(&s.tried, storable))
+	case (fourth || len(s.untried) == 0) && due >= 0:
+		s.letThrough(takeAt(&s.tried, due))
+	case len(s.untried) > 0 && s.probes%2 == 1:
+		s.letThrough(takeAt(&s.untried, len(s.untried)-1))
+	case len(s.untried) > 0:
+		s.letThrough(takeAt(&s.untried, s.random.IntN(len(s.untried))))
+	}
+}
+
+func (s *Scheduler) letThrough(q *queue) {
+	q.probing = true
+	s.advance(q)
+}
+
+func takeAt(list *[]*queue, i int) *queue {
+	q := (*list)[i]
+	*list = slices.Delete(*list, i, i+1)
+	return q
+}
