@@ -47,10 +47,11 @@ func newStore(c *Consumer) *Store {
 	return s
 }
 
-// Store returns the consumer's store, and a function that makes a message as its scheduler would get it. Both are for tests.
-func (c *Consumer) Store() (*Store, func(*message.Message) *scheduler.Message) {
+// Store returns the consumer's store as of a reset, and a function that reads a message for it. It is for the contract test.
+func (c *Consumer) Store(resetAt time.Time, rebuilding bool) (*Store, func(*message.Message) *scheduler.Message) {
+	c.store.rebuilding = rebuilding
 	return c.store, func(msg *message.Message) *scheduler.Message {
-		d := c.readSome(c.life, []*delivery{{Delivery: backend.Delivery{Message: msg, At: time.Now()}}})[0]
+		d := c.readSome(c.life, []*delivery{{Delivery: backend.Delivery{Message: msg}, resetAt: resetAt}})[0]
 		c.chooseQueue(d)
 		return c.describe(d)
 	}

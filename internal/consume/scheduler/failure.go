@@ -112,7 +112,8 @@ func (s *Scheduler) holdsKey(m *Message) bool {
 // to try or store some more of the failing ones at full speed. So one tenant or type holds up no other.
 const (
 	probeInterval    = 250 * time.Millisecond
-	creditForSuccess = 200
+	creditForSuccess = 200 // To try a message costs one, and so does to store it.
+	mostCredit       = 20 * creditForSuccess
 )
 
 type breaker struct {
@@ -162,6 +163,8 @@ func (s *Scheduler) blameHandler(m *Message, r Result) bool {
 		if r.Failure != Error && m.Ordering == ByPartition && !s.OutagesInProcess { // No other message can get past it to fail too.
 			h.messages = max(h.messages, s.FailureThreshold)
 		}
+	}
+	if m.FailingSince.IsZero() {
 		s.spendCredit(m, 1)
 	}
 	if !s.isFailing(*h) {
@@ -196,7 +199,7 @@ func (s *Scheduler) succeed(m *Message, outcome Outcome) {
 	case !m.FailingSince.IsZero() && s.isFailing(s.streaks[m.Handler]): // What failed works again.
 		s.credit = 0
 	case slices.ContainsFunc(s.streaks, s.isFailing):
-		s.credit = creditForSuccess
+		s.credit = min(s.credit+creditForSuccess, mostCredit)
 	}
 	s.streaks[0], s.streaks[m.Handler] = streak{}, streak{}
 }

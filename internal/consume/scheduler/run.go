@@ -89,6 +89,9 @@ func (s *Scheduler) gather(room int) (members []*Message, shared bool) {
 		return []*Message{first}, false
 	}
 	for _, q := range s.ready {
+		if q.source != s.ready[0].source { // Another may have the same keys.
+			continue
+		}
 		for i, m := range q.messages[:q.cleared] {
 			if len(members) == room {
 				return members, true

@@ -178,7 +178,9 @@ func (s *Scheduler) advance(queues ...*queue) {
 
 // reconsider advances every queue that is waiting for something, after a change that may concern any of them.
 func (s *Scheduler) reconsider() {
-	all := slices.Concat(s.ready, s.tried, s.untried, s.stopped, s.unsure, s.sleeping)
+	// One tenant's keys tend to come together, and would use up the breaker's credit before a healthy one had its turn.
+	s.random.Shuffle(len(s.untried), func(i, j int) { s.untried[i], s.untried[j] = s.untried[j], s.untried[i] })
+	all := slices.Concat(s.ready, s.untried, s.tried, s.stopped, s.unsure, s.sleeping)
 	s.ready, s.tried, s.untried, s.stopped, s.unsure, s.sleeping = nil, nil, nil, nil, nil, nil
 	s.advance(all...)
 }

@@ -10,6 +10,7 @@ import (
 // that is empty, or a message must wait again, the turn is finished. The rows of the messages that are done are
 // deleted only then. If the replica dies before that, the messages run again and are duplicates.
 type waking struct {
+	stored   Source
 	turns    []*turn
 	keysDue  bool
 	claiming bool
@@ -90,7 +91,7 @@ func (l *loading) takeIn(s *Scheduler) {
 	if l.err != nil {
 		l.messages, l.turn.wait = nil, Wait{Delay: moment, Cause: l.err.Error(), Outage: true}
 	}
-	q := &queue{queueID: queueID{&Source{}, l.turn.Key}, turn: l.turn, messages: l.messages, cleared: len(l.messages)}
+	q := &queue{queueID: queueID{&s.stored, l.turn.Key}, turn: l.turn, messages: l.messages, cleared: len(l.messages)}
 	for _, m := range q.messages {
 		m.queue, m.alone = q, !m.FailingSince.IsZero()
 	}
