@@ -24,6 +24,7 @@ type chaosCmd struct {
 	Pace     time.Duration `default:"500ms" help:"The average pause between two faults of replicas. Deploys are twice as far apart, and faults of servers 25 times."`
 	Rate     int           `default:"200" help:"Checkouts per second; up to 2000."`
 	Distant  bool          `help:"Put the database 1 ms away."`
+	Baseline bool          `default:"true" negatable:"" help:"Afterwards, run the same load with no faults, to compare how long its backlog takes."`
 	Mode     mode          `default:"idempotent" enum:"idempotent,at-least-once" help:"at-least-once shows that the audit can fail."`
 }
 
@@ -35,6 +36,22 @@ type chaosResult struct {
 	Faults   int            `json:"faults"`
 	ByKind   map[string]int `json:"faultsByKind"`
 	Settled  int64          `json:"settledDuringFaults"`
+
+	Backlog         backlogTimes  `json:"backlog"`
+	BacklogNoFaults *backlogTimes `json:"backlogWithNoFaults,omitempty"`
+}
+
+// backlogTimes count from the end of the faults, to the nearest audit.
+type backlogTimes struct {
+	Checkouts int64   `json:"checkouts"` // that were not settled by then
+	Settled   float64 `json:"settledSeconds"`
+	Finished  float64 `json:"finishedSeconds"` // That includes the reminders, of which some wait for 22 s on purpose.
+
+	since time.Time
+}
+
+func (b backlogTimes) String() string {
+	return fmt.Sprintf("%d checkouts were left, and took %.0f s; all waits and timers, %.0f s", b.Checkouts, b.Settled, b.Finished)
 }
 
 func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings process.Settings) error {
@@ -44,19 +61,20 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings process.S
 	if cmd.Pace <= 0 {
 		return errors.New("--pace must be positive")
 	}
-	c := &chaos{random: cmd.dice(0), builds: cmd.dice(2), fired: map[string]int{}}
-	defer c.close()
-	if err := c.start(ctx, settings, parent, cmd.Mode); err != nil {
-		return err
-	}
-	if cmd.Distant {
-		for _, database := range c.databases {
-			database.proxy.Delay(distance)
-		}
-	}
-	result, err := cmd.runAndAudit(ctx, c)
+	result, err := cmd.runOnNewServers(ctx, parent, settings, cmd.Duration)
 	if err != nil {
 		return err
+	}
+	if cmd.Baseline && result.Verdict == correct {
+		progress("Running the same load with no faults")
+		calm, err := cmd.runOnNewServers(ctx, parent, settings, 0)
+		if err != nil {
+			return err
+		}
+		if calm.Verdict != correct {
+			return errors.New("the audit failed with no faults: " + calm.Verdict)
+		}
+		result.BacklogNoFaults = &calm.Backlog
 	}
 
 	if parent.JSON {
@@ -76,6 +94,10 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings process.S
 			fmt.Printf("across deploys: doubled %d, lost %d, out of order %d; parked by bad builds and replayed %d\n",
 				e.Doubled, e.Lost, e.OutOfOrder, result.Replayed)
 		}
+		fmt.Println("when the faults ended,", result.Backlog)
+		if result.BacklogNoFaults != nil {
+			fmt.Println("with no faults,", result.BacklogNoFaults)
+		}
 		fmt.Printf("doubled %d, lost %d, parked %d, in the outbox %d: %s\n",
 			result.books.Doubled, result.books.Lost, result.Parked, result.Unsent, result.Verdict)
 	}
@@ -85,10 +107,24 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings process.S
 	return err
 }
 
+func (cmd chaosCmd) runOnNewServers(ctx context.Context, parent *Command, settings process.Settings, faultsFor time.Duration) (chaosResult, error) {
+	c := &chaos{random: cmd.dice(0), builds: cmd.dice(2), fired: map[string]int{}}
+	defer c.close()
+	if err := c.start(ctx, settings, parent, cmd.Mode); err != nil {
+		return chaosResult{}, err
+	}
+	if cmd.Distant {
+		for _, database := range c.databases {
+			database.proxy.Delay(distance)
+		}
+	}
+	return cmd.runAndAudit(ctx, c, faultsFor)
+}
+
 // dice returns the seed's nth series of random numbers.
 func (cmd chaosCmd) dice(n uint64) *rand.Rand { return rand.New(rand.NewPCG(cmd.Seed, n)) }
 
-func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResult, err error) {
+func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos, faultsFor time.Duration) (result chaosResult, err error) {
 	s := c.stage
 	checkouts := make([]body, int(cmd.Duration.Seconds()*float64(cmd.Rate)))
 	wallets := 5 * cmd.Rate // At any rate, a wallet's orders come close enough together to wait for each other.
@@ -108,18 +144,21 @@ func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos) (result chaosResu
 	defer cancel()
 	group, running := errgroup.WithContext(bounded)
 	group.Go(func() error { return c.offerLoad(running, addrs, checkouts, cmd.Rate) })
-	end := time.Now().Add(cmd.Duration)
+	end, loadEnds := time.Now().Add(faultsFor), time.Now().Add(cmd.Duration)
 	group.Go(func() error { return c.strikeUntil(running, end, 25*cmd.Pace, cmd.dice(1), c.serverFaults) })
 	group.Go(func() error { return c.strikeUntil(running, end, cmd.Pace, c.random, c.replicaFaults) })
 	group.Go(func() error {
 		if err := c.strikeUntil(running, end, 2*cmd.Pace, c.builds, c.deploys); err != nil {
 			return err
 		}
+		pause.For(running, time.Until(loadEnds))
 		progress("The faults are over; waiting for the backlog")
+		result.Backlog.since = time.Now()
 		const settled = `SELECT count(*) FROM orders WHERE status <> 'pending'`
 		for s.db.QueryRowContext(running, settled).Scan(&result.Settled) != nil && running.Err() == nil {
 			pause.For(running, 100*time.Millisecond) // The database may be restarting.
 		}
+		result.Backlog.Checkouts = int64(len(checkouts)) - result.Settled
 		return c.deploy(running, build{Edits: edits.Widest})
 	})
 	if err := group.Wait(); err != nil {
@@ -164,6 +203,10 @@ func (c *chaos) awaitRest(ctx context.Context, result *chaosResult) (err error) 
 		if changed {
 			result.books, result.timeBooks, result.Books = now.money, now.time, now.edits
 			moved = time.Now()
+			result.Backlog.Finished = time.Since(result.Backlog.since).Seconds()
+			if now.money.Lost == 0 && result.Backlog.Settled == 0 {
+				result.Backlog.Settled = result.Backlog.Finished
+			}
 		}
 	}
 	return err
