@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"runtime"
 	"strings"
@@ -357,6 +358,45 @@ func TestTheLogHoldsNoValueOfAnEventThatFails(t *testing.T) {
 	assert.Contains(t, b.log.String(), "invalid input syntax for type integer")
 	assert.NotRegexp(t, "ann@|private", b.log.String())
 	assert.Contains(t, b.letters()[0].Reason, "ann@example.com")
+}
+
+func TestTheLogOfAFailingHandlerHoldsNoValueOfAnotherEvent(t *testing.T) {
+	testenv.Slow(t)
+	b := newBench(t)
+	b.OutagesInProcess = false
+	var outages atomic.Int64
+	b.Log = slog.New(slog.NewJSONHandler(lineCounter{&b.log, "waiting out an outage", &outages}, nil))
+	c := b.start(handlers.Plain("notes.add", "notes", func(_ context.Context, _ *handlers.Tx, e Noted) error {
+		return handlers.Outage(fmt.Errorf("no mailbox for %s", e.Text))
+	}).With(handlers.Options{Unordered: true}))
+	var msgs []*message.Message
+	for n := range 100 {
+		msgs = append(msgs, message.NewMessage("", []byte(noted(fmt.Sprint(n), fmt.Sprint("person", n, "@example.com")))))
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	b.Observe = func(consume.Report) {
+		if outages.Load() == 2 { // The second line comes while it only probes.
+			cancel()
+		}
+	}
+	require.ErrorIs(t, c.Run(ctx, msgs...), context.Canceled)
+	c.Stop()
+	assert.Contains(t, b.log.String(), "no mailbox for")
+	assert.NotContains(t, b.log.String(), "@example.com")
+}
+
+// lineCounter counts the lines of a log that have a text.
+type lineCounter struct {
+	io.Writer
+	text  string
+	count *atomic.Int64
+}
+
+func (c lineCounter) Write(line []byte) (int, error) {
+	if bytes.Contains(line, []byte(c.text)) {
+		c.count.Add(1)
+	}
+	return c.Writer.Write(line)
 }
 
 func TestALogLineLeadsToItsMessageItsFlowAndItsTrace(t *testing.T) {

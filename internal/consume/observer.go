@@ -163,9 +163,10 @@ func (o *observer) logOutage(d *delivery, cause error) {
 	}
 }
 
+// setProblem names the observer too, since a replay may run beside the consumer.
 func (o *observer) setProblem(source string, cause error) {
 	if o.rt.Health != nil {
-		o.rt.Health.Set(o.spec.Name, source, cause)
+		o.rt.Health.Set(o.spec.Name, fmt.Sprintf("%s %p", source, o), cause)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"reflect"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -100,6 +101,43 @@ func TestAConsumersConcurrencyIsReachedAndKept(t *testing.T) {
 	})
 	close(release)
 	all.Wait()
+}
+
+func TestABatchHasAtMostBatchSizeEvents(t *testing.T) {
+	b := newBench(t)
+	var largest int
+	msgs, _ := keylessNotes(50)
+	require.NoError(t, b.start(handlers.Batch("notes.add", "notes", func(_ context.Context, _ *handlers.BatchTx, events []Noted) error {
+		largest = max(largest, len(events))
+		return nil
+	}).With(handlers.Options{BatchSize: 7})).Run(t.Context(), msgs...))
+	assert.Equal(t, 7, largest)
+}
+
+func TestAMiddlewareSeesNoErrorOfANeighbourInABatch(t *testing.T) {
+	b := newBench(t)
+	var failed sync.Map
+	b.Middleware = []message.HandlerMiddleware{func(next message.HandlerFunc) message.HandlerFunc {
+		return func(msg *message.Message) ([]*message.Message, error) {
+			_, err := next(msg)
+			if err != nil {
+				failed.Store(handlers.MetaOf(msg.Context()).ID, true)
+			}
+			return nil, err
+		}
+	}}
+	msgs, texts := keylessNotes(40)
+	require.NoError(t, b.start(handlers.Batch("notes.add", "notes", func(_ context.Context, _ *handlers.BatchTx, events []Noted) error {
+		if slices.Contains(events, Noted{texts[20]}) {
+			return errors.New("a bug")
+		}
+		return nil
+	}).With(handlers.Options{Unordered: true})).Run(t.Context(), msgs...))
+	for id := range failed.Range {
+		assert.Equal(t, texts[20], id)
+	}
+	letter, _ := b.onlyLetter()
+	assert.Equal(t, []any{texts[20], b.MaxAttempts}, []any{letter.MessageID, letter.Attempts})
 }
 
 func TestAHandlerCannotCommitByAStatement(t *testing.T) {

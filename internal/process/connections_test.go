@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -127,7 +128,7 @@ func TestAnIdleServiceIsNearlySilent(t *testing.T) {
 			before := proxy.Requests()
 			time.Sleep(period)
 			perSecond := float64(proxy.Requests()-before) / period.Seconds()
-			if t.Log(perSecond); perSecond >= 30 {
+			if t.Log(perSecond); perSecond >= 30 || strings.HasPrefix(url, "kafka") && perSecond >= 6 {
 				return fmt.Errorf("%.0f statements a second", perSecond)
 			}
 			return nil

@@ -181,17 +181,61 @@ func TestOneTenantsKeysDoNotHoldUpTheOthers(t *testing.T) {
 	}
 }
 
-func TestAnOutageLeavesMessagesWithNoKeyOnTheBroker(t *testing.T) {
+func TestBadMessagesWithNoKeyDoNotStopTheirQueue(t *testing.T) {
 	testenv.Slow(t)
 	t.Parallel()
 	f := newFleet(t, "sql://")
-	f.fail.Store(new(handlers.Outage(errors.New("the provider is down"))))
-	f.sendKeyless("stream", 0, 0, 300)
+	f.options.FailureThreshold = 3
+	f.before = func(_ context.Context, _ *handlers.Tx, e Counted) error {
+		if e.N < 5 {
+			return errors.New("a bad message")
+		}
+		return nil
+	}
+	f.sendKeyless("stream", 0, 0, 25)
+	f.start().awaitStatus(t, hasProblem("a bad message"))
+	f.awaitProgress(20)
+	assert.Equal(t, 5, f.count("millrace_dead_letters"))
+}
+
+func TestAReplicaTakesNoMoreThanItsWindow(t *testing.T) {
+	testenv.EachBroker(t, func(t *testing.T, url string) {
+		testenv.Slow(t)
+		f := newFleet(t, url)
+		f.options.Window = 3
+		var inside, most atomic.Int64
+		f.before = func(ctx context.Context, tx *handlers.Tx, _ Counted) error {
+			if n := inside.Add(1); n > most.Load() {
+				most.Store(n)
+			}
+			defer inside.Add(-1)
+			_, err := tx.ExecContext(ctx, `SELECT pg_sleep(0.02)`)
+			return err
+		}
+		f.send(60)
+		f.start()
+		f.awaitOnceInOrder()
+		assert.LessOrEqual(t, most.Load(), int64(3))
+	})
+}
+
+func TestWorkThatOutlastsTheDrainIsCutOffAndComesAgain(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	f.settings.HandlerTimeout, f.settings.DrainTimeout = time.Hour, 100*time.Millisecond
+	entered := make(chan struct{}, 1)
+	f.before = func(ctx context.Context, _ *handlers.Tx, _ Counted) error {
+		entered <- struct{}{}
+		<-ctx.Done()
+		return ctx.Err()
+	}
+	r := f.start()
+	f.send(1)
+	testenv.Receive(t, entered)
+	r.stop()
+	f.before = nil
 	f.start()
-	testenv.AwaitValue(t, f.db, true, `SELECT count(*) >= 2 FROM millrace_waiting_messages`)
-	assert.Less(t, f.count("millrace_waiting_messages"), 100)
-	f.fail.Store(nil)
-	f.awaitOnceInOrder()
+	f.awaitOnce()
 }
 
 // failFirstOf makes the first event of one key fail, until mend is called.

@@ -26,7 +26,7 @@ const (
 	alwaysRunning = 2
 
 	// linger is how long a further one waits for more members, unless it is full.
-	linger = 5 * time.Millisecond
+	linger = 2 * time.Millisecond
 
 	// slowBatch is too long for plain handlers to hold their locks. With a distant database, smaller batches are faster too.
 	slowBatch = 250 * time.Millisecond
@@ -48,6 +48,9 @@ type batching struct {
 }
 
 func (s *Scheduler) makeReady(q *queue) {
+	if m := q.messages[0]; m.last.Failure == 0 {
+		s.unstall(m)
+	}
 	if len(s.ready) == 0 {
 		s.readySince = s.now
 	}

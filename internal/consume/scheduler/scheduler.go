@@ -41,7 +41,7 @@ type Scheduler struct {
 
 	paused, draining bool
 	looking          bool
-	lookFailures     int
+	queryFailures    int
 	underWay         int // commands whose answer has yet to come
 	stalled          int // messages that make up the consumer's problem
 }
@@ -205,11 +205,7 @@ func (s *Scheduler) end(q *queue, r Result) {
 		q.turn.done = append(q.turn.done, m.Row)
 	}
 	s.commands = append(s.commands, End{m, r})
-	if m.stalled {
-		if s.stalled--; s.stalled == 0 {
-			s.commands = append(s.commands, Problem{})
-		}
-	}
+	s.unstall(m)
 }
 
 // release lets go of a queue. What is left in it stays with its source, and will come again.
@@ -224,13 +220,22 @@ func (s *Scheduler) release(q *queue) {
 	}
 }
 
-// stall makes cause the consumer's problem, until all the messages that have had one are gone.
+// stall makes cause the consumer's problem, until none of the messages that have had one is held up any more.
 func (s *Scheduler) stall(m *Message, cause error) {
 	if !m.stalled {
 		m.stalled = true
 		s.stalled++
 	}
 	s.commands = append(s.commands, Problem{cause})
+}
+
+func (s *Scheduler) unstall(m *Message) {
+	if m.stalled {
+		m.stalled = false
+		if s.stalled--; s.stalled == 0 {
+			s.commands = append(s.commands, Problem{})
+		}
+	}
 }
 
 // begin gives a command that will come back as an event.

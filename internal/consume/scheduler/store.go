@@ -125,7 +125,7 @@ func (l *lookup) takeIn(s *Scheduler) {
 		s.backOff(l.err, l.queues)
 		return
 	}
-	s.paused, s.lookFailures = l.view.Paused, 0
+	s.paused, s.queryFailures = l.view.Paused, 0
 	for i, none := range l.view.NoLetter {
 		if none {
 			l.messages[i].NoLetterAsOf = l.at
@@ -156,8 +156,8 @@ func (l *lookup) takeIn(s *Scheduler) {
 
 // backOff pauses the queues whose query has failed.
 func (s *Scheduler) backOff(err error, queues []*queue) {
-	s.lookFailures++
-	wakeAt := s.now.Add(s.doubling(firstPause, longestPause, s.lookFailures))
+	s.queryFailures++
+	wakeAt := s.now.Add(s.doubling(firstPause, longestPause, s.queryFailures))
 	for i, q := range queues {
 		if i == 0 {
 			s.commands = append(s.commands, Notice{q.messages[0], Result{Outcome: Waited, Cause: err}})
