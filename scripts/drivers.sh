@@ -14,7 +14,8 @@ slow+='|TestAFrozenRelayLosesItsTurn|TestADatabaseOutageOfOverTwentyTriesDropsNo
 run() {
   local packages
   read -ra packages <<<"$(git grep -lE "^func ($1)\(" -- '*_test.go' \
-    ':!pubsub/format' ':!app/contract' ':!internal/store/ticks/cron' ':!internal/fingerprint' ':!internal/store/ledger' ':!interop' ':!examples' ':!scripts' |
+    ':!internal/consume/simulator' ':!pubsub/format' ':!app/contract' ':!internal/store/ticks/cron' ':!internal/fingerprint' \
+    ':!internal/store/ledger' ':!interop' ':!examples' ':!scripts' |
     xargs -n 1 dirname | sort -u | sed 's|^|./|' | xargs)"
   echo "TEST_DRIVER=$TEST_DRIVER TEST_PGBOUNCER=${TEST_PGBOUNCER:-}"
   go test -count 1 -p 1 -parallel 4 -run "^($1)\$" -skip '/kafka|/rabbitmq' "${@:2}" "${packages[@]}"

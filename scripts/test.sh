@@ -44,7 +44,10 @@ export KAFKA_HOME
   kafka=" Nothing ran on Apache Kafka: not the backend contract, the kill tests, TLS, SASL or ACLs."
 
 # The scripts' tests build and lint whole services. Run them with go test ./scripts.
-read -ra packages <<<"$(go list ./... | grep -v '/scripts$' | xargs)"
+read -ra packages <<<"$(go list ./... | grep -Ev '/(scripts|simulator)$' | xargs)"
+
+# Each simulation has one goroutine, so the race detector would only slow it down.
+CGO_ENABLED=0 go test "$@" ./internal/consume/simulator
 
 # One package at a time: each starts servers, and runs its own tests in parallel.
 # The race detector is in GOFLAGS, so that a test which runs go test itself finds its packages already compiled.

@@ -240,6 +240,19 @@ func TestARedeliveryThatSucceedsClearsItsDeadLetter(t *testing.T) {
 	assert.Empty(t, b.letters())
 }
 
+func TestACopyThatSucceedsRightBehindAParkedMessageClearsItsLetter(t *testing.T) {
+	b, calls := newBench(t), 0
+	msg := message.NewMessage("", []byte(noted("1", "a")))
+	require.NoError(t, b.plain(func(ctx context.Context, tx *handlers.Tx, e Noted) error {
+		if calls++; calls == 1 {
+			return handlers.Permanent(errors.New("not yet"))
+		}
+		return note(ctx, tx, e)
+	}).Run(t.Context(), msg, msg))
+	assert.Equal(t, "a", b.notes())
+	assert.Empty(t, b.letters())
+}
+
 func TestAMessageBehindTheHorizonNeedsForce(t *testing.T) {
 	b := newBench(t)
 	const old = `{"eventId":"1","type":"Noted","occurredAt":"2020-01-01T00:00:00Z","text":"a"}`

@@ -196,10 +196,10 @@ func (s *Scheduler) succeed(m *Message, outcome Outcome) {
 	case outcome != Applied: // No handler has run, so as a probe it has shown nothing.
 		s.probeAt = s.now
 		return
-	case !m.FailingSince.IsZero() && s.isFailing(s.streaks[m.Handler]): // What failed works again.
-		s.credit = 0
-	case slices.ContainsFunc(s.streaks, s.isFailing):
+	case m.FailingSince.IsZero() && s.stalled > 0 && slices.ContainsFunc(s.streaks, s.isFailing):
 		s.credit = min(s.credit+creditForSuccess, mostCredit)
+	default: // What is left of it must not let a later outage move the topic.
+		s.credit = max(s.credit-1, 0)
 	}
 	s.streaks[0], s.streaks[m.Handler] = streak{}, streak{}
 }

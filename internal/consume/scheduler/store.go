@@ -44,7 +44,7 @@ type Query interface {
 type View struct {
 	Paused   bool
 	Waiting  map[string]bool // has the keys that wait, with true for those that are due or running
-	NoLetter []bool          // for each message, or nil if the store has not looked
+	NoLetter []bool          // for each message; it may be false where the store has not looked
 }
 
 // Wait says how long a key's first message waits, and why. It is zero for a message that only waits behind others.
@@ -127,7 +127,7 @@ func (l *lookup) takeIn(s *Scheduler) {
 	}
 	s.paused, s.queryFailures = l.view.Paused, 0
 	for i, none := range l.view.NoLetter {
-		if none {
+		if l.messages[i].NoLetterAsOf = (time.Time{}); none {
 			l.messages[i].NoLetterAsOf = l.at
 		}
 	}

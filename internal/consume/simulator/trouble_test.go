@@ -110,6 +110,22 @@ func TestAnOutageLeavesTheTopicOnTheBrokerAndItsEndIsNoticedAtOnce(t *testing.T)
 	}
 }
 
+func TestEarlierTroubleDoesNotLetALaterOutageMoveTheTopic(t *testing.T) {
+	w := quiet()
+	w.callers = 1
+	w.sendMany(0, 8, event{handler: 2, fate: locked})
+	for second := range time.Duration(30) {
+		w.sendMany(second*time.Second, 300, event{})
+		w.after(second*time.Second, func() { w.dbBackAt = w.now.Add(10 * ms) })
+	}
+	w.sendMany(40*time.Second, 5000, event{})
+	w.sendMany(50*time.Second, 3000, event{})
+	w.advanceTo(t, 49*time.Second)
+	w.providerBack = start.Add(time.Hour)
+	w.advanceTo(t, 80*time.Second)
+	assert.Less(t, w.db.waiting(), 100)
+}
+
 func TestATypeThatFailsHoldsUpNoOtherThoughItWouldFillTheWindow(t *testing.T) {
 	w := quiet()
 	w.firstBuild.badHandler = 2
