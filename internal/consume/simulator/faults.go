@@ -69,7 +69,7 @@ func (w *world) strike(r *replica) {
 		r = oneOf(w.random, w.replicas...)
 	}
 	if kind := oneOf(w.random, w.strikes...); kind.do(w, r) {
-		w.fault(kind.name, r, nil)
+		w.fault(kind.name, r)
 	}
 }
 

@@ -25,7 +25,7 @@ func (r *replica) run(run *scheduler.Run) {
 	w := r.w
 	took := w.hop() + w.upTo(w.handleTime) + time.Duration(len(run.Messages))*w.eachTakes
 	if !w.calm && w.chance(w.flakiness/20) {
-		w.fault("slow handler", r, nil)
+		w.fault("slow handler", r)
 		took += w.upTo(12 * time.Second)
 	}
 	r.running++
@@ -78,11 +78,11 @@ func (r *replica) transact(run *scheduler.Run) {
 	// A transaction's commit cannot come late, since it holds the markers that any later one would wait for.
 	switch lost := !w.calm && w.chance(w.lostReplies); {
 	case lost && w.chance(0.5):
-		w.fault("lost reply to a commit", r, nil)
+		w.fault("lost reply to a commit", r)
 		_ = commit() // That is the reply.
 		failed(failure(scheduler.Outage))
 	case lost:
-		w.fault("lost connection", r, nil)
+		w.fault("lost connection", r)
 		failed(failure(scheduler.Outage))
 	case commit() != nil:
 		failed(failure(scheduler.Outage))

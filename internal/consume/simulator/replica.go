@@ -172,12 +172,12 @@ func (l link) send(request func() error) error {
 	case w.calm || !w.chance(w.lostReplies):
 		return request()
 	case w.chance(0.3):
-		w.fault("lost request", l.replica, nil)
-	case w.chance(0.3):
-		w.fault("late request", l.replica, nil)
+		w.fault("lost request", l.replica)
+	case w.chance(0.4):
+		w.fault("late request", l.replica)
 		w.after(w.upTo(time.Second), func() { _ = request() }) // Nobody waits for its answer.
 	default:
-		w.fault("lost reply", l.replica, nil)
+		w.fault("lost reply", l.replica)
 		_ = request() // That is the reply.
 	}
 	return errNoReply

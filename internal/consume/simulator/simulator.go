@@ -117,9 +117,9 @@ func (w *world) upTo(d time.Duration) time.Duration {
 // hop is the time of one way over the network.
 func (w *world) hop() time.Duration { return 50*time.Microsecond + w.upTo(w.latency) }
 
-func (w *world) fault(kind string, r *replica, e *event) {
+func (w *world) fault(kind string, r *replica) {
 	w.faults[kind]++
-	w.note(r, kind, e)
+	w.note(r, kind, nil)
 }
 
 func (w *world) note(r *replica, what string, e *event) {
