@@ -23,7 +23,8 @@ type Store interface {
 	Claim(ctx context.Context, limit int) ([]Turn, error)
 	Renew(ctx context.Context, t Turn) error
 
-	// Load returns the first of a key's messages.
+	// Load returns the first of a key's messages. It returns none if the turn has been taken over, or a letter
+	// holds the key. Either may have happened since the claim, and the next message must not overtake that letter.
 	Load(ctx context.Context, t Turn) ([]*Message, error)
 
 	// Finish ends a turn. It deletes the rows that are done, and the key with its last. The key then waits as w says, for the row failed.

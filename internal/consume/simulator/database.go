@@ -264,8 +264,8 @@ func (s Store) Renew(_ context.Context, t scheduler.Turn) error {
 
 // Load implements [scheduler.Store].
 func (s Store) Load(_ context.Context, t scheduler.Turn) (page []*scheduler.Message, _ error) {
-	k := s.key(t.Key)
-	if k == nil {
+	k := s.leased(t)
+	if k == nil || k.HeldBy != nil {
 		return nil, nil
 	}
 	for _, r := range k.Rows {

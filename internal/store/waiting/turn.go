@@ -76,7 +76,8 @@ type Stored struct {
 	*message.Message
 }
 
-// Page returns the key's first messages: up to 500, and about 256 KiB.
+// Page returns the key's first messages: up to 500, and about 256 KiB. It returns none
+// if the turn has been taken over, or if a dead letter has come to hold the key.
 func (t Turn) Page(ctx context.Context, db *postgres.DB) ([]Stored, error) {
 	type row struct {
 		Stored
@@ -94,7 +95,9 @@ func (t Turn) Page(ctx context.Context, db *postgres.DB) ([]Stored, error) {
 		SELECT id, attempts, coalesce(extract(epoch FROM now() - failing_since) * 1e9, 0)::bigint, horizon, headers, body
 		FROM (SELECT *, sum(length(body)) OVER (ORDER BY key, id) - length(body) AS bytes_before
 		      FROM (SELECT * `+OfKey+` LIMIT 500) first) page
-		WHERE bytes_before < 262144 ORDER BY key, id`, t.Consumer, t.Key)
+		WHERE bytes_before < 262144
+		  AND (SELECT lease = $3 AND held_by IS NULL FROM millrace_waiting_keys WHERE consumer = $1 AND key = $2)
+		ORDER BY key, id`, t.Consumer, t.Key, t.Lease)
 	page := make([]Stored, len(rows))
 	for i, r := range rows {
 		page[i] = r.Stored
