@@ -103,7 +103,8 @@ func (w *world) firstUnsettled() string {
 		case e.applied, e.fate == ignored, w.db.LetterOf(e) != nil, w.db.isDiscarded(e):
 		case k != nil && k.HeldBy != nil:
 		case k == nil && full && hasProblem:
-		case w.mayFailForGood(e) && (k != nil && k.Cause != "" || k == nil && hasProblem):
+		case k != nil && k.Cause != "" && w.mayFailForGood(k.Rows[0].Body.(*delivery).event):
+		case k == nil && hasProblem && w.mayFailForGood(e):
 		default:
 			return fmt.Sprintf("%s has not ended", e)
 		}

@@ -113,6 +113,11 @@ func (w *world) freeze(r *replica) bool {
 			w.after(timeout, func() { w.takeBack(s, lasts-timeout+w.upTo(time.Second)) })
 		}
 	}
+	w.after(lasts-ms, func() { // This is the worst moment for one, and chance would seldom find it.
+		if !w.calm && w.discard(r) {
+			w.fault("discard", r)
+		}
+	})
 	return true
 }
 
@@ -176,11 +181,14 @@ func (w *world) replay(like *replica) bool {
 	return true
 }
 
-// reprocess reads what the consumer has passed, but for what waits or is parked.
+// reprocess reads what the consumer has passed, but for what waits or is parked. Its own
+// steps draw faults, so without a limit each could start more than one other.
 func (w *world) reprocess(like *replica) bool {
-	if w.rebuilder != nil || !w.chance(0.2) {
+	const most = 20
+	if w.rebuilder != nil || w.reprocessed == most || !w.chance(0.2) {
 		return false
 	}
+	w.reprocessed++
 	var events []*event
 	for _, p := range w.partitions {
 		for _, e := range p.log[:p.passed()] {

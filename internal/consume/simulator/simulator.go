@@ -38,6 +38,8 @@ type world struct {
 	rebuiltAt  time.Time
 	rateFreeAt time.Time
 
+	reprocessed int // times
+
 	calm                   bool
 	dbBackAt, providerBack time.Time
 
