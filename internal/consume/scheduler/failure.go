@@ -236,7 +236,7 @@ func (s *Scheduler) probe() {
 
 	switch {
 	case fourth && len(s.untried) == 0 && storable >= 0:
-		s.store(takeAt(&s.tried, storable))
+		s.makeRoom(takeAt(&s.tried, storable))
 	case (fourth || len(s.untried) == 0) && due >= 0:
 		s.letThrough(takeAt(&s.tried, due))
 	case len(s.untried) > 0 && s.probes%2 == 1:
@@ -244,6 +244,17 @@ func (s *Scheduler) probe() {
 	case len(s.untried) > 0:
 		s.letThrough(takeAt(&s.untried, s.random.IntN(len(s.untried))))
 	}
+}
+
+// makeRoom stores a queue's first message. If that is only because its key waited, it asks again first. Another replica
+// may have got through what was stored, and this one would never run a message to learn that the trouble is over.
+func (s *Scheduler) makeRoom(q *queue) {
+	if !q.keyWaits {
+		s.store(q)
+		return
+	}
+	q.keyWaits = false
+	s.letThrough(q)
 }
 
 func (s *Scheduler) letThrough(q *queue) {

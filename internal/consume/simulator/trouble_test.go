@@ -110,6 +110,17 @@ func TestAnOutageLeavesTheTopicOnTheBrokerAndItsEndIsNoticedAtOnce(t *testing.T)
 	}
 }
 
+func TestTheEndOfAnOutageIsNoticedThoughAnotherReplicaRunsAllThatIsStored(t *testing.T) {
+	w := quiet()
+	w.callers, w.providerBack, w.options.Turns = 1, start.Add(10*time.Second), 0
+	all := w.sendMany(0, 1000, keyless)
+	w.advanceTo(t, time.Second)
+	w.options.Turns = 64
+	w.replicas = append(w.replicas, w.startReplica(build{}))
+	w.advanceTo(t, 25*time.Second)
+	assert.Equal(t, 1000, applied(all))
+}
+
 func TestEarlierTroubleDoesNotLetALaterOutageMoveTheTopic(t *testing.T) {
 	w := quiet()
 	w.callers = 1
