@@ -76,8 +76,9 @@ func (w *world) bound() time.Duration {
 	const leasesAndBackoffs = 40 * time.Second
 	bound := leasesAndBackoffs
 	each := 4*w.options.CallInterval + 20*w.latency + 2*w.handleTime
-	if slices.ContainsFunc(w.events, func(e *event) bool { return e.fate == poison || e.fate == locked }) {
-		each += 4 * time.Second // What is behind a failing handler's messages may be stored at one a second.
+	failsForGood := slices.ContainsFunc(w.events, func(e *event) bool { return e.fate == poison || e.fate == locked })
+	if failsForGood || slices.ContainsFunc(w.db.Keys, func(k *Key) bool { return k.HeldBy != nil }) {
+		each += 4 * time.Second // With no message that could show a failing handler to work, they are stored at one a second.
 	}
 	for _, e := range w.events {
 		if e.fate == poison {
@@ -130,7 +131,7 @@ func (w *world) checkDueKeysAreTaken() {
 		return
 	}
 	for _, k := range w.db.Keys {
-		if w.db.isDue(k) && w.now.Sub(later(k.due, k.freedAt, w.rebuiltAt)) > 2*time.Second {
+		if w.db.isDue(k) && w.now.Sub(later(k.due, k.freedAt, w.rebuiltAt, w.slowUntil)) > 2*time.Second {
 			w.fail("the key %s is due, and no replica takes it", k.Name)
 		}
 	}

@@ -41,7 +41,7 @@ var strikes = []strike{
 	{"discard", (*world).discard},
 	{"replay", (*world).replay},
 	{"reprocess", (*world).reprocess},
-	{"rebuild", func(w *world, r *replica) bool { return w.chance(0.1) && w.rebuild(r.build) }},
+	{"rebuild", func(w *world, r *replica) bool { return w.mayReread(0.1) && w.rebuild(r.build) }},
 }
 
 // strikeSoon is called at each step of a replica, so that faults land in the middle of its work.
@@ -181,14 +181,17 @@ func (w *world) replay(like *replica) bool {
 	return true
 }
 
-// reprocess reads what the consumer has passed, but for what waits or is parked. Its own
-// steps draw faults, so without a limit each could start more than one other.
+// mayReread limits rereadings. Their own steps draw faults, so each could start more than one other.
+func (w *world) mayReread(chance float64) bool {
+	const most = 30
+	return w.rereadings < most && w.chance(chance)
+}
+
+// reprocess reads what the consumer has passed, but for what waits or is parked.
 func (w *world) reprocess(like *replica) bool {
-	const most = 20
-	if w.rebuilder != nil || w.reprocessed == most || !w.chance(0.2) {
+	if w.rebuilder != nil || !w.mayReread(0.2) {
 		return false
 	}
-	w.reprocessed++
 	var events []*event
 	for _, p := range w.partitions {
 		for _, e := range p.log[:p.passed()] {
@@ -228,6 +231,7 @@ func (w *world) rebuild(b build) bool {
 }
 
 func (w *world) reread(r *replica, events []*event, finished func()) {
+	w.rereadings++
 	left := len(events) + 1
 	ended := func(scheduler.Outcome) {
 		if left--; left == 0 {

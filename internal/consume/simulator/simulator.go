@@ -36,12 +36,12 @@ type world struct {
 	replicas   []*replica // those of the service, some of which may be dead
 	rebuilder  *replica   // is set from the start of a rebuild until one has finished
 	rebuiltAt  time.Time
+	rereadings int
 	rateFreeAt time.Time
-
-	reprocessed int // times
 
 	calm                   bool
 	dbBackAt, providerBack time.Time
+	slowUntil              time.Time // A slow handler may be taking up a replica's turns.
 
 	faults  map[string]int
 	history []string // is nil unless it is kept
@@ -62,12 +62,12 @@ func (w *world) play() error {
 	w.keepStriking()
 	w.runUntil(w.stormLasts)
 	w.calmDown()
-	for deadline := w.elapsed() + w.bound(); w.broken == nil; {
+	for calmSince := w.elapsed(); w.broken == nil; {
 		unsettled := w.firstUnsettled()
 		if unsettled == "" {
 			break
 		}
-		if w.elapsed() > deadline {
+		if w.elapsed()-calmSince > w.bound() {
 			w.fail("%s, %s after the faults ended", unsettled, w.bound())
 		}
 		w.runUntil(w.elapsed() + time.Second)
