@@ -77,6 +77,10 @@ func (c *claiming) takeIn(s *Scheduler) {
 		s.renewAt = s.now.Add(Lease / 3)
 	}
 	for _, claimed := range c.turns {
+		// Its own lease may have run out. Two queues of one key could meet in a transaction, so the new lease is left to end.
+		if slices.ContainsFunc(s.turns, func(t *turn) bool { return t.Key == claimed.Key }) {
+			continue
+		}
 		t := &turn{Turn: claimed}
 		s.turns = append(s.turns, t)
 		s.begin(&loading{turn: t})

@@ -174,6 +174,21 @@ func TestARareTypesFailuresDoNotSlowTheWakingOfOthers(t *testing.T) {
 	assert.Equal(t, 100, applied(postponed))
 }
 
+func TestAReplicaTakesNoSecondTurnAtAKeyThatItHasInHand(t *testing.T) {
+	w := quiet()
+	w.batch, w.options.Concurrency, w.eachTakes = true, 1, 3*time.Second
+	w.sendMany(0, 1, event{}) // It keeps the stored one from starting.
+	stored := w.sendMany(time.Hour, 1, event{})[0]
+	w.advanceTo(t, 500*ms)
+	key := w.db.addKey(stored.key, w.now)
+	key.Rows = []Row{{Body: &delivery{event: stored}, id: 1}}
+	w.advanceTo(t, time.Second)
+	key.due = w.now // Its lease has run out.
+	w.advanceTo(t, 20*time.Second)
+	assert.True(t, stored.applied)
+	assert.Empty(t, w.db.Keys)
+}
+
 func TestDuplicatesDoNotKeepAConsumerProbing(t *testing.T) {
 	w := quiet()
 	w.callers, w.providerBack = 1, start.Add(time.Second)
