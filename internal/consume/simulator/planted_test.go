@@ -68,7 +68,9 @@ func TestEachPlantedBugIsCaught(t *testing.T) {
 			require.NoError(t, err)
 			require.NoError(t, os.WriteFile(overlay, replacements, 0o600))
 
-			output, err := exec.CommandContext(t.Context(), "go", "test", "-overlay", overlay, "-vet=off", "-run", "Million", ".").CombinedOutput()
+			// It stops at the first failure. Two of the bugs take about a million faults to find, and which seeds find them changes with any edit.
+			simulate := exec.CommandContext(t.Context(), "go", "test", "-overlay", overlay, "-vet=off", ".", "-run", "Million", "-faults", "10000000")
+			output, err := simulate.CombinedOutput()
 			require.Error(t, err)
 			assert.Regexp(t, `seed \d+: .*(`+bug.verdict+`)`, string(output))
 		})

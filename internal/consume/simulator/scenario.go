@@ -63,7 +63,7 @@ const (
 	healthy    fate = ""
 	poison     fate = "(poison)"     // Its handler always fails.
 	refused    fate = "(refused)"    // Its handler says that it never can succeed.
-	locked     fate = "(locked)"     // Its tenant has an outage that does not end.
+	locked     fate = "(locked)"     // Its tenant or its type has an outage that does not end.
 	unreadable fate = "(unreadable)" // No handler can take it.
 	unhandled  fate = "(unhandled)"
 	ignored    fate = "(ignored)"
@@ -136,6 +136,7 @@ func (s *scenario) chooseTraffic(random *rand.Rand) {
 	unordered := random.IntN(4) == 0
 	oddFates := oneOf(random, 0, 0, 0.03, 0.1)
 	lockedKeys := oneOf(random, 0, 0, 0, 0, keys/4)
+	lockedHandler := oneOf(random, 0, 0, 0, 0, 0, 2)
 	newTypes, postponed := oneOf(random, 0, 0, 0.1), oneOf(random, 0, 0.1, 0.4)
 	count := 5 + random.IntN(50)
 	badFrom, badRun := random.IntN(count), oneOf(random, 0, 0, 0, 0, 0, 0, 0, 0, 0, 6)
@@ -156,7 +157,7 @@ func (s *scenario) chooseTraffic(random *rand.Rand) {
 		switch {
 		case id >= badFrom && id < badFrom+badRun:
 			e.fate, e.handler = poison, 1
-		case key < lockedKeys && e.ordering == scheduler.ByKey:
+		case (key < lockedKeys || e.handler == lockedHandler) && e.ordering == scheduler.ByKey:
 			e.fate = locked
 		case random.Float64() < oddFates:
 			e.fate = oneOf(random, poison, refused, unreadable, unhandled, ignored)
