@@ -251,6 +251,10 @@ func (p *parking) Ask(ctx context.Context, store Store) {
 func (p *parking) takeIn(s *Scheduler) {
 	m, q := p.message, p.message.queue
 	switch {
+	case p.err != nil && q.turn != nil: // Its row is safe, and a rebuild may have made this turn one that can never park.
+		q.turn.wait = waitAfter(p.err)
+		s.release(q)
+		return
 	case p.err != nil:
 		s.backOff(p.err, []*queue{q})
 		return

@@ -93,7 +93,7 @@ func (l *loading) Ask(ctx context.Context, store Store) {
 
 func (l *loading) takeIn(s *Scheduler) {
 	if l.err != nil {
-		l.messages, l.turn.wait = nil, Wait{Delay: moment, Cause: l.err.Error(), Outage: true}
+		l.messages, l.turn.wait = nil, waitAfter(l.err)
 	}
 	q := &queue{queueID: queueID{&s.stored, l.turn.Key}, turn: l.turn, messages: l.messages, cleared: len(l.messages)}
 	for _, m := range q.messages {
@@ -101,6 +101,9 @@ func (l *loading) takeIn(s *Scheduler) {
 	}
 	s.advance(q)
 }
+
+// waitAfter is how a key waits whose turn has met an error of the store.
+func waitAfter(err error) Wait { return Wait{Delay: moment, Cause: err.Error(), Outage: true} }
 
 func (r *renewing) Ask(ctx context.Context, store Store) { r.err = store.Renew(ctx, r.turn) }
 

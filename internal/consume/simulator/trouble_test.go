@@ -189,6 +189,19 @@ func TestAReplicaTakesNoSecondTurnAtAKeyThatItHasInHand(t *testing.T) {
 	assert.Empty(t, w.db.Keys)
 }
 
+func TestATurnFromBeforeARebuildIsGivenUpThoughItsMessageCannotBeParked(t *testing.T) {
+	w := quiet()
+	w.options.MaxAge, w.eachTakes = time.Second, 3*time.Second
+	stored := w.sendMany(time.Hour, 1, event{})[0]
+	w.advanceTo(t, 500*ms)
+	w.db.addKey(stored.key, w.now).Rows = []Row{{Body: &delivery{event: stored}, id: 1, failingSince: start}}
+	w.advanceTo(t, time.Second)
+	w.db.Reset() // The rebuild is over before the handler returns.
+	w.advanceTo(t, 20*time.Second)
+	assert.NoError(t, w.replicas[0].problem)
+	assert.True(t, w.replicas[0].scheduler.Idle())
+}
+
 func TestDuplicatesDoNotKeepAConsumerProbing(t *testing.T) {
 	w := quiet()
 	w.callers, w.providerBack = 1, start.Add(time.Second)
