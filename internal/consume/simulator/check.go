@@ -125,13 +125,13 @@ func (w *world) mayFailForGood(e *event) bool {
 	return false
 }
 
-// checkDueKeysAreTaken fails if a stored key has long been due while a replica has nothing to do.
+// checkDueKeysAreTaken fails if a stored key has long been due though a replica has a turn for every key.
 func (w *world) checkDueKeysAreTaken() {
-	if w.rebuilder != nil || w.elapsed() < w.stormLasts+3*time.Second || w.options.Turns < len(w.db.Keys) {
+	if w.rebuilder != nil || w.elapsed() < w.stormLasts+3*time.Second || w.options.Turns < len(w.events) {
 		return
 	}
 	for _, k := range w.db.Keys {
-		if w.db.isDue(k) && w.now.Sub(later(k.due, k.freedAt, w.rebuiltAt, w.slowUntil)) > 2*time.Second {
+		if w.db.isDue(k) && w.now.Sub(later(k.due, k.freedAt, w.rebuiltAt)) > 2*time.Second {
 			w.fail("the key %s is due, and no replica takes it", k.Name)
 		}
 	}

@@ -27,7 +27,6 @@ func (r *replica) run(run *scheduler.Run) {
 	if !w.calm && w.chance(w.flakiness/20) {
 		w.fault("slow handler", r)
 		took += w.upTo(12 * time.Second)
-		w.slowUntil = later(w.slowUntil, w.now.Add(took))
 	}
 	r.running++
 	r.lastRun = len(run.Messages)

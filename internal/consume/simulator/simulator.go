@@ -41,7 +41,6 @@ type world struct {
 
 	calm                   bool
 	dbBackAt, providerBack time.Time
-	slowUntil              time.Time // A slow handler may be taking up a replica's turns.
 
 	faults  map[string]int
 	history []string // is nil unless it is kept
