@@ -74,7 +74,7 @@ func (w *world) checkParking(r *replica, m *scheduler.Message, l scheduler.Lette
 // bound is how long all may take to end once the faults have.
 func (w *world) bound() time.Duration {
 	const leasesAndBackoffs = 40 * time.Second
-	bound := leasesAndBackoffs
+	bound := leasesAndBackoffs + w.rateWasted
 	each := 4*w.options.CallInterval + 20*w.latency + 2*w.handleTime
 	failsForGood := slices.ContainsFunc(w.events, func(e *event) bool { return e.fate == poison || e.fate == locked })
 	if failsForGood || slices.ContainsFunc(w.db.Keys, func(k *Key) bool { return k.HeldBy != nil }) {

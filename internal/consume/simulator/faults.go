@@ -254,6 +254,7 @@ func (w *world) calmDown() {
 	w.note(nil, "the faults end", nil)
 	w.calm, w.db.Paused = true, false
 	w.dbBackAt, w.providerBack = w.now, w.now
+	w.rateWasted = max(w.rateFreeAt.Sub(w.now), 0)
 	good := build{hasNewType: true}
 	for _, r := range w.replicas {
 		if r.build != good || r.frozenUntil.After(w.now) {

@@ -38,6 +38,7 @@ type world struct {
 	rebuiltAt  time.Time
 	rereadings int
 	rateFreeAt time.Time
+	rateWasted time.Duration // is what had been booked ahead when the faults ended, mostly by replicas that died
 
 	calm                   bool
 	dbBackAt, providerBack time.Time
