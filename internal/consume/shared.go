@@ -39,7 +39,9 @@ func (w worker) runTogether(ctx context.Context, run *scheduler.Run) {
 }
 
 func (w worker) transactAll(run *scheduler.Run, msgs []*message.Message) error {
+	begun := time.Now()
 	return w.cfg.Together(msgs, func(ctx context.Context, news []*message.Message) ([]*message.Message, error) {
+		run.Opening = time.Since(begun)
 		if !tryOf(news[0].Context()).handler.Batch {
 			defer func(started time.Time) { run.InTurn = time.Since(started) }(time.Now())
 		}

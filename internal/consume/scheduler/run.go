@@ -17,8 +17,8 @@ type Run struct {
 	// RolledBack says that the messages shared a transaction, which failed.
 	RolledBack bool
 
-	// InTurn is how long plain handlers took in that transaction, one after another.
-	InTurn time.Duration
+	// Opening is how long that transaction took to reach its handlers, and InTurn how long plain ones took, one after another.
+	Opening, InTurn time.Duration
 }
 
 const (
@@ -37,9 +37,11 @@ const (
 
 type batching struct {
 	running    int
-	size       int       // of the next shared transaction, at most
-	readySince time.Time // of the first queue that is ready
-	startAt    time.Time // when a run that is put off may start
+	size       int           // of the next shared transaction, at most
+	opening    time.Duration // of the last one that has ended
+	sharedAt   time.Time     // when the last one started
+	readySince time.Time     // of the first queue that is ready
+	startAt    time.Time     // when a run that is put off may start
 
 	// These are the consumer's turn at its rate.
 	booking            bool
@@ -66,7 +68,7 @@ func (s *Scheduler) startRuns() {
 			return
 		}
 		members, shared := s.gather(room)
-		if wait := s.readySince.Add(linger); shared && len(members) < room && s.running >= alwaysRunning && s.now.Before(wait) {
+		if wait := s.nextShared(len(members) == room); shared && s.running >= alwaysRunning && s.now.Before(wait) {
 			s.startAt = wait
 			return
 		}
@@ -75,6 +77,7 @@ func (s *Scheduler) startRuns() {
 			m.running = true
 		}
 		if shared {
+			s.sharedAt = s.now
 			s.ready = slices.DeleteFunc(s.ready, func(q *queue) bool { return q.messages[0].running })
 		} else {
 			takeFirst(&s.ready)
@@ -83,6 +86,16 @@ func (s *Scheduler) startRuns() {
 		s.running++
 		s.begin(&Run{Messages: members, Results: make([]Result, len(members))})
 	}
+}
+
+// nextShared returns when a further shared transaction may start. They open one at a time, since opening is the database's work.
+// If that is the limit, more of them would only slow each other's handlers, and so be made smaller, which is more work still.
+func (s *Scheduler) nextShared(full bool) time.Time {
+	opened, lingered := s.sharedAt.Add(s.opening), s.readySince.Add(linger)
+	if full || opened.After(lingered) {
+		return opened
+	}
+	return lingered
 }
 
 // gather chooses the next transaction's members. It takes all that it can of a key, so other keys are left for other transactions.
@@ -112,6 +125,9 @@ func (s *Scheduler) gather(room int) (members []*Message, shared bool) {
 // Batches also shrink quickly, and grow again slowly: with one bad message in a hundred, a full one would nearly always be wasted.
 func (r *Run) takeIn(s *Scheduler) {
 	s.running--
+	if r.Opening > 0 {
+		s.opening = min(r.Opening, slowBatch)
+	}
 	if r.RolledBack || r.InTurn > slowBatch {
 		s.size = min(max(len(r.Messages)/2, 2), s.size)
 	} else if len(r.Messages) > 1 {

@@ -23,15 +23,22 @@ func failure(kind scheduler.Failure) scheduler.Result {
 // run is a worker. Its transaction takes effect at one moment, which the markers' locks see to in PostgreSQL.
 func (r *replica) run(run *scheduler.Run) {
 	w := r.w
-	took := w.hop() + w.upTo(w.handleTime) + time.Duration(len(run.Messages))*w.eachTakes
+	opening := w.hop() + w.openingTakes
+	took := w.upTo(w.handleTime) + time.Duration(len(run.Messages))*w.eachTakes
+	if sharers := time.Duration(r.running + 1); w.oneCore {
+		opening, took = sharers*opening, sharers*took
+	}
 	if !w.calm && w.chance(w.flakiness/20) {
 		w.fault("slow handler", r)
 		took += w.upTo(12 * time.Second)
 	}
 	r.running++
 	r.lastRun = len(run.Messages)
-	r.after(took, func() {
+	r.after(opening+took, func() {
 		r.transact(run)
+		if len(run.Messages) > 1 {
+			run.Opening = opening
+		}
 		if !w.batch {
 			run.InTurn = took
 		}

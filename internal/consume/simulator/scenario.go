@@ -22,6 +22,8 @@ type scenario struct {
 	firstBuild            build
 	latency               time.Duration
 	handleTime, eachTakes time.Duration // at most for a transaction, and exactly for each of its messages
+	openingTakes          time.Duration // for a transaction, before its handlers
+	oneCore               bool          // The database is the limit, so transactions slow each other.
 
 	events  []*event
 	traffic []publication

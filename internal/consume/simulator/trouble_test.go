@@ -234,3 +234,12 @@ func TestSlowHandlersGetSmallTransactionsAndManyAtOnce(t *testing.T) {
 	assert.LessOrEqual(t, w.replicas[0].lastRun, 10)
 	assert.Greater(t, applied(all), 8*20*w.options.Concurrency*9/10)
 }
+
+func TestADatabaseAtItsLimitKeepsGettingLargeTransactions(t *testing.T) {
+	w := quiet()
+	w.sharedTx, w.oneCore, w.openingTakes, w.eachTakes = true, true, 10*ms, ms/2
+	all := w.sendMany(0, 20_000, event{})
+	w.advanceTo(t, 10*time.Second)
+	const withNoOpenings = 10 * 2000
+	assert.Greater(t, applied(all), withNoOpenings*2/3)
+}
