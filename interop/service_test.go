@@ -60,6 +60,7 @@ func startWith(t *testing.T, consumer handlers.Consumer, settings process.Settin
 	settings.HTTPAddr, settings.AdminAddr = "127.0.0.1:0", "127.0.0.1:0"
 	settings.Retention = time.Hour
 	settings.HandlerTimeout = time.Minute
+	settings.DrainTimeout = 20 * time.Second
 	settings.MaxAttempts = 1
 	settings.DatabasePool = 12
 	testenv.Exec(t, r.db, `CREATE TABLE counted (value float8)`)
