@@ -89,8 +89,16 @@ func TestTheOlderCodesLastWriteCountsThoughItCommitsLate(t *testing.T) {
 	require.NoError(t, err)
 	defer late.Rollback()
 	svc, _ := r.run(module(charge), adoption(t, adopt.EventIDs(charge, `SELECT 'e' || id FROM effects`)))
-	testenv.AwaitValue(t, r.db, true, `
-		SELECT EXISTS (TABLE effects) OR EXISTS (SELECT FROM pg_stat_activity WHERE query ~ 'array_agg\(virtualxid')`)
+
+	// Behind a pooler the module's query shows only for a moment, so the server itself watches for it.
+	patient, cancel := context.WithTimeout(t.Context(), testenv.Patience)
+	defer cancel()
+	_, err = late.ExecContext(patient, `DO $$ BEGIN
+		WHILE NOT EXISTS (TABLE effects) AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE query ~ 'array_agg\(virtualxid') LOOP
+			PERFORM pg_sleep(0.001), pg_stat_clear_snapshot();
+		END LOOP;
+	END $$`)
+	require.NoError(t, err)
 
 	_, err = late.ExecContext(t.Context(), `INSERT INTO effects VALUES ('1')`)
 	require.NoError(t, err)
