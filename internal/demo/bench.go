@@ -18,7 +18,7 @@ type benchCmd struct {
 	Orders int      `default:"50000" help:"The backlog for the fastest contenders; slower ones get a part of it."`
 	Runs   int      `default:"1" help:"Run everything this often, and print medians."`
 	Only   []string `default:"pipeline,drain,hot-key,latency,delay,sql" enum:"pipeline,drain,hot-key,latency,delay,delay-pipeline,delay-latency,sql,quorum,failing,scale" help:"The parts to run. Those named delay have the database 1 ms away, quorum is hot-key with that option of RabbitMQ's, failing has one bad message in a hundred, and scale has ten times the backlog with five million markers."`
-	Skip   []string `placeholder:"NAME" enum:"stock,tuned,careful,watermill,plain,shared,batch,sample" help:"Contenders to leave out: stock, tuned, careful, watermill, plain, shared, batch or sample."`
+	Skip   []string `placeholder:"NAME" enum:"stock,tuned,careful,watermill,plain,shared,writing,batch,sample" help:"Contenders to leave out: stock, tuned, careful, watermill, plain, shared, writing, batch or sample."`
 }
 
 // trial is one contender under one load.
@@ -33,9 +33,10 @@ type trial struct {
 	PerSecond  float64 `json:"perSecond,omitempty"`
 	P50        float64 `json:"p50Ms,omitempty"`
 	P99        float64 `json:"p99Ms,omitempty"`
-	PeakMB     float64 `json:"peakMB,omitempty"`     // on Linux
-	OutOfOrder int     `json:"outOfOrder,omitempty"` // in all runs; only a baseline may have any
-	Nodes      []usage `json:"nodes"`                // for each order, in the last run; a coordinator comes first
+	PeakMB     float64 `json:"peakMB,omitempty"`                // on Linux
+	WorkerCPU  float64 `json:"workerCpuMicroseconds,omitempty"` // for each order, with the start-up; on Linux
+	OutOfOrder int     `json:"outOfOrder,omitempty"`            // in all runs; only a baseline may have any
+	Nodes      []usage `json:"nodes"`                           // for each order, in the last run; a coordinator comes first
 	Ratios     string  `json:"ratios,omitempty"`
 }
 
@@ -48,13 +49,15 @@ var parts = []struct {
 	{"pipeline", "pipeline", []entrant{{tunedStock, 10}, {carefulStock, 10}, {watermillClient, 50}, {sample, 2}}},
 	{"drain", "drain", []entrant{
 		{stock, 20}, {tunedStock, 4}, {carefulStock, 4},
-		{watermillClient, 20}, {plainHandler, 4}, {sharedHandler, 2}, {batchHandler, 1},
+		{watermillClient, 20}, {plainHandler, 4}, {sharedHandler, 2}, {writingHandler, 1}, {batchHandler, 1},
 	}},
 	{"hot-key", "hot-key", []entrant{{stock, 20}, {watermillClient, 20}, {plainHandler, 20}, {sharedHandler, 5}, {batchHandler, 2}}},
 	{"quorum", "hot-key", []entrant{{sharedHandler, 5}, {batchHandler, 2}}},
 	{"latency", "latency", []entrant{{plainHandler, 10}, {sharedHandler, 10}, {batchHandler, 10}}},
 	{"delay-pipeline", "pipeline", []entrant{{tunedStock, 10}, {carefulStock, 10}, {sample, 2}}},
-	{"delay", "drain", []entrant{{tunedStock, 8}, {carefulStock, 8}, {plainHandler, 8}, {sharedHandler, 3}, {batchHandler, 1}}},
+	{"delay", "drain", []entrant{
+		{tunedStock, 8}, {carefulStock, 8}, {plainHandler, 8}, {sharedHandler, 3}, {writingHandler, 1}, {batchHandler, 1},
+	}},
 	{"delay-latency", "latency", []entrant{{plainHandler, 10}, {sharedHandler, 10}, {batchHandler, 10}}},
 	{"sql", "drain", []entrant{{plainHandler, 5}, {sharedHandler, 2}, {batchHandler, 1}}},
 	{"failing", "drain", []entrant{{plainHandler, 4}, {sharedHandler, 4}}},
@@ -169,6 +172,7 @@ func summarize(trials []trial, samples [][]trial) {
 		t := &trials[i]
 		t.PerSecond = median(func(t trial) float64 { return t.PerSecond })
 		t.PeakMB = median(func(t trial) float64 { return t.PeakMB })
+		t.WorkerCPU = median(func(t trial) float64 { return t.WorkerCPU })
 		t.AddedMs = median(func(t trial) float64 { return t.AddedMs })
 		t.P50 = median(func(t trial) float64 { return t.P50 })
 		t.P99 = median(func(t trial) float64 { return t.P99 })

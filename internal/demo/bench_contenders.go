@@ -17,13 +17,14 @@ import (
 type contender string
 
 const (
-	stock         contender = "stock"
-	tunedStock    contender = "tuned stock"
-	carefulStock  contender = "careful stock" // It is tuned, and inserts a marker in its transaction.
-	plainHandler  contender = "plain handler"
-	sharedHandler contender = "shared handler"
-	batchHandler  contender = "batch handler"
-	sample        contender = "sample"
+	stock          contender = "stock"
+	tunedStock     contender = "tuned stock"
+	carefulStock   contender = "careful stock" // It is tuned, and inserts a marker in its transaction.
+	plainHandler   contender = "plain handler"
+	sharedHandler  contender = "shared handler"
+	writingHandler contender = "writing handler" // It is the shared one, but asks for no statement's result.
+	batchHandler   contender = "batch handler"
+	sample         contender = "sample"
 
 	// This is the plain handler with client=watermill.
 	watermillClient contender = "watermill client"
@@ -34,7 +35,7 @@ const (
 func (c contender) isStock() bool { return c == stock || c.isTuned() }
 func (c contender) isTuned() bool { return c == tunedStock || c == carefulStock }
 
-// debit is the business work of every contender but the batch handler, which is the sample's own.
+// debit is the business work of every contender but the writing handler, and the batch handler, which is the sample's own.
 func debit(ctx context.Context, tx handlers.SQL, o payments.OrderPlaced) error {
 	result, err := tx.ExecContext(ctx,
 		`UPDATE wallets SET balance = balance - $2 WHERE id = $1 AND balance >= $2`, o.WalletID, o.Amount)
@@ -45,9 +46,24 @@ func debit(ctx context.Context, tx handlers.SQL, o payments.OrderPlaced) error {
 	if n, _ := result.RowsAffected(); n == 1 {
 		status = "charged"
 	}
-	_, err = tx.ExecContext(ctx, `INSERT INTO payments (order_id, wallet_id, amount, status) VALUES ($1, $2, $3, $4)`,
+	return recordPayment(ctx, tx, o, status)
+}
+
+func recordPayment(ctx context.Context, tx handlers.SQL, o payments.OrderPlaced, status string) error {
+	_, err := tx.ExecContext(ctx, `INSERT INTO payments (order_id, wallet_id, amount, status) VALUES ($1, $2, $3, $4)`,
 		o.OrderID, o.WalletID, o.Amount, status)
 	return err
+}
+
+// chargeUnasked leaves it to the table's constraint to refuse a wallet that cannot pay.
+func chargeUnasked(ctx context.Context, tx *handlers.Tx, o payments.OrderPlaced) error {
+	if _, err := tx.ExecContext(ctx, `UPDATE wallets SET balance = balance - $2 WHERE id = $1`, o.WalletID, o.Amount); err != nil {
+		return err
+	}
+	if err := recordPayment(ctx, tx, o, "charged"); err != nil {
+		return err
+	}
+	return tx.Emit("payments", o.WalletID, payments.PaymentCharged{OrderPlaced: o})
 }
 
 // badOrder begins the id of an order whose first attempt fails.
@@ -68,10 +84,14 @@ func runContender(ctx context.Context, j job, p *parent) error {
 		return runStock(ctx, j, p)
 	}
 	modules := j.modules()
-	if j.Bench == plainHandler || j.Bench == sharedHandler || j.Bench == watermillClient {
+	if j.Bench != batchHandler && j.Bench != sample {
+		charge := chargeOne
+		if j.Bench == writingHandler {
+			charge = chargeUnasked
+		}
 		byOrder := handlers.KeyedBy(func(o payments.OrderPlaced) string { return o.OrderID })
-		options := handlers.Options{SharedTx: j.Bench == sharedHandler}
-		modules[1].Consumers = []handlers.Consumer{handlers.Plain(charger, "orders", chargeOne, byOrder).With(options)}
+		options := handlers.Options{SharedTx: j.Bench == sharedHandler || j.Bench == writingHandler}
+		modules[1].Consumers = []handlers.Consumer{handlers.Plain(charger, "orders", charge, byOrder).With(options)}
 	}
 	s, err := process.New(j.Settings, modules, slog.Default())
 	if err != nil {

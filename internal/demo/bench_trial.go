@@ -85,6 +85,7 @@ func (t *trial) measure(ctx context.Context, on servers) error {
 	}
 	end := time.Now()
 	t.PeakMB = peakMemory(worker.cmd.Process.Pid)
+	t.WorkerCPU = microsecondsPerTick * cpuTicks(worker.cmd.Process.Pid) / float64(t.Orders)
 	after, err := usageOf(ctx, on.nodes())
 	if err != nil {
 		return err

@@ -32,7 +32,6 @@ func usageOf(ctx context.Context, nodes []*embedded.Server) (all []usage, err er
 		if err != nil {
 			return nil, err
 		}
-		const microsecondsPerTick = 10_000
 		u := usage{CPU: microsecondsPerTick * cpuTicks(node.PID())}
 		err = db.QueryRowContext(ctx, `
 			SELECT pg_current_wal_insert_lsn() - '0/0',
@@ -70,6 +69,8 @@ func sharesOf(nodes []usage) string {
 	}
 	return "CPU/log/storage in %: " + strings.Join(shares, " ")
 }
+
+const microsecondsPerTick = 10_000
 
 // cpuTicks adds up the time of a process, and of its children whether they have ended or not.
 func cpuTicks(pid int) (total float64) {
