@@ -6,8 +6,6 @@ import (
 	"hash/crc32"
 	"slices"
 	"time"
-
-	"github.com/lib/pq"
 )
 
 // Event is what a message under a business key is, apart from that key.
@@ -31,11 +29,12 @@ func EventOf(id string, body []byte) Event {
 
 // eventsOf returns the arguments of the function millrace_markers_of_events. Two events that
 // share a lock only wait for each other. The body is in it for a producer that sends one id with everything.
-func eventsOf(consumer string, markers []Marker) (ids pq.StringArray, locks pq.Int64Array) {
+func eventsOf(consumer string, markers []Marker) (ids []string, locks []int64) {
+	ofConsumer := crc32.ChecksumIEEE([]byte(consumer + " "))
 	for _, m := range markers {
 		if m.Event.id != "" {
 			ids = append(ids, m.Event.id)
-			locks = append(locks, int64(crc32.ChecksumIEEE([]byte(consumer+" "+m.Event.id)))<<32|int64(m.Event.body))
+			locks = append(locks, int64(crc32.Update(ofConsumer, crc32.IEEETable, []byte(m.Event.id)))<<32|int64(m.Event.body))
 		}
 	}
 	slices.Sort(locks)
@@ -50,12 +49,12 @@ type earlierMarker struct {
 	processedAt time.Time
 }
 
-func readEarlier(ctx context.Context, tx *sql.Tx, consumer string, ids pq.StringArray) (earlierMarkers, error) {
+func readEarlier(ctx context.Context, tx *sql.Tx, consumer string, ids []string) (earlierMarkers, error) {
 	if len(ids) == 0 {
 		return nil, nil
 	}
 	rows, err := tx.QueryContext(ctx, `
-		SELECT coalesce(alias, message_id), fingerprint, fields, processed_at FROM processed_messages
+		SELECT coalesce(nullif(alias, ''), message_id), fingerprint, fields, processed_at FROM processed_messages
 		WHERE consumer = $1 AND message_id = ANY($2)`, consumer, ids)
 	if err != nil {
 		return nil, err

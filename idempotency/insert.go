@@ -1,8 +1,10 @@
 package idempotency
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -12,41 +14,97 @@ import (
 
 const (
 	insertInto = `
-		WITH added AS (
-			INSERT INTO processed_messages
-				(consumer, message_id, occurred_at, fingerprint, forever, alias, format, fields, key, correlation, processed_at)`
+		INSERT INTO processed_messages
+			(consumer, message_id, occurred_at, fingerprint, forever, alias, format, fields, key, correlation, processed_at)`
 
 	// A marker that is there already is locked. It can be seen before the standby has it, such as after
 	// a restart of the primary. Locking it is a write, so the copy's commit waits for the standby too.
-	//
-	// The function is called once every row is in, and reads the horizon in a statement of its own.
-	thenReadHorizon = `
-			ON CONFLICT (message_id, consumer) DO UPDATE SET forever = excluded.forever WHERE false
-			RETURNING message_id, forever)
-		SELECT array_agg(message_id), CASE WHEN NOT bool_and(forever) THEN millrace_prune_horizon($1) END, %s FROM added`
-
-	// The count makes this call wait for every row too, so all transactions take their locks in one order.
-	findEvents = `CASE WHEN count(*) >= 0 THEN millrace_markers_of_events($1, $%d, $%d) END`
+	orLock = `
+		ON CONFLICT (message_id, consumer) DO UPDATE SET forever = excluded.forever WHERE false`
 )
 
-// insert returns a row with the ids that it added, the consumer's horizon unless they are all kept
-// for ever, and the ids of all the markers that have the id of one of their [Event]s.
+// insertion is what inserting some markers has shown.
 //
-// Arrays are the quicker form for many markers. But their statement is planned anew
-// each time, which does not pay for one, and Citus opens a connection to each shard for it.
-func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, sharded bool) *sql.Row {
-	form := fromArrays
-	if len(markers) == 1 || sharded {
-		form = fromValues
+// The horizon and the events' markers are read by functions that run once the rows are in. Each has a
+// snapshot of its own, so it sees what was committed while the insert waited, and costs no round trip.
+type insertion struct {
+	all      bool           // None had a marker.
+	added    pq.StringArray // Otherwise these are the ids that had none.
+	horizon  sql.NullTime   // unless they are all kept for ever
+	ofEvents pq.StringArray // the ids of the markers that may be of their [Event]s, with or without their own
+}
+
+// insert has a form for each case. Arrays are the quickest for many markers, but their statement is planned anew
+// each time, and Citus opens a connection to each shard for it. Nor can Citus call a function for the row that it inserts.
+func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, sharded bool) (insertion, error) {
+	switch rows := rowsOf(markers); {
+	case sharded:
+		return insertMany(ctx, tx, consumer, markers, rows, fromValues(consumer, rows))
+	case len(markers) == 1:
+		return insertOne(ctx, tx, consumer, markers, rows[0])
+	default:
+		return insertMany(ctx, tx, consumer, markers, rows, fromArrays(consumer, rows))
 	}
-	source, args := form(rowsOf(markers))
-	args = append([]any{consumer}, args...)
-	ofEvents := `NULL::text[]`
+}
+
+func insertOne(ctx context.Context, tx *sql.Tx, consumer string, one []Marker, r row) (found insertion, err error) {
+	const (
+		withoutEvent = ` VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, now())` + orLock + `
+			RETURNING CASE WHEN NOT forever THEN millrace_prune_horizon(consumer) END, `
+		withEvent = withoutEvent + `millrace_has_other_marker(consumer, message_id, $11, $12)`
+	)
+	statement := insertInto + withoutEvent + `false`
+	args := append([]any{consumer}, r.values()...)
+	ids, locks := eventsOf(consumer, one)
+	if len(ids) > 0 {
+		statement = insertInto + withEvent
+		args = append(args, ids[0], locks[0])
+	}
+
+	var hasOther bool
+	switch err := tx.QueryRowContext(ctx, statement, args...).Scan(&found.horizon, &hasOther); {
+	case errors.Is(err, sql.ErrNoRows):
+		hasOther = len(ids) > 0 // It has not been asked.
+	case err != nil:
+		return found, err
+	default:
+		found.all = true
+	}
+	if hasOther {
+		err = tx.QueryRowContext(ctx, `SELECT millrace_markers_of_events($1, $2, $3, 0)::text`, consumer, ids, locks).Scan(&found.ofEvents)
+	}
+	return found, err
+}
+
+// insertMany returns lists only in the rare case that they say more than a count does.
+func insertMany(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, rows []row, from source) (found insertion, err error) {
+	argument := func(value any) string {
+		from.args = append(from.args, value)
+		return fmt.Sprint("$", len(from.args))
+	}
+	all := `count(*) = ` + argument(len(rows))
+	ofEvents := `NULL`
 	if ids, locks := eventsOf(consumer, markers); len(ids) > 0 {
-		ofEvents = fmt.Sprintf(findEvents, len(args)+1, len(args)+2)
-		args = append(args, ids, locks)
+		// The count also makes this call wait for every row, so all transactions take their locks in one order.
+		ofEvents = fmt.Sprintf(`millrace_markers_of_events($1, %s, %s, CASE WHEN %s THEN %s ELSE 0 END)`,
+			argument(ids), argument(locks), all, argument(countOwn(rows)))
 	}
-	return tx.QueryRowContext(ctx, insertInto+source+fmt.Sprintf(thenReadHorizon, ofEvents), args...)
+	err = tx.QueryRowContext(ctx, `
+		WITH added AS (`+insertInto+from.text+orLock+` RETURNING message_id, forever)
+		SELECT `+all+`, CASE WHEN NOT `+all+` THEN array_agg(message_id)::text END,
+		       CASE WHEN NOT bool_and(forever) THEN millrace_prune_horizon($1) END, `+ofEvents+`::text FROM added`,
+		from.args...).Scan(&found.all, &found.added, &found.horizon, &found.ofEvents)
+	return found, err
+}
+
+// countOwn returns how many of the rows a search for their events is sure to find.
+func countOwn(rows []row) (n int) {
+	for _, r := range rows {
+		if r.Event.id != "" && r.Event.id == StoredID(cmp.Or(r.Alias, r.ID)) {
+			n++
+		}
+	}
+	return n
 }
 
 // row is a marker as it is inserted. Its time is a microsecond later for each one before it, so the times keep their order.
@@ -62,46 +120,66 @@ func rowsOf(markers []Marker) []row {
 	for i := range markers {
 		rows[i] = row{&markers[i], StoredID(markers[i].ID), int64(i)}
 	}
-	slices.SortStableFunc(rows, func(a, b row) int { return strings.Compare(a.id, b.id) })
+	slices.SortFunc(rows, func(a, b row) int { return cmp.Or(strings.Compare(a.id, b.id), cmp.Compare(a.before, b.before)) })
 	return slices.CompactFunc(rows, func(a, b row) bool { return a.id == b.id })
 }
 
-func fromValues(rows []row) (source string, args []any) {
-	values := make([]string, len(rows))
-	for i, r := range rows {
-		n := len(args) + 1
-		values[i] = fmt.Sprintf(`($1, $%d, nullif($%d, '')::timestamptz, $%d, $%d, nullif($%d, ''), $%d, $%d, `+
-			`nullif($%d, ''), nullif($%d, ''), now() + $%d * interval '1 microsecond')`,
-			n+1, n+2, n+3, n+4, n+5, n+6, n+7, n+8, n+9, n+10)
-		args = append(args, r.id, r.date(), r.Fingerprint, r.Forever, StoredID(r.Alias), r.Format, r.Fields,
-			StoredID(r.Key), StoredID(r.CorrelationID), r.before)
-	}
-	return " VALUES " + strings.Join(values, ", "), args
+// values returns the columns from message_id to correlation.
+func (r row) values() []any {
+	date := sql.NullString{String: r.date(), Valid: !r.OccurredAt.IsZero()}
+	return []any{r.id, date, r.Fingerprint, r.Forever, StoredID(r.Alias), r.Format, r.Fields, StoredID(r.Key), r.correlation()}
 }
 
-func fromArrays(rows []row) (source string, args []any) {
-	var (
-		ids, dates, aliases, formats, keys, correlations pq.StringArray
-		fingerprints, before                             pq.Int64Array
-		forever                                          pq.BoolArray
-		fields                                           pq.ByteaArray
-	)
-	for _, r := range rows {
-		ids = append(ids, r.id)
-		dates = append(dates, r.date())
-		fingerprints = append(fingerprints, r.Fingerprint)
-		forever = append(forever, r.Forever)
-		aliases = append(aliases, StoredID(r.Alias))
-		formats = append(formats, r.Format)
-		fields = append(fields, r.Fields)
-		keys = append(keys, StoredID(r.Key))
-		correlations = append(correlations, StoredID(r.CorrelationID))
-		before = append(before, r.before)
+// correlation is empty for the first event of a flow, which gives the flow its id and is found by that already.
+func (r row) correlation() string {
+	if r.CorrelationID == cmp.Or(r.Alias, r.ID) {
+		return ""
 	}
-	return `
-		SELECT $1, id, nullif(date, '')::timestamptz, fingerprint, forever, nullif(alias, ''), format, fields,
-		       nullif(key, ''), nullif(correlation, ''), now() + before * interval '1 microsecond'
+	return StoredID(r.CorrelationID)
+}
+
+// source is the part of an INSERT that gives its rows. Its first argument is the consumer.
+type source struct {
+	text string
+	args []any
+}
+
+func fromValues(consumer string, rows []row) source {
+	args := []any{consumer}
+	values := make([]string, len(rows))
+	for i, r := range rows {
+		n := len(args)
+		values[i] = fmt.Sprintf(`($1, $%d, $%d, $%d, $%d, $%d, $%d, $%d, $%d, $%d, now() + $%d * interval '1 microsecond')`,
+			n+1, n+2, n+3, n+4, n+5, n+6, n+7, n+8, n+9, n+10)
+		args = append(append(args, r.values()...), r.before)
+	}
+	return source{" VALUES " + strings.Join(values, ", "), args}
+}
+
+func fromArrays(consumer string, rows []row) source {
+	n := len(rows)
+	var (
+		ids, dates, aliases         = make([]string, n), make([]string, n), make([]string, n)
+		formats, keys, correlations = make([]string, n), make([]string, n), make([]string, n)
+		fingerprints, before        = make([]int64, n), make([]int64, n)
+		forever, fields             = make([]bool, n), make([][]byte, n)
+	)
+	for i, r := range rows {
+		ids[i] = r.id
+		dates[i] = r.date()
+		fingerprints[i] = r.Fingerprint
+		forever[i] = r.Forever
+		aliases[i] = StoredID(r.Alias)
+		formats[i] = r.Format
+		fields[i] = r.Fields
+		keys[i] = StoredID(r.Key)
+		correlations[i] = r.correlation()
+		before[i] = r.before
+	}
+	return source{`
+		SELECT $1, id, nullif(date, '')::timestamptz, fingerprint, forever, alias, format, fields,
+		       key, correlation, now() + before * interval '1 microsecond'
 		FROM unnest($2::text[], $3::text[], $4::bigint[], $5::boolean[], $6::text[], $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bigint[])
 			AS m (id, date, fingerprint, forever, alias, format, fields, key, correlation, before)`,
-		[]any{ids, dates, fingerprints, forever, aliases, formats, fields, keys, correlations, before}
+		[]any{consumer, ids, dates, fingerprints, forever, aliases, formats, fields, keys, correlations, before}}
 }

@@ -12,7 +12,6 @@ import (
 	"unicode/utf8"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/lib/pq"
 )
 
 // Trying again does not help with these errors.
@@ -68,16 +67,21 @@ func claim(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, s
 	if slices.ContainsFunc(markers, func(m Marker) bool { return m.ID == "" }) {
 		return nil, ErrNoID
 	}
-	var added, ofEvents pq.StringArray
-	var horizon sql.NullTime
-	if err := insert(ctx, tx, consumer, markers, sharded).Scan(&added, &horizon, &ofEvents); err != nil {
+	found, err := insert(ctx, tx, consumer, markers, sharded)
+	if err != nil {
 		return nil, fmt.Errorf("insert the marker: %w", err)
 	}
-	inserted := make(map[string]bool, len(added))
-	for _, id := range added {
+	horizon := found.horizon
+	inserted := make(map[string]bool, len(markers))
+	for _, id := range found.added {
 		inserted[id] = true
 	}
-	earlier, err := readEarlier(ctx, tx, consumer, slices.DeleteFunc(ofEvents, func(id string) bool { return inserted[id] }))
+	if found.all {
+		for _, m := range markers {
+			inserted[StoredID(m.ID)] = true
+		}
+	}
+	earlier, err := readEarlier(ctx, tx, consumer, slices.DeleteFunc(found.ofEvents, func(id string) bool { return inserted[id] }))
 	if err != nil {
 		return nil, fmt.Errorf("read the event's earlier markers: %w", err)
 	}
@@ -111,7 +115,7 @@ func checkCopies(ctx context.Context, tx *sql.Tx, consumer string, copies []Mark
 	if len(copies) == 0 {
 		return nil
 	}
-	var ids, dates pq.StringArray
+	var ids, dates []string
 	for _, m := range copies {
 		ids = append(ids, StoredID(m.ID))
 		dates = append(dates, m.date())

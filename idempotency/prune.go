@@ -4,9 +4,8 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"math"
 	"time"
-
-	"github.com/lib/pq"
 )
 
 // pruneStep is how many rows one statement deletes, so that each is short.
@@ -25,7 +24,7 @@ func Prune(ctx context.Context, db *sql.DB, retention time.Duration) (total int6
 
 // PruneExcept is [Prune], but it keeps each marker for which an SQL condition on p.consumer and p.message_id is true.
 func PruneExcept(ctx context.Context, transact Transact, retention time.Duration, condition string) (total int64, err error) {
-	p := &pruning{transact: transact, keep: condition}
+	p := &pruning{transact: transact, keep: condition, from: math.MinInt64}
 	err = transact(ctx, func(ctx context.Context, tx *sql.Tx) error {
 		return tx.QueryRowContext(ctx, `SELECT now() - make_interval(secs => $1)`, retention.Seconds()).Scan(&p.cutoff)
 	})
@@ -52,14 +51,14 @@ type pruning struct {
 	total     int64
 	otherTurn bool // Another replica is pruning.
 
-	// The next page begins at this age, past the markers of just that age that were kept.
-	from time.Time
+	// The next page begins at this second, past the markers of just that second that were kept.
+	from int64
 	kept int
 }
 
 // oldMarkers are one consumer's, in one page.
 type oldMarkers struct {
-	ids    pq.StringArray
+	ids    []string
 	latest time.Time // of their dates
 }
 
@@ -98,14 +97,21 @@ func (p *pruning) moveHorizon(ctx context.Context, consumer string, to time.Time
 	})
 }
 
+// secondOf returns the expression of the index processed_messages_age.
+func secondOf(time string) string {
+	return `date_part('epoch', ` + time + ` - '2000-01-01 00:00Z')::bigint`
+}
+
 // nextPage reads the oldest markers, and only then asks which to keep. On Citus, the tables that say so are on another node.
 func (p *pruning) nextPage(ctx context.Context, tx *sql.Tx) (page map[string]*oldMarkers, more bool, err error) {
 	const age = `greatest(processed_at, occurred_at)`
+	second := secondOf(age)
 	rows, err := tx.QueryContext(ctx, `
 		WITH p AS MATERIALIZED (
-			SELECT consumer, message_id, coalesce(occurred_at, processed_at) AS date, `+age+` AS age FROM processed_messages
-			WHERE NOT forever AND `+age+` >= $1 AND `+age+` < $2 ORDER BY `+age+` OFFSET $3 LIMIT $4)
-		SELECT consumer, message_id, date, age, coalesce(`+p.keep+`, false) FROM p ORDER BY age`, p.from, p.cutoff, p.kept, pruneStep)
+			SELECT consumer, message_id, coalesce(occurred_at, processed_at) AS date, `+second+` AS second FROM processed_messages
+			WHERE NOT forever AND `+second+` BETWEEN $1 AND `+secondOf(`$2::timestamptz`)+` AND `+age+` < $2
+			ORDER BY `+second+` OFFSET $3 LIMIT $4)
+		SELECT consumer, message_id, date, second, coalesce(`+p.keep+`, false) FROM p ORDER BY second`, p.from, p.cutoff, p.kept, pruneStep)
 	if err != nil {
 		return nil, false, err
 	}
@@ -114,13 +120,14 @@ func (p *pruning) nextPage(ctx context.Context, tx *sql.Tx) (page map[string]*ol
 	n := 0
 	for ; rows.Next(); n++ {
 		var consumer, id string
-		var date, age time.Time
+		var date time.Time
+		var second int64
 		var keep bool
-		if err := rows.Scan(&consumer, &id, &date, &age, &keep); err != nil {
+		if err := rows.Scan(&consumer, &id, &date, &second, &keep); err != nil {
 			return nil, false, err
 		}
-		if age.After(p.from) {
-			p.from, p.kept = age, 0
+		if second > p.from {
+			p.from, p.kept = second, 0
 		}
 		if keep {
 			p.kept++

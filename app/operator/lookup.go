@@ -59,6 +59,7 @@ type Processed struct {
 	CorrelationID string `json:"correlationId,omitempty"`
 
 	storedAs string // its event id, or its business key
+	hour     int32  // in which its indexes have it
 }
 
 func (p Processed) detail() string {
@@ -172,25 +173,14 @@ func (o *Operator) findEnded(ctx context.Context, found *Lookup, names []string)
 	if err != nil {
 		return err
 	}
-	var stored, businessKeys pq.StringArray
+	var stored, businessKeys []string
 	for _, name := range names {
 		stored = append(stored, idempotency.StoredID(name))
 	}
 	for _, prefix := range prefixes {
 		businessKeys = append(businessKeys, idempotency.StoredID(prefix+names[0]))
 	}
-	const latest = ` ORDER BY processed_at DESC LIMIT $4`
-	const ofFlow = ` AND correlation <> coalesce(alias, message_id)` + latest
-	markers, err := postgres.Select(ctx, o.svc.DB, func(p *Processed) []any {
-		return []any{&p.Consumer, &p.ProcessedAt, &p.EventID, &p.Key, &p.CorrelationID, &p.storedAs}
-	}, `
-		SELECT consumer, processed_at, coalesce(alias, message_id), coalesce(key, ''), coalesce(correlation, ''), message_id FROM (
-			(SELECT * FROM processed_messages WHERE message_id = ANY($1))
-			UNION (SELECT * FROM processed_messages WHERE alias = ANY($2) LIMIT $4)
-			UNION (SELECT * FROM processed_messages WHERE key = $3`+latest+`)
-			UNION (SELECT * FROM processed_messages WHERE correlation = $3`+ofFlow+`)
-			UNION (SELECT * FROM processed_messages WHERE correlation = ANY($5)`+ofFlow+`)
-		) markers`+latest, slices.Concat(stored, businessKeys), stored, stored[0], maxFound+1, stored[1:])
+	markers, err := o.findMarkers(ctx, stored, businessKeys)
 	if err != nil {
 		return err
 	}

@@ -18,24 +18,19 @@ CREATE TABLE IF NOT EXISTS processed_messages (
     -- Set under a business key or a webhook's id, which a producer may repeat at any time.
     forever      boolean NOT NULL DEFAULT false,
     -- Another id by which the message may be looked for, such as the event id of a marker under a business key.
+    -- It and the key are empty if there is none, since a row with any NULL is eight bytes longer. Older rows have NULL.
     alias        text COLLATE "C",
     -- The way in which the id was read from the message; NULL if unknown.
     format       text COLLATE "C",
     -- A hash of each field of the content, for when a deploy has changed what the fingerprint covers.
     fields       bytea,
-    -- These two are for lookups, and decide nothing.
+    -- These two are for lookups, and decide nothing. An empty correlation id stands for the event's own id.
     key          text COLLATE "C",
     correlation  text COLLATE "C",
     -- This constraint is the guarantee: of two racing inserts, one waits and loses.
     -- The id comes first, since it settles almost every comparison in the index.
     PRIMARY KEY (message_id, consumer)
 );
-CREATE INDEX IF NOT EXISTS processed_messages_age ON processed_messages (greatest(processed_at, occurred_at)) WHERE NOT forever;
-CREATE INDEX IF NOT EXISTS processed_messages_alias ON processed_messages (alias) WHERE alias IS NOT NULL;
-CREATE INDEX IF NOT EXISTS processed_messages_key ON processed_messages (key, processed_at) WHERE key IS NOT NULL;
--- The first event of a flow gives the flow its id, and is found by that already.
-CREATE INDEX IF NOT EXISTS processed_messages_flow ON processed_messages (correlation, processed_at)
-    WHERE correlation <> coalesce(alias, message_id);
 
 -- The latest date among each consumer's pruned markers.
 CREATE TABLE IF NOT EXISTS millrace_prune_horizons (
@@ -54,31 +49,6 @@ END $$;
 -- same row waits until the first has ended. Advisory locks would do that too, but the server has room for only a few thousand.
 CREATE UNLOGGED TABLE millrace_event_locks (id bigint PRIMARY KEY)
     WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, vacuum_truncate = false);
-
--- This returns the ids of a consumer's markers that were made for any of these event ids, under whatever business key.
--- It first waits for copies that are being applied under another key, and then reads in a snapshot of its own.
--- The limit is for a producer that sends one id with everything.
---
--- Its plans are kept, because the subqueries hide the arrays' lengths from the planner. They may be made while the
--- table is empty, so each search leaves the planner just one index: concat keeps the consumer from suggesting another.
-CREATE FUNCTION millrace_markers_of_events(text, ids text[], locks bigint[]) RETURNS text[] LANGUAGE plpgsql VOLATILE
-SET enable_seqscan = off SET jit = off AS $$
-DECLARE
-    taken tid[];
-    found_ids text[];
-    one text := ids[1];
-    most integer := 100 + 4 * cardinality(ids);
-BEGIN
-    WITH locked AS (INSERT INTO millrace_event_locks SELECT unnest((SELECT locks)) RETURNING ctid) SELECT array_agg(ctid) INTO taken FROM locked;
-    DELETE FROM millrace_event_locks WHERE ctid = ANY((SELECT taken)::tid[]);
-    SELECT array_agg(message_id) INTO found_ids FROM (
-        SELECT message_id FROM processed_messages WHERE alias = ANY((SELECT ids)::text[]) AND concat(consumer) = $1 COLLATE "C" LIMIT most) markers;
-    -- A marker has no alias if its key is the event's id. Citus asks only one shard about a single id.
-    IF cardinality(ids) = 1 THEN
-        RETURN found_ids || ARRAY(SELECT message_id FROM processed_messages WHERE message_id = one AND concat(consumer) = $1 COLLATE "C");
-    END IF;
-    RETURN found_ids || ARRAY(SELECT message_id FROM processed_messages WHERE message_id = ANY(ids) AND concat(consumer) = $1 COLLATE "C");
-END $$;
 
 -- The answer that was given to each request with an Idempotency-Key. It commits with that request's effect.
 CREATE TABLE IF NOT EXISTS millrace_idempotency_keys (
