@@ -18,6 +18,7 @@ import (
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
+	"example.com/millrace/pubsub/outbox"
 )
 
 // Raw is a message as a producer sends it. Pass it wherever the kit takes an event.
@@ -97,14 +98,14 @@ func (k *Kit) takeEmitted() []Emitted {
 func (k *Kit) takeOutbox() (msgs []*message.Message) {
 	k.t.Helper()
 	type row struct {
-		headers string
-		payload []byte
+		topic, headers string
+		payload        []byte
 	}
-	rows, err := postgres.Select(k.t.Context(), k.DB, func(r *row) []any { return []any{&r.headers, &r.payload} },
-		`WITH taken AS (DELETE FROM millrace_outbox RETURNING *) SELECT headers, payload FROM taken ORDER BY id`)
+	rows, err := postgres.Select(k.t.Context(), k.DB, func(r *row) []any { return []any{&r.topic, &r.headers, &r.payload} },
+		`WITH taken AS (DELETE FROM millrace_outbox RETURNING *) SELECT topic, headers, payload FROM taken ORDER BY id`)
 	require.NoError(k.t, err)
 	for _, r := range rows {
-		msgs = append(msgs, event.Unpack(r.headers, r.payload))
+		msgs = append(msgs, outbox.Unpack(r.topic, r.headers, r.payload))
 	}
 	return msgs
 }

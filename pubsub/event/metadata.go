@@ -137,13 +137,14 @@ func Received(msg *message.Message, key, messageID string, at time.Time) {
 	}
 }
 
-// PackHeaders returns msg's UUID and metadata for a text column. They are
+// PackHeaders returns msg's UUID and metadata for a text column, less any that are named. They are
 // URL-encoded, which unlike JSON keeps every byte.
-func PackHeaders(msg *message.Message) string {
+func PackHeaders(msg *message.Message, without ...string) string {
 	names := slices.AppendSeq(make([]string, 0, 8), maps.Keys(msg.Metadata))
 	if _, named := msg.Metadata[UUIDHeader]; msg.UUID != "" && !named {
 		names = append(names, UUIDHeader)
 	}
+	names = slices.DeleteFunc(names, func(name string) bool { return slices.Contains(without, name) })
 	slices.Sort(names)
 	packed := make([]byte, 0, 256)
 	for i, name := range names {

@@ -3,12 +3,13 @@
 package outbox
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/lib/pq"
 
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
@@ -24,7 +25,7 @@ func Add(ctx context.Context, tx postgres.Execer, msgs ...*message.Message) erro
 	headers := make([]string, len(msgs))
 	for i, msg := range msgs {
 		topics[i] = msg.Metadata[event.Topic]
-		headers[i] = event.PackHeaders(msg)
+		headers[i] = packHeaders(msg)
 		if i == 0 || topics[i] != topics[i-1] {
 			if err := event.CheckTopic(topics[i]); err != nil {
 				return fmt.Errorf("topic: %w", err)
@@ -52,11 +53,11 @@ func Add(ctx context.Context, tx postgres.Execer, msgs ...*message.Message) erro
 }
 
 // joinPayloads returns them in one piece, and where each starts in it, counted from 1.
-func joinPayloads(msgs []*message.Message) (joined []byte, starts, sizes pq.Int64Array) {
+func joinPayloads(msgs []*message.Message) (joined []byte, starts, sizes []int32) {
 	total := 0
 	for _, msg := range msgs {
-		starts = append(starts, int64(total+1))
-		sizes = append(sizes, int64(len(msg.Payload)))
+		starts = append(starts, int32(total+1))
+		sizes = append(sizes, int32(len(msg.Payload)))
 		total += len(msg.Payload)
 	}
 	joined = make([]byte, 0, total)
@@ -64,4 +65,33 @@ func joinPayloads(msgs []*message.Message) (joined []byte, starts, sizes pq.Int6
 		joined = append(joined, msg.Payload...)
 	}
 	return joined, starts, sizes
+}
+
+// A flat event begins with its id, and its row has its topic. So its headers leave both out, which saves a fifth of the row.
+// Any other row has its topic among its headers, and is known by that.
+const beforeID = `{"eventId":"`
+
+func packHeaders(msg *message.Message) string {
+	if id := leadingID(msg.Payload); id == "" || id != msg.UUID {
+		return event.PackHeaders(msg)
+	}
+	return event.PackHeaders(msg, event.Topic, event.UUIDHeader)
+}
+
+// Unpack returns the message in a row.
+func Unpack(topic, headers string, payload []byte) *message.Message {
+	msg := event.Unpack(headers, payload)
+	if _, whole := msg.Metadata[event.Topic]; !whole {
+		msg.Metadata[event.Topic] = topic
+		msg.UUID = cmp.Or(msg.UUID, leadingID(payload))
+	}
+	return msg
+}
+
+func leadingID(payload []byte) string {
+	rest, isFlat := bytes.CutPrefix(payload, []byte(beforeID))
+	if id, _, ends := bytes.Cut(rest, []byte(`"`)); isFlat && ends {
+		return string(id)
+	}
+	return ""
 }

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/lib/pq"
 
 	"example.com/millrace/pubsub/backend"
 	"example.com/millrace/pubsub/event"
@@ -31,17 +30,17 @@ type sending struct {
 	topic string
 	left  []pending // in order
 
-	confirmed pq.Int64Array
-	failed    map[string]pq.Int64Array // by cause
+	confirmed []int64
+	failed    map[string][]int64 // by cause
 	err       error                    // the first
 }
 
 // send never lets a row overtake an unconfirmed one of its key. It begins with a wave, which shows that the broker
 // takes each key. The rest go in runs while those succeed. After that, waves find the row that is refused.
 func (r *Relay) send(ctx context.Context, topic string, rows []row) *sending {
-	s := &sending{topic: topic, failed: map[string]pq.Int64Array{}}
+	s := &sending{topic: topic, failed: map[string][]int64{}}
 	for _, row := range rows {
-		s.left = append(s.left, pending{row.id, event.Unpack(row.headers, row.payload)})
+		s.left = append(s.left, pending{row.id, Unpack(topic, row.headers, row.payload)})
 	}
 	started := time.Now()
 	s.wave(ctx, r.sender)
