@@ -9,11 +9,13 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/base32"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"maps"
 	"reflect"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -66,9 +68,15 @@ var idAlphabet = base32.NewEncoding("abcdefghijklmnopqrstuvwxyz234567").WithPadd
 
 // NewID returns the next of this work's ids.
 func (em *Emitter) NewID(prefix string) string {
-	sum := sha256.Sum256(fmt.Appendf(nil, "id %d %s", em.minted, em.Seed))
+	sum := em.hash("id ", em.minted)
 	em.minted++
 	return prefix + idAlphabet.EncodeToString(sum[:16])
+}
+
+// hash is that of the nth of something that this work makes.
+func (em *Emitter) hash(kind string, n int) [sha256.Size]byte {
+	text := strconv.AppendInt(append(make([]byte, 0, 128), kind...), int64(n), 10)
+	return sha256.Sum256(append(append(text, ' '), em.Seed...))
 }
 
 // Options adjust one event.
@@ -83,8 +91,8 @@ func (em *Emitter) Emit(topic, orderingKey string, e Event, o Options) error {
 }
 
 func (em *Emitter) emit(topic, orderingKey string, e Event, o Options, date time.Time) error {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%d %s", len(em.emitted), em.Seed))
-	msg := message.NewMessage(fmt.Sprintf("evt_%x", sum[:16]), nil)
+	sum := em.hash("", len(em.emitted))
+	msg := &message.Message{UUID: "evt_" + hex.EncodeToString(sum[:16]), Metadata: message.Metadata{}} // Nobody acks it.
 	if em.CorrelationID != "" {
 		msg.Metadata[event.CorrelationID] = em.CorrelationID
 	}

@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -98,10 +97,10 @@ func readFlat(msg *message.Message) flat {
 
 // writeFlat puts the envelope in front of the event's own fields.
 func writeFlat(e Outgoing, msg *message.Message) error {
-	id, _ := json.Marshal(e.ID) // A string always has a JSON form.
-	eventType, _ := json.Marshal(e.Type)
-	msg.Payload = fmt.Appendf(make([]byte, 0, len(e.Data)+128),
-		`{"eventId":%s,"type":%s,"occurredAt":"%s"`, id, eventType, wire.Timestamp(e.OccurredAt))
+	body := make([]byte, 0, len(e.Data)+128)
+	body = wire.AppendString(append(body, `{"eventId":`...), e.ID)
+	body = wire.AppendString(append(body, `,"type":`...), e.Type)
+	msg.Payload = wire.AppendString(append(body, `,"occurredAt":`...), wire.Timestamp(e.OccurredAt))
 	if len(e.Data) > len("{}") {
 		msg.Payload = append(msg.Payload, ',')
 	}

@@ -54,7 +54,7 @@ type schema struct {
 }
 
 func (*schema) InsertQuery(p wsql.InsertQueryParams) (wsql.Query, error) {
-	headers, bodies := make(pq.StringArray, len(p.Msgs)), make(pq.ByteaArray, len(p.Msgs))
+	headers, bodies := make([]string, len(p.Msgs)), make([][]byte, len(p.Msgs))
 	for i, msg := range p.Msgs {
 		headers[i], bodies[i] = event.PackHeaders(msg), append([]byte{}, msg.Payload...)
 	}

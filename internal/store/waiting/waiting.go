@@ -143,7 +143,7 @@ func Look(ctx context.Context, db *postgres.DB, consumer string, keys []string, 
 		LATERAL (SELECT key, held_by IS NULL AND (lease IS NOT NULL OR due_at <= now()) AS running
 		         FROM millrace_waiting_keys WHERE consumer = $1 AND key = asked.key LIMIT 1) found
 		WHERE (SELECT min(key) FROM millrace_waiting_keys WHERE consumer = $1) IS NOT NULL`,
-		consumer, pq.StringArray(keys), pq.ByteaArray(digests)).Scan(&v.Paused, &waiting, &running, &v.HasLetters, &letters)
+		consumer, keys, digests).Scan(&v.Paused, &waiting, &running, &v.HasLetters, &letters)
 	for i, key := range waiting {
 		v.Waiting[key] = running[i]
 	}

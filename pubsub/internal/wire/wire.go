@@ -48,6 +48,17 @@ func String(raw json.RawMessage) (text string) {
 	return text
 }
 
+// AppendString writes text as package json does.
+func AppendString(body []byte, text string) []byte {
+	start := len(body)
+	body = append(append(append(body, '"'), text...), '"')
+	if isPlainString(body[start:]) && !strings.ContainsAny(text, "<>&") {
+		return body
+	}
+	quoted, _ := json.Marshal(text) // A string always has a JSON form.
+	return append(body[:start], quoted...)
+}
+
 // isPlainString is true of a JSON string that is its own text, as nearly all are.
 func isPlainString(raw []byte) bool {
 	special := func(c byte) bool { return c < ' ' || c > '~' || c == '"' || c == '\\' }
