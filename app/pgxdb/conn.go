@@ -4,16 +4,13 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
-	"fmt"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
-	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/jackc/pgx/v5/stdlib"
+	"github.com/lib/pq"
 
 	"example.com/millrace/internal/postgres"
 )
@@ -23,15 +20,16 @@ import (
 type conn struct {
 	*stdlib.Conn
 	native *pgx.Conn
-	own    bool // [Open] has made it, so its modes are ours to choose.
+	known  statements
+	held   held
 
-	// rounding says which statements must not stay prepared. It is nil unless the connection is ours, and keeps statements.
-	rounding map[string]bool
+	own             bool // [Open] has made it, so its modes are ours to choose.
+	keepsStatements bool // It is ours, and no pooler is in between.
 }
 
 func newConn(opened driver.Conn) *conn {
 	inner := opened.(*stdlib.Conn)
-	return &conn{Conn: inner, native: inner.Conn()}
+	return &conn{Conn: inner, native: inner.Conn(), known: statementsOf(inner.Conn())}
 }
 
 // Raw is how a [Handle] gets here.
@@ -39,29 +37,33 @@ func (c *conn) Raw() driver.Conn { return c }
 
 func (c *conn) IsValid() bool { return !c.native.IsClosed() && c.native.PgConn().TxStatus() == 'I' }
 
-func (c *conn) BeginWith(ctx context.Context, text string) (driver.Tx, error) {
-	begun, err := c.native.BeginTx(ctx, pgx.TxOptions{BeginQuery: text, CommitQuery: "COMMIT"})
-	if err != nil && c.native.IsClosed() { // Nothing has been done yet, so package sql may try another connection.
-		return nil, fmt.Errorf("%w: %w", driver.ErrBadConn, err)
+// CheckNamedValue gives pgx the text of what pq.Array has made, as sqlc's code for database/sql does for each list.
+// pgx would parse that text again, which takes several times as long.
+func (c *conn) CheckNamedValue(arg *driver.NamedValue) (err error) {
+	switch arg.Value.(type) {
+	case pq.StringArray, pq.Int64Array, pq.Int32Array, pq.ByteaArray, pq.BoolArray, pq.Float64Array, pq.GenericArray,
+		*pq.StringArray, *pq.Int64Array, *pq.Int32Array, *pq.ByteaArray, *pq.BoolArray, *pq.Float64Array:
+		arg.Value, err = driver.DefaultParameterConverter.ConvertValue(arg.Value)
 	}
-	if err != nil {
-		return nil, err
-	}
-	return transaction{begun}, nil
+	return err
 }
 
-// transaction ends under no context, since one that ended would leave a commit in doubt. The socket has a deadline.
-type transaction struct{ tx pgx.Tx }
-
-func (t transaction) Commit() error   { return t.tx.Commit(context.Background()) }
-func (t transaction) Rollback() error { return t.tx.Rollback(context.Background()) }
-
 func (c *conn) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
+	if result := c.hold(ctx, query, args); result != nil {
+		if c.held.isFull() {
+			return result, c.SendHeld(ctx)
+		}
+		return result, nil
+	}
 	ctx, done, err := c.start(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer done()
+	if err := c.sendHeld(ctx); err != nil {
+		return nil, err
+	}
+	c.noteSavepoint(query)
 	if args, err = c.withModeNamed(ctx, query, args); err != nil {
 		return nil, err
 	}
@@ -72,24 +74,38 @@ func (c *conn) ExecContext(ctx context.Context, query string, args []driver.Name
 	return result, c.forgetDeallocated(ctx, query)
 }
 
-func (c *conn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
+func (c *conn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (_ driver.Rows, err error) {
 	ctx, done, err := c.start(ctx)
 	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			done()
+		}
+	}()
+	if c.mayGoWithHeld(query, args) {
+		return c.queryWithHeld(ctx, query, args, done)
+	}
+	if err := c.sendHeld(ctx); err != nil {
+		return nil, err
+	}
+	c.noteSavepoint(query)
+	if args, err = c.withModeNamed(ctx, query, args); err != nil {
 		return nil, err
 	}
 	if c.own && len(args) == 0 { // This goes in one piece, which is safe before it is known whether there is a pooler.
 		args = []driver.NamedValue{{Value: pgx.QueryExecModeExec}}
 	}
-	if args, err = c.withModeNamed(ctx, query, args); err != nil {
-		done()
-		return nil, err
-	}
 	result, err := c.Conn.QueryContext(ctx, query, args)
 	if err != nil {
-		done()
 		return nil, err
 	}
-	return watchedRows{result.(*stdlib.Rows), done}, nil
+	rows := result.(*stdlib.Rows)
+	if known := c.known[query]; known != nil && known.needsColumns {
+		known.columns, known.needsColumns = columnsOf(rows), false
+	}
+	return watchedRows{rows, done}, nil
 }
 
 // PrepareContext refuses lib/pq's way to copy rows, for which pgx would wait for ever.
@@ -99,7 +115,29 @@ func (c *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, e
 			return nil, errors.New("only lib/pq copies rows through a prepared statement; on pgx use pgxdb.Tx(tx).CopyFrom")
 		}
 	}
-	return c.Conn.PrepareContext(ctx, query)
+	if err := c.SendHeld(ctx); err != nil {
+		return nil, err
+	}
+	stmt, err := c.Conn.PrepareContext(ctx, query)
+	if err != nil {
+		return nil, err
+	}
+	return prepared{stmt, c, query}, nil
+}
+
+// prepared runs as its query would by itself, so that it keeps its place among the writes that are held.
+type prepared struct {
+	driver.Stmt
+	conn  *conn
+	query string
+}
+
+func (p prepared) ExecContext(ctx context.Context, args []driver.NamedValue) (driver.Result, error) {
+	return p.conn.ExecContext(ctx, p.query, args)
+}
+
+func (p prepared) QueryContext(ctx context.Context, args []driver.NamedValue) (driver.Rows, error) {
+	return p.conn.QueryContext(ctx, p.query, args)
 }
 
 type watchedRows struct {
@@ -147,76 +185,3 @@ func (c canceller) HandleCancel(ended context.Context) {
 }
 
 func (c canceller) HandleUnwatchAfterCancel() { _ = c.conn.Conn().SetDeadline(time.Time{}) }
-
-// forgetDeallocated empties pgx's list of prepared statements after a text that has dropped the server's.
-func (c *conn) forgetDeallocated(ctx context.Context, query string) error {
-	for command := range postgres.Commands(query) {
-		ofAll := slices.ContainsFunc(command[1:], func(word string) bool { return strings.EqualFold(word, "ALL") })
-		if ofAll && (command.Is("DEALLOCATE") || command.Is("DISCARD")) {
-			return c.native.DeallocateAll(ctx)
-		}
-	}
-	return nil
-}
-
-// withMode puts pgx's option for running a statement unprepared in front of its arguments, if it needs that.
-func (c *conn) withMode(ctx context.Context, query string, args []any) ([]any, error) {
-	if len(args) == 0 {
-		return args, nil
-	}
-	unprepared, err := c.runsUnprepared(ctx, query, args[0], len(args))
-	if unprepared {
-		args = slices.Concat([]any{pgx.QueryExecModeDescribeExec}, args)
-	}
-	return args, err
-}
-
-// withModeNamed is [conn.withMode] for the arguments of package sql.
-func (c *conn) withModeNamed(ctx context.Context, query string, args []driver.NamedValue) ([]driver.NamedValue, error) {
-	if len(args) == 0 {
-		return args, nil
-	}
-	unprepared, err := c.runsUnprepared(ctx, query, args[0].Value, len(args))
-	if unprepared {
-		args = slices.Concat([]driver.NamedValue{{Value: pgx.QueryExecModeDescribeExec}}, args)
-	}
-	return args, err
-}
-
-const (
-	maxStatements = 512 // as many as pgx keeps prepared
-	maxArguments  = 100 // A statement with more lists its rows, so its text is large and seldom comes again.
-)
-
-func (c *conn) runsUnprepared(ctx context.Context, query string, firstArgument any, arguments int) (bool, error) {
-	switch firstArgument.(type) {
-	case pgx.QueryExecMode, pgx.QueryRewriter, pgx.QueryResultFormats, pgx.QueryResultFormatsByOID:
-		return false, nil // The owner has chosen how it runs, or this is not yet the text that will be sent.
-	}
-	switch {
-	case c.rounding == nil:
-		return false, nil
-	case arguments > maxArguments:
-		return true, nil
-	}
-	return c.roundsArguments(ctx, query)
-}
-
-var roundingTypes = []uint32{pgtype.Float4OID, pgtype.DateOID, pgtype.TimeOID, pgtype.TimestampOID}
-
-// roundsArguments reports whether a statement has a parameter whose type takes a number or a time by cutting it short.
-// If it stayed prepared, it would go on doing so after its column had been widened, and no error would tell.
-func (c *conn) roundsArguments(ctx context.Context, query string) (bool, error) {
-	if rounds, known := c.rounding[query]; known {
-		return rounds, nil
-	}
-	described, err := c.native.PgConn().Prepare(ctx, "", query, nil)
-	if err != nil {
-		return false, err
-	}
-	if len(c.rounding) == maxStatements {
-		clear(c.rounding)
-	}
-	c.rounding[query] = slices.ContainsFunc(described.ParamOIDs, func(oid uint32) bool { return slices.Contains(roundingTypes, oid) })
-	return c.rounding[query], nil
-}

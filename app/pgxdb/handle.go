@@ -78,9 +78,6 @@ func (h Handle) send(ctx context.Context, texts []string, run func(context.Conte
 		})
 	}
 	return h.borrow(func(c *conn) error {
-		if !c.native.IsClosed() && c.native.PgConn().TxStatus() == 'I' { // What ran now would commit by itself.
-			return sql.ErrTxDone
-		}
 		ctx, cancel := h.within(ctx)
 		defer cancel()
 		ctx, done, err := c.start(ctx)
@@ -88,6 +85,15 @@ func (h Handle) send(ctx context.Context, texts []string, run func(context.Conte
 			return err
 		}
 		defer done()
+		if err := c.sendHeld(ctx); err != nil {
+			return err
+		}
+		if !c.native.IsClosed() && c.native.PgConn().TxStatus() == 'I' { // What ran now would commit by itself.
+			return sql.ErrTxDone
+		}
+		for _, text := range texts {
+			c.noteSavepoint(text)
+		}
 		return run(ctx, c)
 	})
 }

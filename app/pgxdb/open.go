@@ -40,9 +40,7 @@ func open(ctx context.Context, host connect.Host) (connect.Conn, error) {
 	}
 	c := newConn(opened)
 	c.own = true
-	if !host.Shared {
-		c.rounding = map[string]bool{}
-	}
+	c.keepsStatements = !host.Shared
 	return c, nil
 }
 

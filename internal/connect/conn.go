@@ -115,7 +115,7 @@ func (c *conn) note(err error) error {
 		return postgres.ErrOversized
 	case forbidden && c.tx != nil && c.tx.readOnly:
 		return errors.New(err.Error()) // Without its code, it is not taken for a server that has become a standby.
-	case forbidden, errors.As(err, new(*net.OpError)), errors.Is(err, io.ErrUnexpectedEOF),
+	case forbidden, errors.As(err, new(*net.OpError)), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, postgres.ErrNotBegun),
 		postgres.HasCode(err, "0A000") && postgres.IsTransient(err): // a standby, or a plan from before a migration
 		c.pool.era.Add(1)
 	}

@@ -2,6 +2,7 @@ package consume
 
 import (
 	"context"
+	"database/sql"
 	"errors"
 	"slices"
 	"sync"
@@ -15,6 +16,7 @@ import (
 	"example.com/millrace/internal/contain"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/job"
+	"example.com/millrace/internal/postgres"
 )
 
 // runTogether gives a run's messages one transaction. Its error is told to nobody, since each will run again and meet its own.
@@ -40,7 +42,14 @@ func (w worker) runTogether(ctx context.Context, run *scheduler.Run) {
 
 func (w worker) transactAll(run *scheduler.Run, msgs []*message.Message) error {
 	begun := time.Now()
-	return w.cfg.Together(msgs, func(ctx context.Context, news []*message.Message) ([]*message.Message, error) {
+	cfg := w.cfg
+	cfg.Transact = func(ctx context.Context, work func(context.Context, *sql.Tx) error) error {
+		return w.db.TransactSQL(ctx, func(ctx context.Context, tx *sql.Tx) error {
+			postgres.TxOf(ctx).HoldWrites() // If any write fails, each member runs again alone and gets its own error.
+			return work(ctx, tx)
+		})
+	}
+	return cfg.Together(msgs, func(ctx context.Context, news []*message.Message) ([]*message.Message, error) {
 		run.Opening = time.Since(begun)
 		if !tryOf(news[0].Context()).handler.Batch {
 			defer func(started time.Time) { run.InTurn = time.Since(started) }(time.Now())

@@ -91,7 +91,9 @@ func (c *Consumer) afterBegin(ctx context.Context, tx *sql.Tx, msgs []*message.M
 }
 
 func saveEmitted(ctx context.Context, _ *sql.Tx, emitted ...*message.Message) error {
-	return emit.Save(ctx, postgres.TxOf(ctx), emitted...)
+	tx := postgres.TxOf(ctx)
+	tx.HoldWrites() // The handler has returned, so the rest can go with the commit.
+	return emit.Save(ctx, tx, emitted...)
 }
 
 func (c *Consumer) beforeCommit(ctx context.Context, tx *sql.Tx, msgs []*message.Message, fresh []bool) error {
@@ -180,8 +182,13 @@ func (c *Consumer) handleAll(ctx context.Context, msgs []*message.Message) ([]*m
 	} else {
 		ctx = job.With(ctx, jobs[0])
 	}
-	return withTimeout(ctx, c.options.Timeout,
-		func(ctx context.Context) ([]*message.Message, error) { return apply(ctx, handler, jobs) })
+	return withTimeout(ctx, c.options.Timeout, func(ctx context.Context) ([]*message.Message, error) {
+		emitted, err := apply(ctx, handler, jobs)
+		if tx := postgres.TxOf(ctx); err == nil && tx != nil {
+			err = tx.SendHeld(ctx)
+		}
+		return emitted, err
+	})
 }
 
 func apply(ctx context.Context, handler *job.Handler, jobs []*job.Job) (all []*message.Message, err error) {
@@ -239,7 +246,7 @@ func (c *Consumer) handleInTurn(ctx context.Context, msgs []*message.Message) ([
 				return nil, err
 			}
 		}
-		return all, nil
+		return all, tx.SendHeld(shared) // So the timeout covers the writes that were held, and so does the time that the scheduler is told.
 	})
 }
 

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -64,9 +65,15 @@ func (db *DB) Transact(ctx context.Context, work func(context.Context, *Tx) erro
 	return db.transact(ctx, readWrite, work)
 }
 
-// TransactSQL is [DB.Transact] in the form that package idempotency takes.
+// TransactSQL is [DB.Transact] in the form that package idempotency takes. Its BEGIN may go with the first
+// statement, which is then the one to find that the server has closed the connection while it was idle.
 func (db *DB) TransactSQL(ctx context.Context, work func(context.Context, *sql.Tx) error) error {
-	return db.Transact(ctx, func(ctx context.Context, tx *Tx) error { return work(ctx, tx.sql) })
+	for tries := 0; ; tries++ {
+		err := db.transact(ctx, heldBegin, func(ctx context.Context, tx *Tx) error { return work(ctx, tx.sql) })
+		if !errors.Is(err, ErrNotBegun) || tries == maxClosed {
+			return err
+		}
+	}
 }
 
 func (db *DB) transact(ctx context.Context, k kind, work func(context.Context, *Tx) error) error {

@@ -14,9 +14,13 @@ type kind int
 
 const (
 	readWrite    kind = iota
+	heldBegin         // It is readWrite, and its BEGIN may wait for its first statement.
 	readOnly          // It has nothing to make durable.
 	oneStatement      // It runs no hooks.
 )
+
+// isWhole is true of a transaction that may write, and that all the hooks run for.
+func (k kind) isWhole() bool { return k == readWrite || k == heldBegin }
 
 // Tx is a transaction. Its statements are those of [Handle].
 type Tx struct {
@@ -84,8 +88,12 @@ func (db *DB) begin(ctx context.Context, k kind) (*Tx, error) {
 
 func (db *DB) beginOn(conn *connection, k kind) (*Tx, error) {
 	conn.expectReply(Promptly)
+	ctx := conn.session
+	if k == heldBegin {
+		ctx = context.WithValue(ctx, holdBeginKey{}, true)
+	}
 	// The isolation is named because the session's default may be another.
-	begun, err := conn.BeginTx(conn.session, &sql.TxOptions{Isolation: sql.LevelReadCommitted, ReadOnly: k == readOnly})
+	begun, err := conn.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted, ReadOnly: k == readOnly})
 	if err != nil {
 		conn.dropAfter(err)
 		return nil, conn.explain(err)
@@ -141,7 +149,7 @@ func (tx *Tx) SQL() *sql.Tx { return tx.sql }
 
 // Commit returns nil only for a commit that is on the disk, and on the synchronous standby if there is one.
 func (tx *Tx) Commit() error {
-	if tx.kind == readWrite {
+	if tx.kind.isWhole() {
 		if err := tx.runHooks(func(h Hooks) func(context.Context, SQL) error { return h.BeforeCommit }); err != nil {
 			return tx.fail(err)
 		}
@@ -156,7 +164,7 @@ func (tx *Tx) Commit() error {
 		return tx.fail(err)
 	}
 	tx.conn.release()
-	if !heard && tx.kind == readWrite { // A worker of Citus may have missed the commit, which only a warning tells.
+	if !heard && tx.kind.isWhole() { // A worker of Citus may have missed the commit, which only a warning tells.
 		return tx.db.AwaitCommits(context.WithoutCancel(tx.conn.work))
 	}
 	return nil
