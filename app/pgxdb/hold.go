@@ -132,7 +132,7 @@ func (c *conn) sendHeldWith(ctx context.Context, next *pgx.QueuedQuery) (pgx.Bat
 		tag, err := sent.Exec()
 		if err != nil {
 			_ = sent.Close() // It has the same error.
-			if begins && i == 0 && c.native.IsClosed() && (next == nil || next.SQL != commit) {
+			if begins && i == 0 && c.native.IsClosed() && postgres.IsTransient(err) && (next == nil || next.SQL != commit) {
 				err = fmt.Errorf("%w: %w", postgres.ErrNotBegun, err)
 			}
 			c.held.failure = err

@@ -127,6 +127,15 @@ var riskySteps = []func(*script) error{
 	func(s *script) error { // It ignores one that leaves the transaction sound.
 		return s.note(s.exec(debit, s.account(), struct{ Unfit bool }{}) != nil)
 	},
+	func(s *script) error { // It writes on after such a one, and ignores the error of a result.
+		_ = s.exec(`SELECT`)
+		result, err := s.ExecContext(s.ctx, debit, s.account(), struct{ Unfit bool }{})
+		_ = s.note("after the unfit one")
+		if err == nil {
+			_, _ = result.RowsAffected()
+		}
+		return nil
+	},
 	func(s *script) error { // It is ready for an error.
 		if err := s.exec(`SAVEPOINT attempt`); err != nil {
 			return err

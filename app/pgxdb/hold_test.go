@@ -217,3 +217,22 @@ func TestAHandlersOwnTransactionOnTheSamePoolHoldsNothing(t *testing.T) {
 	b.deliver(6)
 	assert.EqualValues(t, 6, refusals.Load())
 }
+
+func TestATransactionThatHasLostAHeldWriteCannotBeMended(t *testing.T) {
+	t.Parallel()
+	b := newBank(t, pools["ours"], handlers.Plain("c", "in", writeTwice))
+	b.deliver(1)
+	for _, unfit := range []any{1_000_000, struct{}{}} { // The server refuses the one, and pgx the other.
+		err := postgres.New(b.pool).Transact(t.Context(), func(ctx context.Context, tx *postgres.Tx) error {
+			testenv.Exec(t, tx, `SAVEPOINT start`)
+			tx.HoldWrites()
+			result, err := tx.ExecContext(ctx, debit, 0, unfit)
+			require.NoError(t, err)
+			testenv.Exec(t, tx, note, "debited")
+			_, _ = result.RowsAffected()
+			_, _ = tx.ExecContext(ctx, `ROLLBACK TO start`)
+			return nil
+		})
+		assert.Error(t, err)
+	}
+}
