@@ -4,11 +4,9 @@ import (
 	"context"
 	"crypto/rand"
 	"database/sql"
-	"errors"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/lib/pq"
 
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
@@ -20,11 +18,16 @@ type Turn struct{ Consumer, Key, Lease string }
 // Claim takes a turn at up to limit keys that are due, or that wait for a version with one of these types.
 // It takes none while the consumer is paused.
 func Claim(ctx context.Context, db *postgres.DB, consumer string, types []string, limit int, lease time.Duration) ([]Turn, error) {
-	tx, err := beginByIndex(ctx, db)
+	tx, err := db.Begin(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer tx.Rollback()
+	// The table goes from empty to large faster than its statistics, or a plan that is kept, can follow.
+	if _, err := tx.ExecContext(ctx, `
+		SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off; SET LOCAL jit = off`); err != nil {
+		return nil, err
+	}
 	if err := Release(ctx, tx, consumer, types); err != nil {
 		return nil, err
 	}
@@ -40,20 +43,6 @@ func Claim(ctx context.Context, db *postgres.DB, consumer string, types []string
 		return nil, err
 	}
 	return turns, tx.Commit()
-}
-
-// beginByIndex begins a transaction whose statements each read a few rows, by the index that gives their order.
-// These tables go from empty to large faster than their statistics, or a plan that is kept, can follow.
-func beginByIndex(ctx context.Context, db *postgres.DB) (*postgres.Tx, error) {
-	tx, err := db.Begin(ctx)
-	if err != nil {
-		return nil, err
-	}
-	if _, err := tx.ExecContext(ctx, `
-		SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off; SET LOCAL jit = off`); err != nil {
-		return nil, errors.Join(err, tx.Rollback())
-	}
-	return tx, nil
 }
 
 // OfKey selects a key's messages. With key = $2, the index on id alone would give their order too.
@@ -84,20 +73,11 @@ func (t Turn) Page(ctx context.Context, db *postgres.DB) ([]Stored, error) {
 		headers string
 		body    []byte
 	}
-	tx, err := beginByIndex(ctx, db)
-	if err != nil {
-		return nil, err
-	}
-	defer tx.Rollback()
-	rows, err := postgres.Select(ctx, tx, func(r *row) []any {
+	rows, err := postgres.Select(ctx, db, func(r *row) []any {
 		return []any{&r.ID, &r.Attempts, &r.FailingFor, &r.Horizon, &r.headers, &r.body}
 	}, `
 		SELECT id, attempts, coalesce(extract(epoch FROM now() - failing_since) * 1e9, 0)::bigint, horizon, headers, body
-		FROM (SELECT *, sum(length(body)) OVER (ORDER BY key, id) - length(body) AS bytes_before
-		      FROM (SELECT * `+OfKey+` LIMIT 500) first) page
-		WHERE bytes_before < 262144
-		  AND (SELECT lease = $3 AND held_by IS NULL FROM millrace_waiting_keys WHERE consumer = $1 AND key = $2)
-		ORDER BY key, id`, t.Consumer, t.Key, t.Lease)
+		FROM millrace_turn_page($1, $2, $3)`, t.Consumer, t.Key, t.Lease)
 	page := make([]Stored, len(rows))
 	for i, r := range rows {
 		page[i] = r.Stored
@@ -109,34 +89,7 @@ func (t Turn) Page(ctx context.Context, db *postgres.DB) ([]Stored, error) {
 // Finish ends the turn. It deletes the messages that are done, and the key with the last of them.
 // The message with the id next, if there is one, waits as w says.
 func (t Turn) Finish(ctx context.Context, db *postgres.DB, done []int64, next int64, w Wait) error {
-	tx, err := beginByIndex(ctx, db)
-	if err != nil {
-		return err
-	}
-	defer tx.Rollback()
-
-	if _, err := tx.ExecContext(ctx, `
-		UPDATE millrace_waiting_keys SET lease = NULL, due_at = now() + make_interval(secs => $4), cause = $5, outage = $6,
-		       needs = nullif($7, '')
-		WHERE consumer = $1 AND key = $2 AND lease = $3`,
-		t.Consumer, t.Key, t.Lease, w.Delay.Seconds(), text(w.Cause), w.Outage, w.Needs); err != nil {
-		return err
-	}
-	// This also locks the key, whoever has its lease now. So the last statement sees every message that has been stored.
-	if _, err := tx.ExecContext(ctx, `
-		WITH finished AS (DELETE FROM millrace_waiting_messages WHERE id = ANY($3)),
-		failed AS (
-			UPDATE millrace_waiting_messages SET attempts = greatest(attempts, $5), failing_since = now() - make_interval(secs => $6)
-			WHERE id = $4)
-		SELECT FROM millrace_waiting_keys WHERE consumer = $1 AND key = $2 FOR UPDATE`,
-		t.Consumer, t.Key, pq.Int64Array(done), next, w.Attempts, w.FailingFor.Seconds()); err != nil {
-		return err
-	}
-	// With held_by IS NULL, the planner might search the index of all keys that are due.
-	if _, err := tx.ExecContext(ctx, `
-		DELETE FROM millrace_waiting_keys WHERE consumer = $1 AND key = $2 AND coalesce(held_by, 0) = 0
-		AND (SELECT id `+OfKey+` LIMIT 1) IS NULL`, t.Consumer, t.Key); err != nil {
-		return err
-	}
-	return tx.Commit()
+	_, err := db.ExecContext(ctx, `SELECT millrace_finish_turn($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)`,
+		t.Consumer, t.Key, t.Lease, done, next, w.Attempts, w.FailingFor.Seconds(), w.Delay.Seconds(), text(w.Cause), w.Outage, w.Needs)
+	return err
 }
