@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"example.com/millrace/app/internal/operate"
@@ -15,13 +17,14 @@ import (
 
 const (
 	bulkPage  = 200
+	bulkWidth = 8
 	heartbeat = 500 * time.Millisecond
 
 	// abandoned matches an action on many letters whose process has died.
 	abandoned = `(alive_at < now() - interval '10 seconds')`
 )
 
-// Bulk replays or discards the dead letters that match a filter, oldest first and one at a time.
+// Bulk replays or discards the dead letters that match a filter, oldest first. Only those of different ordering keys run side by side.
 // Its progress is in the log of actions, where any replica's console shows it and can stop it.
 type Bulk struct {
 	Filter  Filter // Set UpTo from [Operator.CountDeadLetters], so that letters parked since then are left alone.
@@ -60,7 +63,7 @@ func (o *Operator) StartBulk(ctx context.Context, b Bulk) (action int64, err err
 	return a.ID, nil
 }
 
-// StopBulk has an action on many letters stop after the letter that it is at, in whichever process it runs.
+// StopBulk has an action on many letters stop after the letters that it is at, in whichever process it runs.
 func (o *Operator) StopBulk(ctx context.Context, action int64) error {
 	_, err := o.svc.DB.ExecContext(ctx, `UPDATE millrace_operator_actions SET stopping = true WHERE id = $1`, action)
 	return o.svc.Explain(err)
@@ -107,16 +110,24 @@ func (o *Operator) finishBulk(ctx context.Context, b Bulk, a Action) (Action, er
 	defer done()
 	go o.keepAlive(working, a.ID, stop)
 
-	err := o.eachLetter(ctx, b.Filter, func(letter int64) {
-		part := Action{Action: a.Action, letter: letter, partOf: a.ID}
-		err := o.onLetter(context.WithoutCancel(ctx), &part, b.Force)
-		if errors.Is(err, ErrPaused) {
-			stop(ErrPaused)
+	err := o.eachGroup(ctx, b.Filter, func(letters []Letter) {
+		parts, errs := make([]Action, len(letters)), make([]error, len(letters))
+		var running sync.WaitGroup
+		for i, l := range letters {
+			parts[i] = Action{Action: a.Action, letter: l.ID, partOf: a.ID}
+			running.Go(func() { errs[i] = o.onLetter(context.WithoutCancel(ctx), &parts[i], b.Force) })
 		}
-		if b.Each != nil {
-			b.Each(letter, part.Result, err)
+		running.Wait()
+		for i, l := range letters {
+			if errors.Is(errs[i], ErrPaused) {
+				stop(ErrPaused)
+			}
+			if b.Each != nil {
+				b.Each(l.ID, parts[i].Result, errs[i])
+			}
 		}
 	})
+	o.saveActivity(ctx)
 	switch {
 	case err == nil:
 		a.Result = "finished"
@@ -146,23 +157,39 @@ func (o *Operator) keepAlive(ctx context.Context, id int64, stop context.CancelC
 		if stopping {
 			stop(errStopped)
 		}
+		o.saveActivity(ctx)
 	}
 }
 
-// eachLetter holds one page of letters at a time.
-func (o *Operator) eachLetter(ctx context.Context, f Filter, do func(letter int64)) error {
+// eachGroup holds one page of letters at a time.
+func (o *Operator) eachGroup(ctx context.Context, f Filter, do func([]Letter)) error {
 	f.Limit = bulkPage
 	for {
 		letters, err := o.DeadLetters(ctx, f)
 		if len(letters) == 0 {
 			return cmp.Or(context.Cause(ctx), err)
 		}
-		for _, l := range letters {
+		f.After = letters[len(letters)-1].ID
+		for len(letters) > 0 {
 			if ctx.Err() != nil {
 				return context.Cause(ctx)
 			}
-			do(l.ID)
-			f.After = l.ID
+			n := o.sideBySide(letters)
+			do(letters[:n])
+			letters = letters[n:]
 		}
 	}
+}
+
+// sideBySide returns how many of the first letters their consumer would run at once. One with no key has its queue's order to keep.
+func (o *Operator) sideBySide(letters []Letter) int {
+	c, _ := o.svc.Consumer(letters[0].Consumer)
+	most := min(len(letters), cmp.Or(c.Options.Concurrency, bulkWidth), bulkWidth)
+	for n, l := range letters[:most] {
+		hasItsKey := func(earlier Letter) bool { return earlier.key == l.key }
+		if l.key == "" || l.Consumer != letters[0].Consumer || slices.ContainsFunc(letters[:n], hasItsKey) {
+			return max(n, 1)
+		}
+	}
+	return most
 }

@@ -27,7 +27,15 @@ func (o *Operator) DeadLetter(ctx context.Context, id int64) (Letter, *message.M
 func (o *Operator) Replay(ctx context.Context, id int64, force bool) (Action, error) {
 	a := Action{Action: "replay", letter: id}
 	err := o.onLetter(ctx, &a, force)
+	o.saveActivity(ctx)
 	return a, err
+}
+
+// saveActivity counts what has been replayed, since no replica may be running in this process.
+func (o *Operator) saveActivity(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), operate.Patience)
+	defer cancel()
+	o.svc.SaveActivity(ctx)
 }
 
 // Discard gives up on a dead letter. The same message is then skipped if it is delivered again.
@@ -94,7 +102,6 @@ func (o *Operator) replayAlone(
 		_ = o.endReplay(ending, letter.ID) // Otherwise it ends by itself, at the limit.
 		return "", keptError{err}
 	}
-	o.svc.SaveActivity(ctx) // No replica may be running in this process.
 	return outcome, nil
 }
 

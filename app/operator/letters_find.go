@@ -30,12 +30,13 @@ type Letter struct {
 	ParkedAt  time.Time `json:"parkedAt"`
 
 	digest []byte
+	key    string // is empty if it has no ordering key
 }
 
-const letterColumns = `id, consumer, message_id, reason, attempts, times, parked_at, digest`
+const letterColumns = `id, consumer, message_id, reason, attempts, times, parked_at, digest, coalesce(key, '')`
 
 func (l *Letter) columns() []any {
-	return []any{&l.ID, &l.Consumer, &l.MessageID, &l.Reason, &l.Attempts, &l.Times, &l.ParkedAt, &l.digest}
+	return []any{&l.ID, &l.Consumer, &l.MessageID, &l.Reason, &l.Attempts, &l.Times, &l.ParkedAt, &l.digest, &l.key}
 }
 
 // getLetter returns a letter, and its message as it arrived.

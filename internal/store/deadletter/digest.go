@@ -8,7 +8,6 @@ import (
 	"regexp"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/lib/pq"
 
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/event"
@@ -50,8 +49,9 @@ func Under(ctx context.Context, db postgres.Querier, consumer string, digests []
 		discarded       bool
 	}
 	rows, err := postgres.Select(ctx, db, func(r *row) []any { return []any{&r.digest, &r.headers, &r.body, &r.discarded} }, `
-		SELECT digest, headers, body, false FROM millrace_dead_letters`+these+`
-		UNION ALL SELECT digest, '', '', true FROM millrace_discarded_letters`+these, consumer, pq.ByteaArray(digests))
+		SELECT found.* FROM `+eachDigest+`, LATERAL (
+			(SELECT digest, headers, body, false FROM millrace_dead_letters`+thatOne+`)
+			UNION ALL (SELECT digest, '', '', true FROM millrace_discarded_letters`+thatOne+`)) found`, consumer, digests)
 	found := map[string]*message.Message{}
 	for _, r := range rows {
 		found[r.digest] = nil
@@ -62,5 +62,10 @@ func Under(ctx context.Context, db postgres.Querier, consumer string, digests []
 	return found, err
 }
 
-// these selects a consumer's rows by their digests. The subquery hides the array's length from the planner, which then keeps its plan.
-const these = ` WHERE consumer = $1 AND digest = ANY((SELECT $2::bytea[])::bytea[])`
+// These select a consumer's rows by their digests, with a plan that is kept. One that was made for = ANY
+// while the table was small would read all of the consumer's rows, so that parking many would take ever longer.
+const (
+	eachDigest = `unnest((SELECT $2::bytea[])) AS asked`
+	thatOne    = ` WHERE consumer = $1 AND digest = asked LIMIT 1`
+	these      = ` WHERE id = ANY(ARRAY(SELECT (SELECT id FROM millrace_dead_letters` + thatOne + `) FROM ` + eachDigest + `))`
+)
