@@ -76,8 +76,8 @@ const pageAfter = `,
 		       sum(length(body) + octet_length(headers)) OVER (ORDER BY position)
 		       	- length(body) - octet_length(headers) AS bytes_before
 		FROM millrace_broker_messages WHERE topic = $1 AND position >= (TABLE start) AND position < (TABLE start) + $2)
-	SELECT max(position), array_agg(headers ORDER BY position), array_agg(body ORDER BY position),
-	       (array_agg(published_at ORDER BY position DESC))[1]
+	SELECT max(position), array_agg(headers ORDER BY position),
+	       string_agg(body, '' ORDER BY position), array_agg(length(body) ORDER BY position), (array_agg(published_at ORDER BY position DESC))[1]
 	FROM page WHERE bytes_before < $3 HAVING count(*) > 0`
 
 // SelectQuery reads the next page. It runs once the turn is taken, and so sees the offset that the last holder committed.
@@ -100,16 +100,28 @@ func (s *schema) readOn(ctx context.Context, db *postgres.DB, limit int) error {
 }
 
 func (s *schema) UnmarshalMessage(p wsql.UnmarshalMessageParams) (wsql.Row, error) {
-	var headers pq.StringArray
-	var bodies pq.ByteaArray
-	if err := p.Row.Scan(&s.last, &headers, &bodies, &s.lastPublishedAt); err != nil {
+	page, err := scanPage(p.Row, &s.last, &s.lastPublishedAt)
+	if err != nil {
 		return wsql.Row{}, err
 	}
-	s.page = make([]*message.Message, len(bodies))
-	for i, body := range bodies {
-		s.page[i] = event.Unpack(headers[i], body)
-	}
+	s.page = page
 	return wsql.Row{Offset: s.last, Msg: message.NewMessage("page", nil)}, nil
+}
+
+// scanPage reads the row of [pageAfter]. The bodies come in one piece, since an array of them would be escaped byte by byte.
+func scanPage(row wsql.Scanner, last *int64, lastPublishedAt *time.Time) ([]*message.Message, error) {
+	var headers pq.StringArray
+	var bodies []byte
+	var sizes pq.Int64Array
+	if err := row.Scan(last, &headers, &bodies, &sizes, lastPublishedAt); err != nil {
+		return nil, err
+	}
+	page := make([]*message.Message, len(sizes))
+	for i, size := range sizes {
+		page[i] = event.Unpack(headers[i], append([]byte{}, bodies[:size]...)) // A slow message must not keep its whole page in memory.
+		bodies = bodies[size:]
+	}
+	return page, nil
 }
 
 func (*schema) SubscribeIsolationLevel() sql.IsolationLevel { return sql.LevelReadCommitted }

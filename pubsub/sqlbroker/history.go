@@ -6,11 +6,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/lib/pq"
-
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/pubsub/backend"
-	"example.com/millrace/pubsub/event"
 	"example.com/millrace/pubsub/topiclog"
 )
 
@@ -35,18 +32,16 @@ func (d *database) Span(ctx context.Context, topic, group string, since time.Tim
 func (d *database) Read(ctx context.Context, topic string, parts []topiclog.Part, each func(backend.Record) error) error {
 	for p := &parts[0]; p.From < p.To; {
 		var last int64
-		var headers pq.StringArray
-		var bodies pq.ByteaArray
-		err := d.DB.QueryRowContext(ctx, `WITH turn AS (SELECT $4::bigint - 1 AS position)`+pageAfter,
-			topic, min(p.To-p.From, backend.WindowMessages/2), backend.WindowBytes/2, p.From).
-			Scan(&last, &headers, &bodies, new(time.Time))
-		if errors.Is(err, sql.ErrNoRows) || err == nil && last-int64(len(bodies)) >= p.From {
+		row := d.DB.QueryRowContext(ctx, `WITH turn AS (SELECT $4::bigint - 1 AS position)`+pageAfter,
+			topic, min(p.To-p.From, backend.WindowMessages/2), backend.WindowBytes/2, p.From)
+		page, err := scanPage(row, &last, new(time.Time))
+		if errors.Is(err, sql.ErrNoRows) || err == nil && last-int64(len(page)) >= p.From {
 			return topiclog.ErrDropped
 		} else if err != nil {
 			return err
 		}
-		for i, body := range bodies {
-			if err := each(backend.Record{Message: event.Unpack(headers[i], body), Position: p.From, Finished: p.From < p.Next}); err != nil {
+		for _, msg := range page {
+			if err := each(backend.Record{Message: msg, Position: p.From, Finished: p.From < p.Next}); err != nil {
 				return err
 			}
 			p.From++
