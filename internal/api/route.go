@@ -126,6 +126,7 @@ func (a *api) write(r *http.Request, seed string, e job.Endpoint) (job.Answer, e
 	header := http.Header{correlationHeader: {flow}}
 	maps.Copy(header, answer.Header)
 	answer.Header = header
+	tx.HoldWrites() // The route has returned, so the rest can go with the commit.
 	return answer, emit.Save(ctx, tx, emitted...)
 }
 

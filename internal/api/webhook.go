@@ -18,7 +18,6 @@ import (
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/failure"
 	"example.com/millrace/internal/job"
-	"example.com/millrace/internal/postgres"
 )
 
 // webhook applies each of a sender's events once. It uses a marker and not a stored
@@ -57,7 +56,7 @@ func (h webhook) take(a *api, r *http.Request, body []byte) error {
 	}
 	defer done()
 	var known, committing bool
-	err = a.DB.Transact(ctx, func(ctx context.Context, tx *postgres.Tx) (err error) {
+	err = a.DB.TransactSQL(ctx, func(ctx context.Context, tx *sql.Tx) (err error) {
 		r.Body = io.NopCloser(bytes.NewReader(body))
 		known, err = h.applyOnce(a, r.WithContext(ctx), tx, marker, id)
 		committing = err == nil
@@ -72,8 +71,8 @@ func (h webhook) take(a *api, r *http.Request, body []byte) error {
 	return a.DB.AwaitCommits(ctx)
 }
 
-func (h webhook) applyOnce(a *api, r *http.Request, tx *postgres.Tx, marker webhookMarker, id string) (known bool, err error) {
-	first, known, err := marker.claim(r.Context(), tx.SQL())
+func (h webhook) applyOnce(a *api, r *http.Request, tx *sql.Tx, marker webhookMarker, id string) (known bool, err error) {
+	first, known, err := marker.claim(r.Context(), tx)
 	switch {
 	case err != nil:
 	case !known:

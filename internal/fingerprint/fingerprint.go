@@ -54,7 +54,7 @@ func appendValue(text []byte, v reflect.Value) []byte {
 	}
 	switch v.Type() { // Most fields are one of these, which have no methods to look for.
 	case reflect.TypeFor[string]():
-		if s := v.String(); !strings.ContainsFunc(s, needsEscape) {
+		if s := v.String(); !needsEscape(s) {
 			return append(append(append(text, '"'), s...), '"')
 		}
 	case reflect.TypeFor[int](), reflect.TypeFor[int64]():
@@ -117,9 +117,14 @@ func appendMap(text []byte, v reflect.Value) []byte {
 	return append(text, ']')
 }
 
-// needsEscape is true of at least the characters that package json escapes.
-func needsEscape(r rune) bool {
-	return r < ' ' || r > '~' || r == '"' || r == '\\' || r == '<' || r == '>' || r == '&'
+// needsEscape is true of at least the texts that package json escapes.
+func needsEscape(text string) bool {
+	for i := range len(text) {
+		if c := text[i]; c < ' ' || c > '~' || c == '"' || c == '\\' || c == '<' || c == '>' || c == '&' {
+			return true
+		}
+	}
+	return false
 }
 
 func appendJSON(text []byte, value any) []byte {
