@@ -45,6 +45,7 @@ type Config struct {
 
 	// Sharded, if set, reports whether the markers are spread over several servers. A batch's markers
 	// are then listed row by row, which such a database can route, and not sent as arrays.
+	// If it says no, one marker gets a cheaper statement, which such a database would refuse.
 	Sharded func() bool
 
 	// BeforeCommit, if set, runs last in the transaction, for duplicates too.

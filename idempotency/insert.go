@@ -34,14 +34,16 @@ type insertion struct {
 	ofEvents pq.StringArray // the ids of the markers that may be of their [Event]s, with or without their own
 }
 
-// insert has a form for each case. Arrays are the quickest for many markers, but their statement is planned anew
-// each time, and Citus opens a connection to each shard for it. Nor can Citus call a function for the row that it inserts.
-func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, sharded bool) (insertion, error) {
-	switch rows := rowsOf(markers); {
-	case sharded:
-		return insertMany(ctx, tx, consumer, markers, rows, fromValues(consumer, rows))
-	case len(markers) == 1:
+// insert has a form for each case. Arrays are the quickest for many markers, but their statement is planned anew each time,
+// and Citus opens a connection to each shard for it. The form for one marker does not run on Citus at all, so it needs sharded to say no.
+func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, sharded func() bool) (insertion, error) {
+	rows := rowsOf(markers)
+	onOneServer, onSeveral := sharded != nil && !sharded(), sharded != nil && sharded()
+	switch one := len(markers) == 1; {
+	case one && onOneServer:
 		return insertOne(ctx, tx, consumer, markers, rows[0])
+	case one || onSeveral:
+		return insertMany(ctx, tx, consumer, markers, rows, fromValues(consumer, rows))
 	default:
 		return insertMany(ctx, tx, consumer, markers, rows, fromArrays(consumer, rows))
 	}

@@ -53,14 +53,14 @@ type Marker struct {
 // Claim inserts markers and reports which were not there yet. Of two copies in
 // one call the first is fresh. After an error, roll tx back.
 func Claim(ctx context.Context, tx *sql.Tx, consumer string, markers ...Marker) (fresh []bool, err error) {
-	return claim(ctx, tx, consumer, markers, false)
+	return claim(ctx, tx, consumer, markers, nil)
 }
 
 func (c Config) claim(ctx context.Context, tx *sql.Tx, msgs []*message.Message) (fresh []bool, err error) {
-	return claim(ctx, tx, c.consumer(ctx), c.markers(msgs), c.Sharded != nil && c.Sharded())
+	return claim(ctx, tx, c.consumer(ctx), c.markers(msgs), c.Sharded)
 }
 
-func claim(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, sharded bool) (fresh []bool, err error) {
+func claim(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, sharded func() bool) (fresh []bool, err error) {
 	if consumer == "" {
 		return nil, errors.New("no consumer name: set idempotency.Config.Consumer")
 	}

@@ -30,7 +30,11 @@ func newBench(t *testing.T) *bench {
 	t.Parallel()
 	url, db := testenv.Database(t, postgres.Schema{Name: "idempotency", Files: idempotency.Migrations})
 	testenv.Exec(t, db, `CREATE TABLE effects (id bytea); CREATE TABLE emitted (id text)`)
-	return &bench{idempotency.Config{DB: db, Consumer: "test"}, t, url}
+	config := idempotency.Config{DB: db, Consumer: "test"}
+	if !testenv.HasCitus(t, db) { // So one marker has its own statement here, and the general one on Citus and in a batch.
+		config.Sharded = func() bool { return false }
+	}
+	return &bench{config, t, url}
 }
 
 func record(msg *message.Message) ([]*message.Message, error) {

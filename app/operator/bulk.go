@@ -110,7 +110,12 @@ func (o *Operator) finishBulk(ctx context.Context, b Bulk, a Action) (Action, er
 	defer done()
 	go o.keepAlive(working, a.ID, stop)
 
+	savedAt := time.Now()
 	err := o.eachGroup(ctx, b.Filter, func(letters []Letter) {
+		if time.Since(savedAt) > heartbeat {
+			savedAt = time.Now()
+			o.saveActivity(ctx)
+		}
 		parts, errs := make([]Action, len(letters)), make([]error, len(letters))
 		var running sync.WaitGroup
 		for i, l := range letters {
@@ -157,7 +162,6 @@ func (o *Operator) keepAlive(ctx context.Context, id int64, stop context.CancelC
 		if stopping {
 			stop(errStopped)
 		}
-		o.saveActivity(ctx)
 	}
 }
 

@@ -37,29 +37,40 @@ func TestAnEventThatComesAgainIsADuplicateWhateverKeyedByHasBecome(t *testing.T)
 }
 
 func TestCopiesThatRaceUnderTwoKeyedByFunctionsHaveOneWinner(t *testing.T) {
-	b := newBench(t)
-	begun, finish := make(chan struct{}), make(chan struct{})
-	slow := func(ctx context.Context, tx *handlers.Tx, e Noted) error {
-		close(begun)
-		<-finish
-		return note(ctx, tx, e)
+	for name, c := range map[string]struct{ firstInCompany, secondInCompany bool }{
+		"both alone": {}, "the first in company": {true, false}, "the second in company": {false, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := newBench(t)
+			begun, finish := make(chan struct{}), make(chan struct{})
+			begin := sync.OnceFunc(func() { close(begun) })
+			slow := func(ctx context.Context, tx *handlers.Tx, e Noted) error {
+				begin()
+				<-finish
+				return note(ctx, tx, e)
+			}
+			consumer := testenv.Name()
+			var copies sync.WaitGroup
+			deliver := func(handle func(context.Context, *handlers.Tx, Noted) error, key func(string) string, inCompany bool) {
+				events := []string{noted("1", "Ann")}
+				if inCompany {
+					events = append(events, noted("2", "bob"))
+				}
+				running := b.start(handlers.Plain(consumer, "notes", handle, keyedBy(key)).With(handlers.Options{SharedTx: true}))
+				copies.Go(func() { b.deliver(running, events...) })
+			}
+			deliver(slow, strings.Clone, c.firstInCompany)
+			testenv.Receive(t, begun)
+			deliver(note, strings.ToLower, c.secondInCompany)
+			testenv.AwaitValue(t, b.DB, true, `
+				SELECT EXISTS (TABLE notes) OR EXISTS (
+					SELECT FROM pg_locks waiting JOIN pg_locks held USING (pid) JOIN pg_class ON oid = held.relation
+					WHERE NOT waiting.granted AND relnamespace = current_schema()::regnamespace)`)
+			close(finish)
+			copies.Wait()
+			assert.Equal(t, 1, strings.Count(b.notes(), "Ann"))
+		})
 	}
-	name := testenv.Name()
-	var copies sync.WaitGroup
-	copies.Go(func() {
-		b.deliver(b.start(handlers.Plain(name, "notes", slow, keyedBy(strings.Clone))), noted("1", "Ann"))
-	})
-	testenv.Receive(t, begun)
-	copies.Go(func() {
-		b.deliver(b.start(handlers.Plain(name, "notes", note, keyedBy(strings.ToLower))), noted("1", "Ann"))
-	})
-	testenv.AwaitValue(t, b.DB, true, `
-		SELECT EXISTS (TABLE notes) OR EXISTS (
-			SELECT FROM pg_locks waiting JOIN pg_locks held USING (pid) JOIN pg_class ON oid = held.relation
-			WHERE NOT waiting.granted AND relnamespace = current_schema()::regnamespace)`)
-	close(finish)
-	copies.Wait()
-	assert.Equal(t, "Ann", b.notes())
 }
 
 type (

@@ -55,7 +55,9 @@ func newBench(t *testing.T) *bench {
 	_, db := testenv.Database(t, modules.Schemas()...)
 	testenv.Exec(t, db, `CREATE TABLE notes (text text)`)
 	b := &bench{t: t}
-	b.Runtime = &consume.Runtime{DB: postgres.New(db), Service: "test", MaxAttempts: 3, Timeout: time.Minute, Concurrency: 4, Log: slog.New(slog.NewJSONHandler(&b.log, nil)), OutagesInProcess: true}
+	onCitus := testenv.HasCitus(t, db)
+	hooks := postgres.Hooks{Sharded: func() bool { return onCitus }}
+	b.Runtime = &consume.Runtime{DB: postgres.New(db, hooks), Service: "test", MaxAttempts: 3, Timeout: time.Minute, Concurrency: 4, Log: slog.New(slog.NewJSONHandler(&b.log, nil)), OutagesInProcess: true}
 	return b
 }
 

@@ -46,7 +46,9 @@ func newCounted(t *testing.T, o handlers.Options) *counted {
 	pool, err := pqdb.Open(proxy.URL, pqdb.Options{Size: 4})
 	require.NoError(t, err)
 	t.Cleanup(func() { pool.Close() })
-	rt := &consume.Runtime{DB: postgres.New(pool), Log: slog.New(slog.DiscardHandler)}
+	onCitus := testenv.HasCitus(t, db)
+	hooks := postgres.Hooks{Sharded: func() bool { return onCitus }}
+	rt := &consume.Runtime{DB: postgres.New(pool, hooks), Log: slog.New(slog.DiscardHandler)}
 	c := rt.Start(handlers.Plain("c", "in", func(ctx context.Context, tx *handlers.Tx, e Dated) error {
 		if _, err := tx.ExecContext(ctx, `SELECT $1::int`, 1); err != nil {
 			return err

@@ -105,7 +105,7 @@ func plainValue(text []byte, v reflect.Value) []byte {
 	}
 	switch v.Type() { // Most fields are one of these, which have no methods to look for.
 	case reflect.TypeFor[string]():
-		if s := v.String(); !strings.ContainsFunc(s, needsEscape) {
+		if s := v.String(); !needsEscape(s) {
 			return append(append(append(text, '"'), s...), '"')
 		}
 	case reflect.TypeFor[int](), reflect.TypeFor[int64]():

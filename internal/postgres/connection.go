@@ -29,6 +29,7 @@ type connection struct {
 	work    context.Context // the caller's, which also ends when the connection is dropped
 	session context.Context // the transaction's, which ends with work until detach is called
 	detach  func() bool
+	attach  func() // undoes that
 	cancel  func()
 
 	watchdog *time.Timer // nil on our own pools
@@ -55,6 +56,10 @@ func (db *DB) connect(ctx context.Context, k kind) (*connection, error) {
 	session, endSession := context.WithCancel(WithTimeout(context.WithoutCancel(ctx), c.timeout))
 	c.work, c.session = work, session
 	c.detach = context.AfterFunc(ctx, endSession)
+	c.attach = func() {
+		c.detach()
+		c.detach = context.AfterFunc(ctx, endSession)
+	}
 	c.cancel = func() {
 		endSession()
 		endWork()

@@ -86,7 +86,11 @@ func (db *DB) transact(ctx context.Context, k kind, work func(context.Context, *
 	for {
 		err := work(WithTx(tx.conn.work, tx), tx)
 		if err == nil {
-			return tx.Commit()
+			var heard bool
+			// A write that was held can meet a statement that is gone. The server has then skipped the commit.
+			if heard, err = tx.tryCommit(); !HasCode(err, noSuchStatement) {
+				return tx.endCommit(heard, err)
+			}
 		}
 		if !tx.WouldRerun(err) {
 			return tx.failOrOutage(ctx, err)

@@ -149,17 +149,26 @@ func (tx *Tx) SQL() *sql.Tx { return tx.sql }
 
 // Commit returns nil only for a commit that is on the disk, and on the synchronous standby if there is one.
 func (tx *Tx) Commit() error {
+	heard, err := tx.tryCommit()
+	return tx.endCommit(heard, err)
+}
+
+// tryCommit keeps the connection. See [Tx.commit] for heard.
+func (tx *Tx) tryCommit() (heard bool, err error) {
 	if tx.kind.isWhole() {
 		if err := tx.runHooks(func(h Hooks) func(context.Context, SQL) error { return h.BeforeCommit }); err != nil {
-			return tx.fail(err)
+			return false, err
 		}
 	}
 	// A driver cancels a COMMIT when its context ends. The server then stops
 	// waiting for the standby, and reports success. So from here on it cannot end.
 	if !tx.conn.detach() {
-		return tx.fail(fmt.Errorf("%w: %w", sql.ErrTxDone, tx.conn.work.Err()))
+		return false, fmt.Errorf("%w: %w", sql.ErrTxDone, tx.conn.work.Err())
 	}
-	heard, err := tx.commit()
+	return tx.commit()
+}
+
+func (tx *Tx) endCommit(heard bool, err error) error {
 	if err != nil {
 		return tx.fail(err)
 	}
@@ -209,6 +218,7 @@ func (tx *Tx) restart() (*Tx, error) {
 	if err := tx.rollBack(); err != nil {
 		return nil, err
 	}
+	tx.conn.attach()
 	return tx.db.beginOn(tx.conn, tx.kind)
 }
 

@@ -187,7 +187,9 @@ func TestABulkReplayIsCountedAndCanBeStopped(t *testing.T) {
 			now := testenv.Value[time.Time](t, f.db, `SELECT now()`)
 			testenv.AwaitValue(t, f.db, true, `SELECT alive_at > $1 FROM millrace_operator_actions WHERE id = 1`, now)
 		}
-		awaitPage(t, r.admin+"/actions/1", "10 of 250")
+		done := 250 - testenv.Value[int](t, f.db, `SELECT count(*) FROM millrace_dead_letters`) // Some ran beside this one.
+		assert.Less(t, done, 20)
+		awaitPage(t, r.admin+"/actions/1", fmt.Sprint(done, " of 250"))
 	}
 	stopped, err := commandLine.Operator.RunBulk(t.Context(), b)
 	require.EqualError(t, err, "stopped")
@@ -243,4 +245,51 @@ func TestALookupOfAnOrderFollowsItsFlowToWhatWaitsOrWasDiscarded(t *testing.T) {
 	assert.Regexp(t, "^applied in first.*discarded in receipt", story(t, r, "order_1"))
 	assert.Regexp(t, "^applied in first.*waiting in receipt", story(t, r, "order_2"))
 	assert.NotContains(t, story(t, r, "order_2"), "discarded")
+}
+
+func TestABulkReplayRunsOnlyLettersOfDifferentKeysSideBySide(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	var both sync.WaitGroup
+	both.Add(2)
+	f.before = func(_ context.Context, _ *handlers.Tx, e Counted) error {
+		if e.N == 0 && e.Key != "none" { // Neither goes on without the other.
+			both.Done()
+			both.Wait()
+		}
+		return nil
+	}
+	r := f.start()
+	testenv.Exec(t, f.db, `
+		INSERT INTO millrace_dead_letters (consumer, reason, key, headers, body)
+		SELECT 'first', 'a bug', nullif(key, 'none'), coalesce('_key=' || nullif(key, 'none'), ''),
+		       convert_to(format('{"eventId":"%1$s%2$s","type":"Counted","key":"%1$s","n":%2$s}', key, n), 'UTF8')
+		FROM generate_series(0, 19) n, unnest('{a,b,none}'::text[]) key ORDER BY key = 'none', n, key`)
+	done, err := r.Operator.RunBulk(t.Context(), operator.Bulk{})
+	require.NoError(t, err)
+	assert.Equal(t, "finished, 60 applied", done.Summary())
+	assert.Zero(t, testenv.Value[int](t, f.db, `
+		SELECT count(*) FROM (SELECT n - lag(n) OVER (PARTITION BY key ORDER BY id) AS step FROM log WHERE consumer = 'first') steps WHERE step <> 1`))
+}
+
+func TestALookupFindsTheLatestMarkersOfAKeyOrAFlowHoweverOld(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, "sql://")
+	r := f.start()
+	testenv.Exec(t, f.db, `
+		INSERT INTO processed_messages (consumer, message_id, processed_at, key, correlation, forever)
+		SELECT 'first', 'e' || n, now() - n * interval '25 hours', CASE WHEN n % 2 = 0 THEN 'busy' END, 'flow ' || n / 3, true
+		FROM generate_series(1, 400) n;
+		-- The indexes cannot tell these from the others.
+		INSERT INTO processed_messages (consumer, message_id, key, correlation)
+		SELECT 'first', name, name, name FROM (SELECT 'other ' || generate_series(1, 300000) AS name) names
+		WHERE hashtext(name) & 65535 IN (hashtext('busy') & 65535, hashtext('flow 100') & 65535)`)
+	require.Greater(t, testenv.Value[int](t, f.db, `SELECT count(*) FROM processed_messages`), 402)
+
+	found, err := r.Operator.Lookup(t.Context(), "busy")
+	require.NoError(t, err)
+	require.Len(t, found.Processed, 100)
+	assert.True(t, found.More)
+	assert.Equal(t, []string{"e200", "e2"}, []string{found.Processed[0].EventID, found.Processed[99].EventID})
+	assert.Equal(t, "applied in first, applied in first, applied in first", story(t, r, "flow 100"))
 }
