@@ -47,7 +47,7 @@ func (c *conn) HoldWrites() { c.held.writes = c.held.tx != nil }
 
 // SendHeld implements [postgres.Holder].
 func (c *conn) SendHeld(ctx context.Context) error {
-	if len(c.held.queries) == 0 {
+	if !c.held.isDue() {
 		return c.held.failure
 	}
 	ctx, done, err := c.start(ctx)
@@ -86,6 +86,9 @@ func (c *conn) queue(ctx context.Context, query string, args []any) *heldResult 
 	return result
 }
 
+// isDue reports whether there is something to send before any other statement.
+func (h *held) isDue() bool { return len(h.queries) > 0 && h.failure == nil }
+
 func (h *held) isFull() bool { return len(h.queries) >= maxHeld || h.bytes >= maxHeldBytes }
 
 // isHoldable is true of a statement whose only effects are in its transaction, and on which no other's text depends.
@@ -106,7 +109,7 @@ func (c *conn) noteSavepoint(query string) {
 
 // sendHeld takes a context from [conn.start].
 func (c *conn) sendHeld(ctx context.Context) error {
-	if len(c.held.queries) == 0 {
+	if !c.held.isDue() {
 		return c.held.failure
 	}
 	sent, err := c.sendHeldWith(ctx, nil)

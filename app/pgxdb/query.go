@@ -66,7 +66,7 @@ func (c *columns) ColumnTypePrecisionScale(i int) (precision, scale int64, ok bo
 
 func (c *conn) mayGoWithHeld(query string, args []driver.NamedValue) bool {
 	known := c.known[query]
-	if len(c.held.queries) == 0 || c.held.failure != nil || known == nil || known.columns == nil || known.rounds {
+	if !c.held.isDue() || known == nil || known.columns == nil || known.rounds {
 		return false
 	}
 	return len(args) == 0 || len(args) <= maxArguments && !isOption(args[0].Value)

@@ -13,8 +13,9 @@ import (
 )
 
 const (
-	maxStatements = 512 // as many as pgx keeps prepared
-	maxArguments  = 100 // A statement with more lists its rows, so its text is large and seldom comes again.
+	maxStatements = 512  // as many as pgx keeps prepared
+	maxArguments  = 100  // A statement with more lists its rows, so its text is large and seldom comes again.
+	maxLiteral    = 4096 // So does a longer text that has no arguments.
 )
 
 // statement is what a connection knows of a text that it has run.
@@ -47,6 +48,9 @@ func (c *conn) meet(ctx context.Context, query string, firstArgument any, argume
 	}
 	if arguments > maxArguments {
 		return c.keepsStatements, nil
+	}
+	if arguments == 0 && len(query) > maxLiteral {
+		return false, nil
 	}
 	if known := c.known[query]; known != nil {
 		return known.rounds, nil

@@ -32,7 +32,7 @@ type sending struct {
 
 	confirmed []int64
 	failed    map[string][]int64 // by cause
-	err       error                    // the first
+	err       error              // the first
 }
 
 // send never lets a row overtake an unconfirmed one of its key. It begins with a wave, which shows that the broker
