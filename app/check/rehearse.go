@@ -62,7 +62,8 @@ func runAndRollBack(ctx context.Context, db *sql.DB, plan []planned, withCoreTab
 		return 0, err
 	}
 	defer tx.Rollback()
-	if _, err := tx.ExecContext(ctx, `SET LOCAL lock_timeout = '`+rehearsalLockWait+`'`); err != nil {
+	// With the first of these, the core's files leave out building the markers' indexes, which may take minutes.
+	if _, err := tx.ExecContext(ctx, `SET LOCAL millrace.rehearsal = on; SET LOCAL lock_timeout = '`+rehearsalLockWait+`'`); err != nil {
 		return 0, err
 	}
 	var myTurn bool
