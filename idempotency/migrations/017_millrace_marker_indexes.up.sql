@@ -11,7 +11,11 @@ IF NOT FOUND THEN RETURN; END IF;
 
 -- Another schema on the path may be another service's.
 PERFORM set_config('search_path', quote_ident(current_schema()), true);
-DROP INDEX IF EXISTS processed_messages_age, processed_messages_alias, processed_messages_key, processed_messages_flow;
+-- Citus drops only one in a statement.
+DROP INDEX IF EXISTS processed_messages_age;
+DROP INDEX IF EXISTS processed_messages_alias;
+DROP INDEX IF EXISTS processed_messages_key;
+DROP INDEX IF EXISTS processed_messages_flow;
 
 -- The command check tries this file for a few seconds and rolls it back. It could not wait for these, and needs none of them.
 IF current_setting('millrace.rehearsal', true) IS DISTINCT FROM 'on' THEN
