@@ -100,6 +100,9 @@ func isHoldable(c postgres.Command) bool {
 
 // noteSavepoint stops holding for a handler that is ready for its writes to fail. Each such failure would undo the work of all.
 func (c *conn) noteSavepoint(query string) {
+	if !c.held.writes {
+		return
+	}
 	for command := range postgres.Commands(query) {
 		if command.Is("SAVEPOINT") {
 			c.held.writes = false
