@@ -38,9 +38,10 @@ type insertion struct {
 // and Citus opens a connection to each shard for it. The form for one marker does not run on Citus at all, so it needs sharded to say no.
 func insert(ctx context.Context, tx *sql.Tx, consumer string, markers []Marker, sharded func() bool) (insertion, error) {
 	rows := rowsOf(markers)
-	onOneServer, onSeveral := sharded != nil && !sharded(), sharded != nil && sharded()
+	isKnown := sharded != nil
+	onSeveral := isKnown && sharded()
 	switch one := len(markers) == 1; {
-	case one && onOneServer:
+	case one && isKnown && !onSeveral:
 		return insertOne(ctx, tx, consumer, markers, rows[0])
 	case one || onSeveral:
 		return insertMany(ctx, tx, consumer, markers, rows, fromValues(consumer, rows))
