@@ -161,12 +161,18 @@ func claim(ctx context.Context, t *testing.T, db *sql.DB, id string) (fresh bool
 }
 
 func TestATeamMovesFromTheMiddlewareToTheWholeOnTheSameMarkers(t *testing.T) {
+	referenceURL, reference := testenv.Database(t)
+	require.NoError(t, withGolangMigrate(referenceURL, service.Migrations))
+	want := coreTables(t, reference)
+
 	eachTool(t, func(t *testing.T, apply tool) {
 		url, db := testenv.Database(t)
 		require.NoError(t, apply(t, url, idempotency.Migrations))
 		require.True(t, claim(t.Context(), t, db, "1"))
 
 		require.NoError(t, apply(t, url, service.Migrations))
+		require.Equal(t, want, coreTables(t, db), "the tool has passed over a file")
+
 		charged := make(chan float64, 2)
 		charge := handlers.Plain("charge", "orders", func(_ context.Context, _ *handlers.Tx, e Counter) error {
 			charged <- e.Value

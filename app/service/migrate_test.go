@@ -2,6 +2,7 @@ package service_test
 
 import (
 	"database/sql"
+	"io/fs"
 	"sync"
 	"testing"
 	"testing/fstest"
@@ -11,6 +12,7 @@ import (
 
 	"example.com/millrace/app/service"
 	"example.com/millrace/handlers"
+	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/embedded"
 	"example.com/millrace/internal/testenv"
 )
@@ -31,6 +33,14 @@ const (
 	makeNotes  = "CREATE TABLE notes AS SELECT current_setting('lock_timeout') AS waited;"
 	indexNotes = "-- +goose NO TRANSACTION\nCREATE INDEX CONCURRENTLY IF NOT EXISTS by_wait ON notes (waited);"
 )
+
+func TestTheServicesMigrationsBeginWithAllOfTheMiddlewares(t *testing.T) {
+	ofMiddleware, err := fs.Glob(idempotency.Migrations, "migrations/*")
+	require.NoError(t, err)
+	ofService, err := fs.Glob(service.Migrations, "migrations/*")
+	require.NoError(t, err)
+	assert.Equal(t, ofMiddleware, ofService[:len(ofMiddleware)])
+}
 
 func TestRunRefusesTablesThatAreBehindButNotThoseAhead(t *testing.T) {
 	t.Parallel()

@@ -14,7 +14,8 @@ import (
 var migrations embed.FS
 
 // Schema is all of the core's tables. Its first files are those of package idempotency, which can be used alone.
-// A new file takes the next number that no file of Millrace's has, so that all of them can be copied into one folder.
+// They have the lowest numbers: a tool that has applied them passes over, or refuses, any file numbered below their last.
+// No two of Millrace's files have one number, so that all of them can be copied into one folder.
 var Schema = postgres.Schema{Name: "millrace", Files: inOneFolder(idempotency.Migrations, migrations)}
 
 func inOneFolder(sets ...embed.FS) fs.FS {
