@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 
 	"example.com/millrace/handlers"
@@ -37,8 +38,13 @@ func TestAnEventThatComesAgainIsADuplicateWhateverKeyedByHasBecome(t *testing.T)
 }
 
 func TestCopiesThatRaceUnderTwoKeyedByFunctionsHaveOneWinner(t *testing.T) {
-	for name, c := range map[string]struct{ firstInCompany, secondInCompany bool }{
-		"both alone": {}, "the first in company": {true, false}, "the second in company": {false, true},
+	for name, c := range map[string]struct {
+		firstInCompany, secondInCompany bool
+		want                            string
+	}{
+		"both alone":            {false, false, "Ann"},
+		"the first in company":  {true, false, "Ann Bob"},
+		"the second in company": {false, true, "Ann Bob"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			b := newBench(t)
@@ -49,15 +55,16 @@ func TestCopiesThatRaceUnderTwoKeyedByFunctionsHaveOneWinner(t *testing.T) {
 				<-finish
 				return note(ctx, tx, e)
 			}
+			b.Gather = 2
 			consumer := testenv.Name()
 			var copies sync.WaitGroup
 			deliver := func(handle func(context.Context, *handlers.Tx, Noted) error, key func(string) string, inCompany bool) {
-				events := []string{noted("1", "Ann")}
+				events := []*message.Message{message.NewMessage("", []byte(noted("1", "Ann")))}
 				if inCompany {
-					events = append(events, noted("2", "bob"))
+					events = append(events, message.NewMessage("", []byte(noted("2", "Bob"))))
 				}
 				running := b.start(handlers.Plain(consumer, "notes", handle, keyedBy(key)).With(handlers.Options{SharedTx: true}))
-				copies.Go(func() { b.deliver(running, events...) })
+				copies.Go(func() { assert.NoError(t, running.Run(t.Context(), events...)) })
 			}
 			deliver(slow, strings.Clone, c.firstInCompany)
 			testenv.Receive(t, begun)
@@ -68,7 +75,7 @@ func TestCopiesThatRaceUnderTwoKeyedByFunctionsHaveOneWinner(t *testing.T) {
 					WHERE NOT waiting.granted AND relnamespace = current_schema()::regnamespace)`)
 			close(finish)
 			copies.Wait()
-			assert.Equal(t, 1, strings.Count(b.notes(), "Ann"))
+			assert.Equal(t, c.want, b.notes())
 		})
 	}
 }
