@@ -81,7 +81,7 @@ func Call[E Event, Answer any](
 ) Consumer {
 	var h job.Handler
 	h.Call = func(ctx context.Context, j *job.Job) (any, error) {
-		return call(ctx, j.Emitter.ProviderKey(), j.Event.(E))
+		return call(ctx, emit.ProviderKey(j.Emitter.Seed), j.Event.(E))
 	}
 	h.Apply = func(ctx context.Context, one []*job.Job) error {
 		answer, _ := one[0].Answer.(Answer) // A nil interface is no Answer, and stays nil.
@@ -94,7 +94,7 @@ func Call[E Event, Answer any](
 type Option[E Event] func(*job.Handler)
 
 // KeyedBy deduplicates on a business key in place of the event id, which also
-// catches a producer that retries under new ids. These markers are never pruned.
+// catches a producer that retries under new ids. These markers are kept for good, or for Options.KeyRetention.
 func KeyedBy[E Event](key func(E) string) Option[E] {
 	return func(h *job.Handler) {
 		h.BusinessKey = func(e emit.Event) string { return key(e.(E)) }

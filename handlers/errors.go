@@ -6,9 +6,9 @@ import (
 	"example.com/millrace/internal/failure"
 )
 
-// Permanent marks an error that trying again cannot mend. The message is parked
-// at once. Any other error is tried up to MAX_ATTEMPTS times first.
-func Permanent(err error) error { return failure.Permanent(err) }
+// Permanent marks an error that trying again cannot mend. The message is parked at
+// once, or goes to [OnGiveUp]. Any other error is tried up to MAX_ATTEMPTS times first.
+func Permanent(err error) error { return failure.PermanentByOwner(err) }
 
 // Outage marks an error that is not the message's fault, such as a provider
 // being down. It is waited out for as long as it takes, and spends no attempt.

@@ -29,6 +29,10 @@ type Options struct {
 	// effect is not repeated after that, and its message is parked as "outcome unknown". Default: 24 hours.
 	ProviderKeyLifetime time.Duration
 
+	// KeyRetention is how long a consumer with KeyedBy keeps its markers. After that a business key counts as new, unless its
+	// event is dated before markers that were pruned. Keys from before the option was first set stay. Default: for good.
+	KeyRetention time.Duration
+
 	// MaxWaiting is how many messages may wait in the database. Past it, or past 1 GiB of them,
 	// they wait on the broker, where they can hold up other keys. Default: 1,000,000.
 	MaxWaiting int
@@ -111,6 +115,9 @@ type Retry struct {
 
 	// MaxAge parks a message that is still failing this long after its first failure,
 	// whatever the error. The time that it spent behind others does not count. Default: none.
+	//
+	// With OnGiveUp it is a deadline. That also runs while the message is stored behind
+	// others, and ends at once if the handler asks for a wait that would pass it.
 	MaxAge time.Duration
 }
 
@@ -150,6 +157,7 @@ func (c Consumer) With(o Options) Consumer {
 		ParkUnhandled: o.ParkUnhandled || had.ParkUnhandled,
 		Binding:       cmp.Or(o.Binding, had.Binding),
 		ConsumerGroup: cmp.Or(o.ConsumerGroup, had.ConsumerGroup),
+		KeyRetention:  cmp.Or(o.KeyRetention, had.KeyRetention),
 		StartAt:       cmp.Or(o.StartAt, had.StartAt),
 		Reset:         had.Reset,
 

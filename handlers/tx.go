@@ -71,6 +71,9 @@ func (tx *Tx) Schedule(name string, at time.Time, topic, key string, e Event) er
 // event is on its way. So the handler of that event must check that there is still something to do.
 func (tx *Tx) Cancel(name string) error { return tx.emitter.Cancel(name) }
 
+// Now is [time.Now], except that the test kit moves it. Set timers from it.
+func (tx *Tx) Now() time.Time { return tx.emitter.Now() }
+
 // NewID returns prefix and 26 letters and digits. Each call gives another id, but
 // work that is repeated, such as after a restore, gets the same ones in the same
 // order. Whoever knows the incoming event can work them out, so they are no secrets.
@@ -108,6 +111,9 @@ func (tx *BatchTx) Schedule(i int, name string, at time.Time, topic, key string,
 
 // Cancel is [Tx.Cancel] for the batch's event i.
 func (tx *BatchTx) Cancel(i int, name string) error { return tx.jobs[i].Emitter.Cancel(name) }
+
+// Now is [Tx.Now].
+func (tx *BatchTx) Now() time.Time { return tx.jobs[0].Emitter.Now() }
 
 // NewID is [Tx.NewID] for the batch's event i.
 func (tx *BatchTx) NewID(i int, prefix string) string { return tx.jobs[i].Emitter.NewID(prefix) }

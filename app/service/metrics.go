@@ -94,8 +94,8 @@ func (m *metrics) observeRequest(route string, status int, took time.Duration) {
 }
 
 var outcomes = []scheduler.Outcome{
-	scheduler.Applied, scheduler.Duplicate, scheduler.Ignored, scheduler.Parked, scheduler.Discarded,
-	scheduler.Retried, scheduler.Waited, scheduler.Stored, lost,
+	scheduler.Applied, scheduler.Duplicate, scheduler.GivenUp, scheduler.Skipped, scheduler.Ignored, scheduler.Parked,
+	scheduler.Discarded, scheduler.Retried, scheduler.Waited, scheduler.Stored, lost,
 }
 
 // lost is the outcome of a message that the broker dropped before it was read.

@@ -120,7 +120,7 @@ func (s *Service) newRuntime() (*consume.Runtime, error) {
 // observe hears of every outcome, also of an operator's replay in a service that is not running.
 func (s *Service) observe(r consume.Report) {
 	s.metrics.observe(r)
-	if r.Outcome == scheduler.Applied && s.relay != nil {
+	if (r.Outcome == scheduler.Applied || r.Outcome == scheduler.GivenUp) && s.relay != nil {
 		s.relay.Wake()
 	}
 }

@@ -38,9 +38,9 @@ var misconfigured = []int{
 var passing = []int{http.StatusRequestTimeout, http.StatusConflict, http.StatusTooEarly, http.StatusTooManyRequests}
 
 // classify marks an answer with what it means for the message.
-func classify(answer *Error) error {
+func classify(answer *Error, refusals []int) error {
 	var err error = failure.InDoubt{Err: answer}
-	if isRefusal(answer.Status) {
+	if isRefusal(answer.Status) || slices.Contains(refusals, answer.Status) {
 		err = failure.Refused{Err: answer}
 	}
 	switch status, wait := answer.Status, retryAfter(answer.Header); {

@@ -26,6 +26,10 @@ type Provider struct {
 	// KeyHeader is where the provider wants the idempotency key. Default: Idempotency-Key.
 	KeyHeader string
 
+	// Refusals are further statuses by which this provider says that it has done nothing, such as 503.
+	// Name one only if no proxy in front of it answers so for a request that it has passed on.
+	Refusals []int
+
 	// Client sends the requests, for a proxy, a certificate or OAuth. It follows no redirect unless it has a CheckRedirect.
 	Client *http.Client
 }
@@ -72,7 +76,7 @@ func Do(ctx context.Context, to Provider, idempotencyKey string, r Request) ([]b
 	defer response.Body.Close()
 	answer, err := io.ReadAll(io.LimitReader(response.Body, maxAnswer))
 	if response.StatusCode >= 300 && err == nil {
-		return nil, classify(&Error{Provider: to.Name, Status: response.StatusCode, Header: response.Header, Body: answer})
+		return nil, classify(&Error{Provider: to.Name, Status: response.StatusCode, Header: response.Header, Body: answer}, to.Refusals)
 	}
 	return answer, handlers.Outage(err)
 }

@@ -89,7 +89,8 @@ func (c *Consumer) loop(s *scheduler.Scheduler) {
 	defer close(c.stopped)
 	defer close(c.workers)
 	var awaitingIdle []chan struct{}
-	var giveUp <-chan time.Time
+	var abandon <-chan time.Time
+	var skipped time.Duration
 	cancelled := c.life.Done()
 	ticks := time.NewTimer(time.Hour)
 	defer ticks.Stop()
@@ -101,19 +102,22 @@ func (c *Consumer) loop(s *scheduler.Scheduler) {
 		case <-ticks.C:
 			next.event, tickAt = scheduler.Tick{}, time.Time{}
 		case <-cancelled:
-			next.event, cancelled, giveUp = scheduler.Drain{}, nil, time.After(stopTimeout)
-		case <-giveUp:
+			next.event, cancelled, abandon = scheduler.Drain{}, nil, time.After(stopTimeout)
+		case <-abandon:
 			return
 		}
-		commands := s.Step(time.Now(), next.event)
+		commands := s.Step(time.Now().Add(skipped), next.event)
 		c.halted.Store(s.Halted())
 		for _, command := range commands {
 			c.do(command)
 		}
 
-		if at := s.NextTick(); !at.IsZero() && !at.Equal(tickAt) {
+		if at := s.NextTick(); !at.IsZero() && c.rt.SkipPauses && s.Idle() {
+			skipped = max(skipped, time.Until(at))
+			ticks.Reset(0)
+		} else if !at.IsZero() && !at.Equal(tickAt) {
 			tickAt = at
-			ticks.Reset(time.Until(at))
+			ticks.Reset(time.Until(at) - skipped)
 		}
 		if next.idle != nil {
 			awaitingIdle = append(awaitingIdle, next.idle)

@@ -103,6 +103,8 @@ func (o *observer) report(d *delivery, r scheduler.Result) {
 		}
 	case scheduler.Ignored:
 		report.Detail = o.ignore(d, cmp.Or(r.Cause, d.err))
+	case scheduler.GivenUp:
+		o.about(d).Warn("message given up", "error", d.forLog(d.state.GiveUp))
 	case scheduler.Retried:
 		report.Detail = r.Cause.Error()
 		o.about(d).Warn("handler failed, will retry", "attempt", d.state.Attempts, "error", d.forLog(r.Cause))

@@ -153,6 +153,7 @@ func (c *Consumer) describe(d *delivery) *scheduler.Message {
 	if d.err == nil {
 		m.Handler = 1 + c.decoder.indexOf(d.handler)
 		m.Calls = d.handler.Call != nil
+		m.MayGiveUp = d.handler.GiveUp != nil
 		m.Shares = d.handler.Batch || c.options.SharedTx && !m.Calls
 		m.Follows = c.options.SharedTx || m.Ordering == scheduler.ByPartition
 	}

@@ -85,7 +85,11 @@ type try struct {
 	attempt int
 	seat    *seat // is set if it passes through middleware to a shared transaction
 
-	answer    any  // what the provider said
+	// These are for a handler that calls a provider.
+	calls, skipped bool          // is what the transaction before the call has decided
+	sinceFirstCall time.Duration // is zero unless an earlier one may have taken effect
+	answer         any
+
 	duplicate bool // is set in the transaction
 	repeated  bool // is too: the message was applied before its read model was emptied
 
@@ -210,7 +214,7 @@ func (w worker) failed(d *delivery, err error) scheduler.Result {
 	case errors.Is(err, errOutcomeUnknown), errors.Is(err, failure.ErrFatal):
 		r.Failure = scheduler.Unsettled
 	case failure.IsPermanent(err):
-		r.Failure = scheduler.Permanent
+		r.Failure, r.ByOwner = scheduler.Permanent, failure.IsByOwner(err)
 	}
 	return r
 }
@@ -249,8 +253,13 @@ func recordResult(next message.HandlerFunc) message.HandlerFunc {
 }
 
 func (t *try) committed() scheduler.Result {
-	if t.duplicate {
+	switch {
+	case t.duplicate:
 		return scheduler.Result{Outcome: scheduler.Duplicate}
+	case t.state.GiveUp != nil:
+		return scheduler.Result{Outcome: scheduler.GivenUp}
+	case t.skipped:
+		return scheduler.Result{Outcome: scheduler.Skipped}
 	}
 	return scheduler.Result{Outcome: scheduler.Applied}
 }

@@ -61,7 +61,13 @@ type Runtime struct {
 	// Guard wraps or replaces a consumer's idempotency middleware.
 	Guard func(c handlers.Consumer, standard message.HandlerMiddleware) message.HandlerMiddleware
 
-	// OutagesInProcess never stores a message for an outage, and has no breaker.
+	// ClockAhead is added to the time that handlers see.
+	ClockAhead time.Duration
+
+	// SkipPauses lets a pause in the process pass at once, while nothing runs.
+	SkipPauses bool
+
+	// OutagesInProcess never stores a message for an outage. Neither it nor SkipPauses has a breaker.
 	OutagesInProcess bool
 
 	// Unpaced keeps no rate.
@@ -137,7 +143,7 @@ func (c *Consumer) schedulerOptions() scheduler.Options {
 	if slices.ContainsFunc(c.spec.Handlers, func(h job.Handler) bool { return h.Batch }) {
 		o.FirstBatch = o.BatchSize
 	}
-	if o.OutagesInProcess {
+	if o.OutagesInProcess || c.rt.SkipPauses {
 		o.FailureThreshold = math.MaxInt
 	}
 	return o

@@ -136,9 +136,9 @@ func (s *Store) Save(ctx context.Context, key string, w scheduler.Wait, msgs []*
 	for i := range rows {
 		d := deliveryOf(msgs[i])
 		digests[i] = d.Digest()
-		rows[i] = waiting.Message{EventID: d.envelope.ID, BusinessKey: d.businessKey, Digest: digests[i], Message: d.Message}
+		rows[i] = waiting.Message{EventID: d.envelope.ID, BusinessKey: d.businessKey, OtherID: d.marker.ID, Digest: digests[i], Message: d.Message}
 		if d.marker.Former != nil {
-			rows[i].FormerID = d.marker.Former.ID
+			rows[i].OtherID = d.marker.Former.ID
 		}
 	}
 	if err := s.change(ctx, deliveryOf(msgs[0]), func(ctx context.Context, tx *postgres.Tx) error {
@@ -245,7 +245,7 @@ func (s *Store) Load(ctx context.Context, t scheduler.Turn) (msgs []*scheduler.M
 	deliveries := make([]*delivery, len(page))
 	for i, row := range page {
 		d := &delivery{Delivery: backend.Delivery{Message: row.Message, At: time.Now()}, resetAt: resetAt, horizon: row.Horizon, source: ctx}
-		d.state = scheduler.Message{Key: t.Key, Row: row.ID, Attempts: row.Attempts}
+		d.state = scheduler.Message{Key: t.Key, Row: row.ID, StoredAt: time.Now().Add(-row.StoredFor), Attempts: row.Attempts}
 		if row.FailingFor > 0 {
 			d.state.FailingSince = time.Now().Add(-row.FailingFor)
 		}

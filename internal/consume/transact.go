@@ -49,15 +49,12 @@ func (c *Consumer) idempotencyConfig() idempotency.Config {
 
 // idempotency returns the middleware for one message: alone, after a call to a provider, or in its seat.
 func (c *Consumer) idempotency(cfg idempotency.Config) message.HandlerMiddleware {
-	afterCall := cfg // A call's answer must be recorded, whatever has happened since.
-	afterCall.AfterBegin = nil
-
 	standard := func(handler message.HandlerFunc) message.HandlerFunc {
 		alone := idempotency.Middleware(cfg)(handler)
-		withCall := idempotency.Call(afterCall, c.call)(handler)
+		withCall := c.withCall(cfg, handler)
 		return func(msg *message.Message) ([]*message.Message, error) {
 			t := tryOf(msg.Context())
-			if t.handler.Call != nil {
+			if t.handler.Call != nil && t.state.GiveUp == nil {
 				return withCall(msg)
 			}
 			if t.seat != nil && t.transacted.Load() == nil {
@@ -133,6 +130,7 @@ func (c *Consumer) newJob(t *try, msg *message.Message) *job.Job {
 			Seed:          t.seed,
 			Span:          t.span.SpanContext(),
 			CorrelationID: t.flow(msg),
+			ClockAhead:    c.rt.ClockAhead,
 		},
 	}
 }
@@ -164,6 +162,9 @@ func MintAtRandom(msg *message.Message) { tryOf(msg.Context()).seed = rand.Text(
 
 // handle is the router's handler. It runs the owner's function in the transaction, and returns what that emitted.
 func (c *Consumer) handle(msg *message.Message) ([]*message.Message, error) {
+	if tryOf(msg.Context()).state.GiveUp != nil {
+		return c.giveUp(msg)
+	}
 	return c.handleAll(msg.Context(), []*message.Message{msg})
 }
 
@@ -182,6 +183,10 @@ func (c *Consumer) handleAll(ctx context.Context, msgs []*message.Message) ([]*m
 	} else {
 		ctx = job.With(ctx, jobs[0])
 	}
+	return c.applyInTime(ctx, handler, jobs)
+}
+
+func (c *Consumer) applyInTime(ctx context.Context, handler *job.Handler, jobs []*job.Job) ([]*message.Message, error) {
 	return withTimeout(ctx, c.options.Timeout, func(ctx context.Context) ([]*message.Message, error) {
 		emitted, err := apply(ctx, handler, jobs)
 		if tx := postgres.TxOf(ctx); err == nil && tx != nil {

@@ -34,6 +34,7 @@ type Emitter struct {
 	Seed          string                  // the same whenever this work is repeated
 	Span          trace.SpanContext
 	CorrelationID string
+	ClockAhead    time.Duration // is how far the test kit has moved the clock
 
 	minted  int
 	emitted []*message.Message
@@ -58,9 +59,12 @@ func Declare[D ~Declaration](all []D) (declared []Declaration) {
 // errUndeclared is no fault of the message, so it is not permanent.
 var errUndeclared = errors.New("the module's Emits does not declare it")
 
-// ProviderKey returns the key under which a provider is called for this work.
-func (em *Emitter) ProviderKey() string {
-	sum := sha256.Sum256([]byte(em.Seed))
+// Now returns the time, without a monotonic reading.
+func (em *Emitter) Now() time.Time { return time.Now().Add(em.ClockAhead).Round(0) }
+
+// ProviderKey returns the key under which a provider is called for the work with this seed.
+func ProviderKey(seed string) string {
+	sum := sha256.Sum256([]byte(seed))
 	return fmt.Sprintf("%x", sum[:16])
 }
 
@@ -87,7 +91,7 @@ type Options struct {
 
 // Emit adds an event. An error is also kept for [Emitter.Result], in case the handler ignores it.
 func (em *Emitter) Emit(topic, orderingKey string, e Event, o Options) error {
-	return em.emit(topic, orderingKey, e, o, time.Now())
+	return em.emit(topic, orderingKey, e, o, em.Now())
 }
 
 func (em *Emitter) emit(topic, orderingKey string, e Event, o Options, date time.Time) error {

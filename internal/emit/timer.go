@@ -25,7 +25,10 @@ func (em *Emitter) Schedule(name string, at time.Time, topic, orderingKey string
 		em.err = failure.Permanent(errors.New("a timer needs a time, before the year 10000"))
 		return em.err
 	}
-	date := time.Now()
+	if at != at.Round(0) { // It has a monotonic reading, so it is by time.Now, which the test kit has left behind.
+		at = at.Add(em.ClockAhead)
+	}
+	date := em.Now()
 	if at.After(date) {
 		date = at
 	}
@@ -33,7 +36,7 @@ func (em *Emitter) Schedule(name string, at time.Time, topic, orderingKey string
 	if err := cmp.Or(em.checkTimer(name), em.emit(topic, orderingKey, e, o, date)); err != nil {
 		return err
 	}
-	timers.Set(em.emitted[len(em.emitted)-1], idempotency.StoredID(name), at)
+	timers.Set(em.emitted[len(em.emitted)-1], idempotency.StoredID(name), at.Add(-em.ClockAhead)) // The database's clock does not move.
 	return nil
 }
 

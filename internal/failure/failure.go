@@ -43,6 +43,22 @@ func Ordinary(err error) error { return mark(err, ordinary) }
 // Permanent marks an error that trying again cannot mend.
 func Permanent(err error) error { return mark(err, permanent) }
 
+// byOwner is a permanent error by the word of the owner's code. One of ours, such as an invalid emit, may be the build's fault.
+type byOwner struct{ error }
+
+func (b byOwner) Unwrap() error { return b.error }
+
+// PermanentByOwner is [Permanent] for the owner's code.
+func PermanentByOwner(err error) error {
+	if err == nil {
+		return nil
+	}
+	return Permanent(byOwner{err})
+}
+
+// IsByOwner reports whether the owner's code has called the error permanent.
+func IsByOwner(err error) bool { return errors.As(err, new(byOwner)) }
+
 // Outage marks an error that is not the message's fault.
 func Outage(err error) error { return mark(err, outage) }
 

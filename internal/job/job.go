@@ -9,6 +9,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"example.com/millrace/internal/emit"
+	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/ticks/cron"
 	"example.com/millrace/pubsub/event"
 )
@@ -35,6 +36,10 @@ type Handler struct {
 	// Apply runs in the transaction. It gets one job, unless Batch is set.
 	Apply func(context.Context, []*Job) error
 	Batch bool
+
+	// OnlyIf, if set, is asked before Call. GiveUp, if set, has the Apply that runs once this handler has failed for good.
+	OnlyIf func(context.Context, postgres.SQL, emit.Event) (bool, error)
+	GiveUp *Handler
 }
 
 // Schedule is a cron line, or why it is none.
@@ -51,6 +56,7 @@ type Job struct {
 	Key      string // the ordering key, or empty
 	Attempt  int
 	Answer   any
+	Cause    error // why it is given up
 	Emitter  emit.Emitter
 	Repeated bool // A rebuild runs it again, so what it emits is dropped.
 }

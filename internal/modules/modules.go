@@ -116,8 +116,10 @@ func checkOptions(c handlers.Consumer) error {
 	switch o := c.Options; {
 	case o.Timeout < 0 || o.Timeout > 24*time.Hour || o.MaxAttempts < 0 || o.Concurrency < 0:
 		return errors.New("its Timeout, MaxAttempts and Concurrency must not be negative, nor its Timeout over 24 hours")
-	case min(o.Retry.First, o.Retry.Longest, o.Retry.MaxAge, o.ProviderKeyLifetime) < 0 || o.MaxWaiting < 0:
-		return errors.New("its Retry, MaxWaiting and ProviderKeyLifetime must not be negative")
+	case min(o.Retry.First, o.Retry.Longest, o.Retry.MaxAge, o.ProviderKeyLifetime, o.KeyRetention) < 0 || o.MaxWaiting < 0:
+		return errors.New("its Retry, MaxWaiting, KeyRetention and ProviderKeyLifetime must not be negative")
+	case o.KeyRetention > 0 && !slices.ContainsFunc(c.Handlers, func(h job.Handler) bool { return h.BusinessKey != nil }):
+		return errors.New("KeyRetention is for business keys, and it has no handler with KeyedBy")
 	case min(o.BatchSize, o.FailureThreshold, o.Window) < 0 || o.Window > backend.LargestWindow:
 		return errors.New("its BatchSize, FailureThreshold and Window must not be negative, nor its Window over 50,000")
 	case o.HoldKey && o.SkipParked:
@@ -130,6 +132,8 @@ func checkOptions(c handlers.Consumer) error {
 		return errors.New("SharedTx is for plain and batch handlers, and it has none")
 	case o.Reset != nil && slices.ContainsFunc(c.Handlers, func(h job.Handler) bool { return h.Call != nil }):
 		return errors.New("a rebuild must call no provider, so give the handler that calls one a consumer without Reset")
+	case o.Reset != nil && slices.ContainsFunc(c.Handlers, func(h job.Handler) bool { return h.GiveUp != nil }):
+		return errors.New("a rebuild would apply what has been given up, so give the handler with OnGiveUp a consumer without Reset")
 	case o.ConsumerGroup != "" && !o.StartAt.IsZero():
 		return errors.New("ConsumerGroup and StartAt contradict each other: each says where it starts")
 	case c.Schedule != nil && (o.Reset != nil || !o.StartAt.IsZero() || o.ConsumerGroup != ""):

@@ -19,33 +19,45 @@ const (
 	year = 365 * 24 * time.Hour
 )
 
-// fail decides what a failure means for the first message of a queue: it is given up, or runs again when it is due.
+// fail decides what a failure means for the first message of a queue: it is parked, is given up, or runs again when it is due.
 func (s *Scheduler) fail(m *Message, r Result) {
-	m.last, m.alone = r, true
+	ofHook := m.GiveUp != nil
+	m.last, m.alone, m.GiveUp = r, true, nil
 	if r.Failure == OtherVersion && !m.Replayed {
 		m.due = s.now.Add(100 * year) // A version that takes its type makes it due.
 		return
 	}
-	if s.blameHandler(m, r) && r.Failure == Error {
+	if !ofHook && s.blameHandler(m, r) && r.Failure == Error {
 		m.last.Failure = Outage
 	}
 	if m.FailingSince.IsZero() {
 		m.FailingSince = s.now
 	}
-	timeLeft := s.MaxAge - s.now.Sub(m.FailingSince)
+	timeLeft := s.timeLeft(m)
 	outOfTime := s.MaxAge > 0 && timeLeft <= 0
 
+	var isLast bool
 	if m.last.Failure == Outage || m.last.Failure == Postponed || m.last.Failure == OtherVersion {
 		m.outages++
 		m.last.Outcome = Waited
 		// One that is out of time, and could not even be stored, has met the database's own outage.
-		m.givenUp = m.Replayed || outOfTime && (m.queue.turn != nil || s.OutagesInProcess)
+		isLast = outOfTime && (m.queue.turn != nil || s.OutagesInProcess)
+		if m.MayGiveUp {
+			waitIsTooLong := s.MaxAge > 0 && r.Failure == Postponed && r.Delay > timeLeft
+			isLast = (isLast || waitIsTooLong) && r.Failure != Error && !ofHook
+		}
 	} else {
 		m.Attempts++
 		m.last.Outcome = Retried
-		m.givenUp = m.Replayed || outOfTime || r.Failure != Error || m.Attempts >= s.MaxAttempts
+		isLast = outOfTime || r.Failure != Error || m.Attempts >= s.MaxAttempts || ofHook
 	}
-	if m.givenUp {
+	if isLast && !ofHook && s.mayGiveUp(m, r) {
+		if m.GiveUp = r.Cause; r.Failure == Error {
+			s.streaks[m.Handler].givenUp++
+		}
+		return
+	}
+	if m.toPark = isLast || m.Replayed; m.toPark {
 		return
 	}
 	delay := s.delay(m, r)
@@ -59,17 +71,42 @@ func (s *Scheduler) fail(m *Message, r Result) {
 	}
 }
 
+// timeLeft is what remains of MaxAge. For a message that may be given up, that is a deadline, which also runs while the
+// message waits behind others. Else the hundredth of a key would be given up only after a hundred deadlines.
+func (s *Scheduler) timeLeft(m *Message) time.Duration {
+	since := m.FailingSince
+	if m.MayGiveUp && !m.StoredAt.IsZero() && m.StoredAt.Before(since) {
+		since = m.StoredAt
+	}
+	return s.MaxAge - s.now.Sub(since)
+}
+
+// mayGiveUp is asked after a message's last try. Giving up cannot be undone, so it needs the word of the owner's code,
+// or a failure that is not suspected of being the build's. An operator's replay is one try, and tells nothing of the build.
+func (s *Scheduler) mayGiveUp(m *Message, r Result) bool {
+	switch r.Failure {
+	case Permanent:
+		return m.MayGiveUp && r.ByOwner
+	case Error:
+		return m.MayGiveUp && !m.Replayed && !s.isFailing(s.streaks[m.Handler])
+	case Outage, Postponed:
+		return m.MayGiveUp && !m.Replayed
+	default:
+		return false
+	}
+}
+
 func (s *Scheduler) delay(m *Message, r Result) time.Duration {
 	var retry time.Duration
 	if r.Failure == Error {
 		retry = s.doubling(s.FirstRetry, s.LongestRetry, m.Attempts)
 	}
-	switch {
+	switch h := s.streaks[m.Handler]; {
 	case m.last.Failure == Postponed:
 		return min(max(r.Delay, firstPause), year)
 	case m.last.Failure == Error:
 		return retry
-	case m.queue.turn != nil: // The longer an outage has lasted, the less often a stored key asks.
+	case m.queue.turn != nil, h.keepsDeadlines && s.isFailing(h): // The longer an outage has lasted, the less often a stored key asks.
 		return max(retry, s.doubling(max(s.now.Sub(m.FailingSince)/10, longestPause), longestRest, 1))
 	}
 	return max(retry, s.doubling(firstPause, longestPause, m.outages))
@@ -110,6 +147,8 @@ func (s *Scheduler) holdsKey(m *Message) bool {
 // Its failures then spend no attempts. Its messages are also held back, and so stay on the broker, but for a few probes.
 // A new message that succeeds, in any handler, shows that there is healthy traffic to make way for. It earns the credit
 // to try or store some more of the failing ones at full speed. So one tenant or type holds up no other.
+//
+// In an outage, messages with a deadline are not held back. Each is tried once and stored, so that its time begins to run.
 const (
 	probeInterval    = 250 * time.Millisecond
 	creditForSuccess = 200 // To try a message costs one, and so does to store it.
@@ -127,23 +166,27 @@ type breaker struct {
 
 // streak is a handler's failures since its last success.
 type streak struct {
-	messages int
-	problem  error
+	messages       int
+	givenUp        int // for errors. Those that began to fail under another replica are not among the messages.
+	problem        error
+	keepsDeadlines bool // Its messages have one, and its last failure was an outage.
 
 	parked    int // while it was failing
 	restUntil time.Time
 }
 
-func (s *Scheduler) isFailing(h streak) bool { return h.messages >= s.FailureThreshold }
+func (s *Scheduler) isFailing(h streak) bool { return max(h.messages, h.givenUp) >= s.FailureThreshold }
+
+func (s *Scheduler) isThrottled(h streak) bool { return s.isFailing(h) && !h.keepsDeadlines }
 
 // holdsBack is false of a stored message. It takes up no room on the broker, and has a backoff of its own.
 func (s *Scheduler) holdsBack(m *Message) bool {
-	return s.credit == 0 && s.isFailing(s.streaks[m.Handler]) && m.queue.turn == nil
+	return s.credit == 0 && s.isThrottled(s.streaks[m.Handler]) && m.queue.turn == nil && m.GiveUp == nil
 }
 
 func (s *Scheduler) handlersHeld() (n int) {
 	for _, h := range s.streaks {
-		if s.credit == 0 && s.isFailing(h) {
+		if s.credit == 0 && s.isThrottled(h) {
 			n++
 		}
 	}
@@ -157,6 +200,7 @@ func (s *Scheduler) blameHandler(m *Message, r Result) bool {
 		return false
 	}
 	h := &s.streaks[m.Handler]
+	h.keepsDeadlines = m.MayGiveUp && s.MaxAge > 0 && r.Failure != Error
 	// A message counts once, or a few bad ones would make a healthy handler seem to fail again and again.
 	if m.Attempts == 0 && (r.Failure == Error || m.FailingSince.IsZero()) {
 		h.messages++
@@ -186,7 +230,7 @@ func (s *Scheduler) restAfterParking(m *Message) {
 }
 
 func (s *Scheduler) spendCredit(m *Message, messages int) {
-	if s.isFailing(s.streaks[m.Handler]) {
+	if s.isThrottled(s.streaks[m.Handler]) {
 		s.credit = max(s.credit-messages, 0)
 	}
 }

@@ -15,7 +15,7 @@ type Options struct {
 	FirstRetry, LongestRetry, MaxAge time.Duration
 	HoldKey, SkipParked              bool
 
-	// OutagesInProcess never stores a message for an outage. It is for the test kit.
+	// OutagesInProcess never stores a message for an outage. It is for tests of other things.
 	OutagesInProcess bool
 }
 
@@ -37,7 +37,12 @@ type Message struct {
 	Ignored  bool
 	Replayed bool // It is a dead letter to which an operator gives one attempt.
 
-	Row          int64 // its id in the store, if it comes from there
+	// MayGiveUp says that its handler has OnGiveUp. While GiveUp is set, a run calls that with this cause, in place of the handler.
+	MayGiveUp bool
+	GiveUp    error
+
+	Row          int64     // its id in the store, if it comes from there,
+	StoredAt     time.Time // and when it was put there
 	Attempts     int
 	FailingSince time.Time
 
@@ -50,7 +55,7 @@ type Message struct {
 	due     time.Time // when it may run again
 	outages int
 	alone   bool // It has failed, or was in a transaction that did.
-	givenUp bool // It is to be parked.
+	toPark  bool
 	stalled bool
 	running bool
 }
@@ -80,16 +85,19 @@ type Result struct {
 	Failure Failure
 	Delay   time.Duration // that a Postponed message has asked for
 	Needs   string        // the type of a message for OtherVersion
+	ByOwner bool          // The owner's code has called the failure Permanent, and no check of ours.
 }
 
 // Outcome names a result, also in the metrics.
 type Outcome string
 
-// A message is acked with one of the first seven.
+// A message is acked with one of the first nine.
 const (
 	Applied   Outcome = "applied"
 	Duplicate Outcome = "duplicate"
-	Ignored   Outcome = "ignored" // The consumer does not need its type, or a middleware let it go.
+	GivenUp   Outcome = "given up" // OnGiveUp has committed with its marker.
+	Skipped   Outcome = "skipped"  // OnlyIf has said that its call is not needed, and that has committed with its marker.
+	Ignored   Outcome = "ignored"  // The consumer does not need its type, or a middleware let it go.
 	Parked    Outcome = "parked"
 	Discarded Outcome = "discarded" // It is a copy of a dead letter that an operator has discarded.
 	TooOld    Outcome = "too old"   // It was read again, and is older than markers that were pruned.

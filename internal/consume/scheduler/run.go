@@ -151,7 +151,7 @@ func (r *Run) takeIn(s *Scheduler) {
 			s.succeed(m, result.Outcome)
 			s.end(q, result)
 		}
-		if m.Handler == 0 || result.Outcome == Duplicate { // It has made no call.
+		if m.Handler == 0 || slices.Contains([]Outcome{Duplicate, GivenUp, Skipped}, result.Outcome) { // It has made no call.
 			s.spendCalls(-1)
 		}
 	}

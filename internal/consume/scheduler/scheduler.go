@@ -158,7 +158,7 @@ func (s *Scheduler) advance(queues ...*queue) {
 		switch m := q.messages[0]; {
 		case s.now.Before(q.wakeAt):
 			s.sleep(q, q.wakeAt)
-		case m.givenUp:
+		case m.toPark:
 			s.park(q)
 		case s.Halted():
 			s.stopped = append(s.stopped, q)

@@ -200,7 +200,7 @@ func (s *Scheduler) store(q *queue) {
 		return
 	}
 	count := min(len(q.messages), maxSaved)
-	if s.isFailing(s.streaks[m.Handler]) {
+	if s.isThrottled(s.streaks[m.Handler]) {
 		count = min(count, max(s.credit, 1))
 	}
 	s.spendCredit(m, count)

@@ -10,12 +10,12 @@ IF NOT FOUND THEN RETURN; END IF;
 -- This returns a key's first messages: up to 500, and about 256 KiB. It returns none if the
 -- turn has been taken over, or if a dead letter has come to hold the key.
 CREATE FUNCTION millrace_turn_page(of_consumer text, of_key text, of_lease text)
-RETURNS TABLE (id bigint, attempts integer, failing_since timestamptz, horizon timestamptz, headers text, body bytea) LANGUAGE plpgsql STABLE
-SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$
+RETURNS TABLE (id bigint, attempts integer, failing_since timestamptz, stored_at timestamptz, horizon timestamptz, headers text, body bytea)
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$
 #variable_conflict use_column
 BEGIN
     RETURN QUERY
-    SELECT id, attempts, failing_since, horizon, headers, body
+    SELECT id, attempts, failing_since, stored_at, horizon, headers, body
     FROM (SELECT *, sum(length(body)) OVER (ORDER BY key, id) - length(body) AS bytes_before FROM (
         SELECT * FROM millrace_waiting_messages WHERE consumer = of_consumer AND key BETWEEN of_key AND of_key ORDER BY key, id LIMIT 500) first) page
     WHERE bytes_before < 262144

@@ -61,6 +61,7 @@ type Stored struct {
 	ID         int64
 	Attempts   int
 	FailingFor time.Duration
+	StoredFor  time.Duration
 	Horizon    sql.NullTime // of pruning, when it was stored; not valid if it had a marker then
 	*message.Message
 }
@@ -74,9 +75,10 @@ func (t Turn) Page(ctx context.Context, db *postgres.DB) ([]Stored, error) {
 		body    []byte
 	}
 	rows, err := postgres.Select(ctx, db, func(r *row) []any {
-		return []any{&r.ID, &r.Attempts, &r.FailingFor, &r.Horizon, &r.headers, &r.body}
+		return []any{&r.ID, &r.Attempts, &r.FailingFor, &r.StoredFor, &r.Horizon, &r.headers, &r.body}
 	}, `
-		SELECT id, attempts, coalesce(extract(epoch FROM now() - failing_since) * 1e9, 0)::bigint, horizon, headers, body
+		SELECT id, attempts, coalesce(extract(epoch FROM now() - failing_since) * 1e9, 0)::bigint,
+		       (extract(epoch FROM now() - stored_at) * 1e9)::bigint, horizon, headers, body
 		FROM millrace_turn_page($1, $2, $3)`, t.Consumer, t.Key, t.Lease)
 	page := make([]Stored, len(rows))
 	for i, r := range rows {

@@ -18,7 +18,7 @@ import (
 // Message is a message to store.
 type Message struct {
 	EventID, BusinessKey string
-	FormerID             string // another id that its marker may have
+	OtherID              string // that its marker may have: a business key, or its id in a former format
 	Digest               []byte
 	*message.Message
 }
@@ -41,11 +41,11 @@ type Wait struct {
 // It always writes the key's row. That makes the commit wait for a standby, even for a
 // copy, and keeps [Turn.Finish] from deleting the row without having seen these messages.
 func Store(ctx context.Context, db postgres.Querier, consumer, key string, w Wait, msgs ...Message) error {
-	var ids, formerIDs, businessKeys, headers pq.StringArray
+	var ids, otherIDs, businessKeys, headers pq.StringArray
 	var digests, bodies pq.ByteaArray
 	for _, m := range msgs {
 		ids = append(ids, idempotency.StoredID(m.EventID))
-		formerIDs = append(formerIDs, idempotency.StoredID(m.FormerID))
+		otherIDs = append(otherIDs, idempotency.StoredID(m.OtherID))
 		businessKeys = append(businessKeys, idempotency.StoredID(m.BusinessKey))
 		headers = append(headers, event.PackHeaders(m.Message))
 		digests = append(digests, m.Digest)
@@ -54,7 +54,7 @@ func Store(ctx context.Context, db postgres.Querier, consumer, key string, w Wai
 	// The horizon is read afterwards, so it covers any marker that this has missed.
 	var marked pq.StringArray
 	err := postgres.QueryRow(ctx, db, `SELECT array_agg(message_id) FROM processed_messages WHERE message_id = ANY($2) AND consumer = $1`,
-		consumer, slices.Concat(ids, formerIDs)).Scan(&marked)
+		consumer, slices.Concat(ids, otherIDs)).Scan(&marked)
 	if err != nil {
 		return err
 	}
@@ -68,21 +68,24 @@ func Store(ctx context.Context, db postgres.Querier, consumer, key string, w Wai
 		SELECT $1, $2, m.digest, event_id, nullif(business_key, ''), headers, body,
 		       CASE WHEN n = 1 THEN $7 ELSE 0 END,
 		       CASE WHEN n = 1 AND $4 <> '' AND $6 = '' THEN now() - make_interval(secs => $8) END,
-		       CASE WHEN event_id <> '' AND NOT ARRAY[event_id, former_id] && coalesce($15::text[], '{}')
+		       CASE WHEN event_id <> '' AND NOT ARRAY[event_id, other_id] && coalesce($15::text[], '{}')
 		            THEN coalesce((SELECT horizon FROM millrace_prune_horizons WHERE consumer = $1), '0001-01-01T00:00:00Z') END
 		FROM locked, unnest($9::bytea[], $10::text[], $11::text[], $12::text[], $13::text[], $14::bytea[])
-			WITH ORDINALITY AS m (digest, event_id, former_id, business_key, headers, body, n)
+			WITH ORDINALITY AS m (digest, event_id, other_id, business_key, headers, body, n)
 		WHERE (SELECT true FROM millrace_dead_letters WHERE consumer = $1 AND digest = m.digest) IS NULL
 		ORDER BY n
 		ON CONFLICT (digest, consumer) DO NOTHING`,
 		consumer, key, w.Delay.Seconds(), text(w.Cause), w.Outage, w.Needs, w.Attempts, w.FailingFor.Seconds(),
-		digests, ids, formerIDs, businessKeys, headers, bodies, marked)
+		digests, ids, otherIDs, businessKeys, headers, bodies, marked)
 	return err
 }
 
 // InUse is true, in SQL, of a marker p that a waiting message may need, or that belongs to a paused consumer.
+// In a group, a business key's marker has a prefix that ends in a colon.
 const InUse = `p.consumer IN (SELECT consumer COLLATE "C" FROM millrace_paused_consumers) OR
-	(SELECT true FROM millrace_waiting_messages w WHERE w.event_id = p.message_id AND w.consumer = p.consumer LIMIT 1)`
+	(SELECT true FROM millrace_waiting_messages w WHERE w.event_id = p.message_id AND w.consumer = p.consumer LIMIT 1) OR
+	(SELECT true FROM millrace_waiting_messages w
+	 WHERE w.business_key IN (p.message_id, substr(p.message_id, strpos(p.message_id, ':') + 1)) AND w.consumer = p.consumer LIMIT 1)`
 
 // Hold makes a key's later messages wait until the dead letter is gone.
 func Hold(ctx context.Context, db postgres.Execer, consumer, key string, letter int64) error {
