@@ -1,6 +1,7 @@
 package idempotency
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"fmt"
@@ -19,23 +20,38 @@ const pruneStep = 2000
 // and Claim reads it after its insert. So a late copy of a message either still finds its
 // marker, and is skipped, or finds that it is dated behind the horizon, and is ErrTooOld.
 func Prune(ctx context.Context, db *sql.DB, retention time.Duration) (total int64, err error) {
-	return PruneExcept(ctx, Transact(nil).orOn(db), retention, "false")
+	return Pruning{Transact: Transact(nil).orOn(db), Retention: retention, Keep: "false"}.Run(ctx)
 }
 
-// PruneExcept is [Prune], but it keeps each marker for which an SQL condition on p.consumer and p.message_id is true.
-func PruneExcept(ctx context.Context, transact Transact, retention time.Duration, condition string) (total int64, err error) {
-	p := &pruning{transact: transact, keep: condition, from: math.MinInt64}
-	err = transact(ctx, func(ctx context.Context, tx *sql.Tx) error {
-		return tx.QueryRowContext(ctx, `SELECT now() - make_interval(secs => $1)`, retention.Seconds()).Scan(&p.cutoff)
-	})
-	if err == nil {
-		err = p.markers(ctx)
+// Pruning is [Prune] with exceptions.
+type Pruning struct {
+	Transact  Transact
+	Retention time.Duration
+
+	// RetentionOf has the consumers whose markers are kept for another time. Zero keeps them all.
+	RetentionOf map[string]time.Duration
+
+	// Keep is an SQL condition on p.consumer and p.message_id. A marker stays while it is true.
+	Keep string
+}
+
+// Run returns how many rows it has deleted.
+func (config Pruning) Run(ctx context.Context) (total int64, err error) {
+	p := &pruning{Pruning: config}
+	for consumer := ""; err == nil && !p.otherTurn; {
+		if consumer, err = p.consumerAfter(ctx, consumer); consumer == "" {
+			break
+		}
+		retention, isOwn := p.RetentionOf[consumer]
+		if !isOwn || retention > 0 {
+			err = p.markers(ctx, consumer, p.now.Add(-cmp.Or(retention, p.Retention)))
+		}
 	}
 	for deleted := int64(pruneStep); err == nil && deleted == pruneStep; {
 		deleted, err = p.delete(ctx, `
 			DELETE FROM millrace_idempotency_keys
 			WHERE key IN (SELECT key FROM millrace_idempotency_keys WHERE created_at < $1 ORDER BY created_at LIMIT `+fmt.Sprint(pruneStep)+`)`,
-			p.cutoff)
+			p.now.Add(-p.Retention))
 	}
 	if err != nil {
 		err = fmt.Errorf("prune markers: %w", err)
@@ -44,52 +60,69 @@ func PruneExcept(ctx context.Context, transact Transact, retention time.Duration
 }
 
 type pruning struct {
-	transact Transact
-	keep     string
-	cutoff   time.Time
-
+	Pruning
+	now       time.Time // by the database's clock
 	total     int64
 	otherTurn bool // Another replica is pruning.
+}
+
+// consumerInIndex is the first column of the index processed_messages_age, and secondOf gives the other.
+const consumerInIndex = `(consumer || '')`
+
+func secondOf(time string) string {
+	return `date_part('epoch', ` + time + ` - '2000-01-01 00:00Z')::bigint`
+}
+
+// consumerAfter returns the next consumer that has markers which can be pruned, or "".
+func (p *pruning) consumerAfter(ctx context.Context, last string) (next string, err error) {
+	err = p.Transact(ctx, func(ctx context.Context, tx *sql.Tx) error {
+		return tx.QueryRowContext(ctx, `SELECT now(), coalesce((
+			SELECT `+consumerInIndex+` FROM processed_messages WHERE NOT forever AND `+consumerInIndex+` > $1 ORDER BY 1 LIMIT 1), '')`,
+			last).Scan(&p.now, &next)
+	})
+	return next, err
+}
+
+// page is some of a consumer's oldest markers.
+type page struct {
+	ids    []string  // of those that may go
+	latest time.Time // of their dates
+	isFull bool
 
 	// The next page begins at this second, past the markers of just that second that were kept.
 	from int64
 	kept int
 }
 
-// oldMarkers are one consumer's, in one page.
-type oldMarkers struct {
-	ids    []string
-	latest time.Time // of their dates
-}
-
-func (p *pruning) markers(ctx context.Context) error {
-	for more := true; more && !p.otherTurn; {
-		var page map[string]*oldMarkers
-		err := p.transact(ctx, func(ctx context.Context, tx *sql.Tx) (err error) {
-			page, more, err = p.nextPage(ctx, tx)
+func (p *pruning) markers(ctx context.Context, consumer string, cutoff time.Time) error {
+	for last := (page{from: math.MinInt64, isFull: true}); last.isFull && !p.otherTurn; {
+		var old page
+		err := p.Transact(ctx, func(ctx context.Context, tx *sql.Tx) (err error) {
+			old, err = p.pageAfter(ctx, tx, consumer, cutoff, last)
 			return err
 		})
 		if err != nil {
 			return err
 		}
-		for consumer, old := range page {
-			if err := p.moveHorizon(ctx, consumer, old.latest); err != nil {
-				return err
-			}
-			// A marker may have been given a later date since it was read.
-			if _, err := p.delete(ctx, `
-				DELETE FROM processed_messages WHERE message_id = ANY($2) AND consumer = $1
-				AND NOT forever AND coalesce(occurred_at, processed_at) <= $3 AND processed_at < $4`,
-				consumer, old.ids, old.latest, p.cutoff); err != nil {
-				return err
-			}
+		if last = old; len(old.ids) == 0 {
+			continue
+		}
+		if err := p.moveHorizon(ctx, consumer, old.latest); err != nil {
+			return err
+		}
+		// A marker may have been given a later date since it was read.
+		if _, err := p.delete(ctx, `
+			DELETE FROM processed_messages WHERE message_id = ANY($2) AND consumer = $1
+			AND NOT forever AND coalesce(occurred_at, processed_at) <= $3 AND processed_at < $4`,
+			consumer, old.ids, old.latest, cutoff); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
 func (p *pruning) moveHorizon(ctx context.Context, consumer string, to time.Time) error {
-	return p.transact(ctx, func(ctx context.Context, tx *sql.Tx) error {
+	return p.Transact(ctx, func(ctx context.Context, tx *sql.Tx) error {
 		_, err := tx.ExecContext(ctx, `
 			INSERT INTO millrace_prune_horizons AS h VALUES ($1, $2)
 			ON CONFLICT (consumer) DO UPDATE SET horizon = excluded.horizon WHERE excluded.horizon > h.horizon`, consumer, to)
@@ -97,57 +130,47 @@ func (p *pruning) moveHorizon(ctx context.Context, consumer string, to time.Time
 	})
 }
 
-// secondOf returns the expression of the index processed_messages_age.
-func secondOf(time string) string {
-	return `date_part('epoch', ` + time + ` - '2000-01-01 00:00Z')::bigint`
-}
-
-// nextPage reads the oldest markers, and only then asks which to keep. On Citus, the tables that say so are on another node.
-func (p *pruning) nextPage(ctx context.Context, tx *sql.Tx) (page map[string]*oldMarkers, more bool, err error) {
+// pageAfter reads the oldest markers, and only then asks which to keep. On Citus, the tables that say so are on another node.
+func (p *pruning) pageAfter(ctx context.Context, tx *sql.Tx, consumer string, cutoff time.Time, last page) (page, error) {
 	const age = `greatest(processed_at, occurred_at)`
 	second := secondOf(age)
 	rows, err := tx.QueryContext(ctx, `
 		WITH p AS MATERIALIZED (
 			SELECT consumer, message_id, coalesce(occurred_at, processed_at) AS date, `+second+` AS second FROM processed_messages
-			WHERE NOT forever AND `+second+` BETWEEN $1 AND `+secondOf(`$2::timestamptz`)+` AND `+age+` < $2
+			WHERE NOT forever AND `+consumerInIndex+` = $5 AND `+second+` BETWEEN $1 AND `+secondOf(`$2::timestamptz`)+` AND `+age+` < $2
 			ORDER BY `+second+` OFFSET $3 LIMIT $4)
-		SELECT consumer, message_id, date, second, coalesce(`+p.keep+`, false) FROM p ORDER BY second`, p.from, p.cutoff, p.kept, pruneStep)
+		SELECT message_id, date, second, coalesce(`+p.Keep+`, false) FROM p ORDER BY second`, last.from, cutoff, last.kept, pruneStep, consumer)
 	if err != nil {
-		return nil, false, err
+		return page{}, err
 	}
 	defer rows.Close()
-	page = map[string]*oldMarkers{}
-	n := 0
-	for ; rows.Next(); n++ {
-		var consumer, id string
+	next := page{from: last.from, kept: last.kept}
+	for n := 1; rows.Next(); n++ {
+		var id string
 		var date time.Time
 		var second int64
 		var keep bool
-		if err := rows.Scan(&consumer, &id, &date, &second, &keep); err != nil {
-			return nil, false, err
+		if err := rows.Scan(&id, &date, &second, &keep); err != nil {
+			return page{}, err
 		}
-		if second > p.from {
-			p.from, p.kept = second, 0
+		if next.isFull = n == pruneStep; second > next.from {
+			next.from, next.kept = second, 0
 		}
 		if keep {
-			p.kept++
+			next.kept++
 			continue
 		}
-		if page[consumer] == nil {
-			page[consumer] = &oldMarkers{latest: date}
+		if len(next.ids) == 0 || date.After(next.latest) {
+			next.latest = date
 		}
-		old := page[consumer]
-		old.ids = append(old.ids, id)
-		if date.After(old.latest) {
-			old.latest = date
-		}
+		next.ids = append(next.ids, id)
 	}
-	return page, n == pruneStep, rows.Err()
+	return next, rows.Err()
 }
 
 // delete runs a statement, unless another replica is in one.
 func (p *pruning) delete(ctx context.Context, statement string, args ...any) (deleted int64, err error) {
-	err = p.transact(ctx, func(ctx context.Context, tx *sql.Tx) error {
+	err = p.Transact(ctx, func(ctx context.Context, tx *sql.Tx) error {
 		const isBusy = `SELECT NOT pg_try_advisory_xact_lock(hashtextextended(current_schema() || ' pruning', 0))`
 		if err := tx.QueryRowContext(ctx, isBusy).Scan(&p.otherTurn); err != nil || p.otherTurn {
 			return err

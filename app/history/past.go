@@ -13,6 +13,7 @@ import (
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/consume"
+	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/postgres"
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/pubsub/event"
@@ -81,11 +82,12 @@ func (h *History) readPastWithMarkers(ctx context.Context, c handlers.Consumer) 
 	if err != nil {
 		return nil, err
 	}
+	hasKeys := slices.ContainsFunc(c.Handlers, func(h job.Handler) bool { return h.BusinessKey != nil })
 	type row struct{ id, eventID string }
 	for after := ""; ; {
 		page, err := postgres.Select(ctx, h.svc.DB, func(r *row) []any { return []any{&r.id, &r.eventID} }, `
-			SELECT message_id, CASE WHEN forever THEN coalesce(alias, '') ELSE '' END FROM processed_messages
-			WHERE consumer = $1 AND message_id > $2 ORDER BY message_id LIMIT 10000`, c.Name, after)
+			SELECT message_id, CASE WHEN forever OR $3 THEN coalesce(alias, '') ELSE '' END FROM processed_messages
+			WHERE consumer = $1 AND message_id > $2 ORDER BY message_id LIMIT 10000`, c.Name, after, hasKeys)
 		if err != nil {
 			return nil, h.svc.Explain(err)
 		}

@@ -1,18 +1,17 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
-
-	"github.com/lib/pq"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
 	"example.com/millrace/internal/pause"
 	"example.com/millrace/internal/postgres"
+	"example.com/millrace/internal/store/ledger"
 	"example.com/millrace/internal/store/readmodel"
 	"example.com/millrace/internal/store/waiting"
 	"example.com/millrace/pubsub"
@@ -31,7 +30,11 @@ type pruner struct {
 func (s *Service) prune(ctx context.Context) {
 	p := pruner{s, map[string]time.Time{}}
 	retention := s.config.Retention
-	interval := min(max(retention/4, 100*time.Millisecond), time.Minute)
+	shortest := retention
+	for _, c := range s.consumers {
+		shortest = min(shortest, cmp.Or(c.Options.KeyRetention, retention))
+	}
+	interval := min(max(shortest/4, 100*time.Millisecond), time.Minute)
 	for running := true; running; running = pause.For(ctx, interval) {
 		err := errors.Join(p.pruneMarkers(ctx), pubsub.Prune(ctx, s.pools.chores, retention))
 		if err != nil && ctx.Err() == nil {
@@ -45,11 +48,18 @@ func (p pruner) pruneMarkers(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("find the consumers that are behind: %w", err)
 	}
-	inUse := []string{waiting.InUse, "p.consumer IN (SELECT consumer " + readmodel.Behind + ")"}
-	for _, consumer := range behind {
-		inUse = append(inUse, "p.consumer = "+pq.QuoteLiteral(consumer))
+	versions, err := ledger.Read(ctx, p.pools.chores)
+	if err != nil {
+		return err
 	}
-	_, err = idempotency.PruneExcept(ctx, p.pools.chores.TransactSQL, p.config.Retention, strings.Join(inUse, " OR "))
+	retentions := versions.KeyRetentions()
+	for _, consumer := range behind {
+		retentions[consumer] = 0
+	}
+	_, err = idempotency.Pruning{
+		Transact: p.pools.chores.TransactSQL, Retention: p.config.Retention, RetentionOf: retentions,
+		Keep: waiting.InUse + " OR p.consumer IN (SELECT consumer " + readmodel.Behind + ")",
+	}.Run(ctx)
 	return err
 }
 

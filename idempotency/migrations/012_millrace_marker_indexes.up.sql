@@ -20,9 +20,9 @@ DROP INDEX IF EXISTS processed_messages_flow;
 -- The command check tries this file for a few seconds and rolls it back. It could not wait for these, and needs none of them.
 IF current_setting('millrace.rehearsal', true) IS DISTINCT FROM 'on' THEN
     -- An index stores equal entries once, and then six bytes for each row. So these three are coarse on purpose.
-    -- This one is for pruning, and has a marker's age in whole seconds.
+    -- This one is for pruning, and has a marker's age in whole seconds. With the bare consumer, a search for one marker might take it.
     CREATE INDEX processed_messages_age ON processed_messages
-        ((date_part('epoch', greatest(processed_at, occurred_at) - '2000-01-01 00:00Z')::bigint)) WHERE NOT forever;
+        ((consumer || ''), (date_part('epoch', greatest(processed_at, occurred_at) - '2000-01-01 00:00Z')::bigint)) WHERE NOT forever;
 
     -- These are for lookups, which try each hour, and read one marker in 65,536 in vain.
     -- With the hour first, inserts go to the few pages of the present hour, however large the table is.

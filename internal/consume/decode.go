@@ -176,7 +176,7 @@ func (dec *decoder) fill(r *reading, decoded event.Decoded, msg *message.Message
 			return errors.New("the event's business key is empty or not valid Unicode")
 		}
 		r.marker.ID = inherited.KeyPrefix + r.businessKey
-		r.marker.Forever = true
+		r.marker.Forever = !inherited.KeysExpire
 		if r.ownID != "" {
 			r.marker.Event = idempotency.EventOf(r.ownID, msg.Payload)
 		}

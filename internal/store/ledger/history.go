@@ -3,6 +3,7 @@ package ledger
 import (
 	"fmt"
 	"slices"
+	"time"
 )
 
 // History is versions in the order of their latest start.
@@ -28,6 +29,19 @@ func (past History) latest(consumer string) Version {
 		}
 	}
 	return Version{}
+}
+
+// KeyRetentions returns how long the consumers whose keys have ever expired now keep them, where zero is for good.
+// It goes by the version that was deployed last, so that all replicas agree, whichever build they run.
+func (past History) KeyRetentions() map[string]time.Duration {
+	deployed := past.where(func(v Version) bool { return !v.Retired })
+	retentions := map[string]time.Duration{}
+	for _, v := range past.where(Version.letsKeysExpire) {
+		if retention, hasKeys := slices.Concat(past, deployed).latest(v.Consumer).keyRetention(); hasKeys {
+			retentions[v.Consumer] = retention
+		}
+	}
+	return retentions
 }
 
 // lastHandler returns the handler that last had a type in this spelling, or else in another.
@@ -65,6 +79,7 @@ func (past History) TypesBeyond(v Version) (types []string) {
 func (past History) inherit(v Version) (heirs Handlers, err error) {
 	for _, h := range v.Handlers {
 		heir := h
+		heir.KeysExpire = v.letsKeysExpire() || slices.ContainsFunc(past, Version.letsKeysExpire)
 		var firstName string
 		for _, eventType := range h.Types {
 			old, forgotten, found := past.lastHandler(eventType)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"example.com/millrace/handlers"
 	"example.com/millrace/idempotency"
@@ -34,6 +35,21 @@ func (v Version) handles(eventType string) bool {
 	return slices.ContainsFunc(v.Handlers, func(h Handler) bool { return h.takes(eventType) })
 }
 
+// keyRetention is zero for a version that keeps its business keys for good.
+func (v Version) keyRetention() (retention time.Duration, hasKeys bool) {
+	for _, h := range v.Handlers {
+		if h.KeyedBy != nil {
+			return h.KeyRetention, true
+		}
+	}
+	return 0, false
+}
+
+func (v Version) letsKeysExpire() bool {
+	retention, _ := v.keyRetention()
+	return retention > 0
+}
+
 // Handler describes one of its handlers. It is stored as JSON.
 type Handler struct {
 	Types []string `json:"types"`
@@ -44,6 +60,11 @@ type Handler struct {
 
 	// OrderedByField is the field that the handler has declared to be its ordering key, if any.
 	OrderedByField string `json:"orderedByField,omitempty"`
+
+	// KeyRetention is its consumer's, if it has business keys. KeysExpire says that any version has had one.
+	// Keys may have been pruned then, so from there on each message must be checked against the horizon.
+	KeyRetention time.Duration `json:"keyRetention,omitempty"`
+	KeysExpire   bool          `json:"-"`
 
 	// The rest are inherited from the first version that had one of these types.
 
@@ -117,19 +138,20 @@ func describe(service string, c handlers.Consumer) Version {
 		v.Cron = c.Schedule.Line.String()
 	}
 	for _, h := range c.Handlers {
-		v.Handlers = append(v.Handlers, describeHandler(h))
+		v.Handlers = append(v.Handlers, describeHandler(h, c.Options.KeyRetention))
 	}
 	return v
 }
 
 // describeHandler learns what a key function reads by giving it an event in which each field holds its own name.
-func describeHandler(h job.Handler) Handler {
+func describeHandler(h job.Handler, keyRetention time.Duration) Handler {
 	described := Handler{Types: h.Types, OrderedByField: h.OrderingField, Fields: fingerprint.FieldNames(h.GoType)}
 	if h.BusinessKey != nil {
 		inJSON, _ := fingerprint.Specimen(h.GoType, false)
 		inGo, _ := fingerprint.Specimen(h.GoType, true)
 		described.KeyedBy = []string{keyOf(h.BusinessKey, inJSON), keyOf(h.BusinessKey, inGo)}
 		described.KeyPrefix = h.KeyPrefix
+		described.KeyRetention = keyRetention
 	}
 	return described
 }
