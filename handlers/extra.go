@@ -58,6 +58,9 @@ type Hooks struct {
 	// Sharded reports whether the markers may be spread over several servers. See idempotency.Config. It must not block.
 	Sharded func() bool
 
+	// AroundRoutes wraps all of the service's routes, in front of API_TOKEN. It also sees the requests that match none, such as a CORS preflight.
+	AroundRoutes func(http.Handler) http.Handler
+
 	// Around wraps each step in which messages meet the owner's code. It calls run once, or else returns an error.
 	Around func(ctx context.Context, step Step, run func() error) error
 }

@@ -3,8 +3,6 @@ package handlers
 import (
 	"cmp"
 	"context"
-	"encoding/json"
-	"io"
 	"net/http"
 	"reflect"
 	"slices"
@@ -12,10 +10,9 @@ import (
 	"example.com/millrace/internal/emit"
 	"example.com/millrace/internal/job"
 	"example.com/millrace/internal/postgres"
-	"example.com/millrace/pubsub/event"
 )
 
-// Route is one JSON endpoint. Make it with [Get], [Post], [Handle] or [Webhook], and adjust it with [Route.With].
+// Route is one endpoint. Make it with [Get], [Post], [Handle] or [Webhook], and adjust it with [Route.With].
 type Route struct {
 	Method, Path string
 	Options      RouteOptions
@@ -33,12 +30,32 @@ type RouteOptions struct {
 	// NoAPIToken lets requests in without API_TOKEN. It is for a route that is
 	// public, or whose middleware checks credentials of its own.
 	NoAPIToken bool
+
+	// Auth declares the credentials that the middleware checks, for the OpenAPI document.
+	Auth *Auth
+
+	// Parameters declares what the route reads from the query and the headers. A request that lacks a required one is a 400.
+	Parameters []Parameter
 }
 
-// With returns the route with the options that o sets. Middleware is added to what it has.
+// Auth is a kind of credentials. Set one of its fields.
+type Auth struct {
+	Scheme         string // of the header Authorization, such as "basic". Default: "bearer".
+	Header, Cookie string // the name of one that holds a key, such as X-API-Key
+}
+
+// Parameter is a text in a request's query, or with InHeader in its headers.
+type Parameter struct {
+	Name, Description  string
+	Required, InHeader bool
+}
+
+// With returns the route with the options that o sets. Middleware and parameters are added to what it has.
 func (r Route) With(o RouteOptions) Route {
 	r.Options.Middleware = slices.Concat(r.Options.Middleware, o.Middleware)
 	r.Options.NoAPIToken = r.Options.NoAPIToken || o.NoAPIToken
+	r.Options.Auth = cmp.Or(o.Auth, r.Options.Auth)
+	r.Options.Parameters = slices.Concat(r.Options.Parameters, o.Parameters)
 	return r
 }
 
@@ -119,19 +136,6 @@ func bodyType[Body any]() reflect.Type {
 	return nil
 }
 
-// readable returns the fields of a body that In holds, or the whole body if it cannot tell them.
-func readable[In Event](body []byte) []byte {
-	in, err := decode[In](body)
-	if err != nil {
-		return body
-	}
-	fields, err := json.Marshal(in)
-	if err != nil || string(fields) == "{}" {
-		return body
-	}
-	return fields
-}
-
 // WithCaller is for a middleware that has found out who made a request.
 // Each caller then has Idempotency-Keys and webhook ids of its own.
 func WithCaller(r *http.Request, caller string) *http.Request {
@@ -146,40 +150,9 @@ func CallerOf(ctx context.Context) string {
 
 type callerKey struct{}
 
-// NoBody as a route's input leaves the request's body unread. As its output it answers 204.
-type NoBody struct{}
-
-// Validate implements Event.
-func (NoBody) Validate() error { return nil }
-
-// Reply is a route's output with a status or headers of its own.
-// With a status of 400 or more, the route's writes are rolled back.
-type Reply[Body any] struct {
-	Status int // Default: what Body alone would get.
-	Header http.Header
-	Body   Body
-}
-
-func (Reply[Body]) bodyType() reflect.Type { return bodyType[Body]() }
-
-func (r Reply[Body]) answer(status int) (job.Answer, error) {
-	a, err := answer(status, r.Body)
-	a.Status = cmp.Or(r.Status, a.Status)
-	a.Header = r.Header
-	return a, err
-}
-
-func answer[Out any](status int, out Out) (job.Answer, error) {
-	switch out := any(out).(type) {
-	case interface {
-		answer(status int) (job.Answer, error)
-	}:
-		return out.answer(status)
-	case NoBody:
-		return job.Answer{Status: http.StatusNoContent}, nil
-	}
-	body, err := json.Marshal(out)
-	return job.Answer{Status: status, Body: append(body, '\n')}, err
+// Query lets a route's middleware read the service's database. It takes one of the API's connections until queries returns.
+func Query(r *http.Request, queries func(context.Context, SQL) error) error {
+	return job.Read(r.Context(), func(ctx context.Context, db postgres.SQL) error { return queries(ctx, db) })
 }
 
 func serve[In Event, Out any](
@@ -196,22 +169,4 @@ func serve[In Event, Out any](
 		}
 		return answer(status, out)
 	}
-}
-
-func readBody[In Event](r *http.Request) (in In, err error) {
-	if _, unread := any(in).(NoBody); unread {
-		return in, nil
-	}
-	body, err := io.ReadAll(http.MaxBytesReader(nil, r.Body, 1<<20))
-	if err != nil {
-		return in, err
-	}
-	return decode[In](body)
-}
-
-func decode[In Event](body []byte) (in In, err error) {
-	if err := event.Decode(body, &in); err != nil {
-		return in, err
-	}
-	return in, in.Validate()
 }

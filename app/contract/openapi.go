@@ -1,8 +1,10 @@
 package contract
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
+	"reflect"
 	"regexp"
 	"slices"
 	"strconv"
@@ -88,6 +90,10 @@ func (s Service) OpenAPI() ([]byte, error) {
 			if document.Paths[path] == nil {
 				document.Paths[path] = map[string]endpoint{}
 			}
+			if auth := route.Options.Auth; auth != nil {
+				name, scheme := securityScheme(*auth)
+				document.Components.SecuritySchemes[name] = scheme
+			}
 			e.Tags = []string{m.Name}
 			document.Paths[path][methodKey(route.Method)] = e
 		}
@@ -123,10 +129,20 @@ func (s Service) describeRoute(route handlers.Route) (path string, e endpoint, e
 			Schema:      &schema{Type: "string", MinLength: new(1), MaxLength: new(255)},
 		})
 	}
+	for _, p := range route.Options.Parameters {
+		in := "query"
+		if p.InHeader {
+			in = "header"
+		}
+		if p.Required {
+			statuses = append(statuses, "400")
+		}
+		e.Parameters = append(e.Parameters, parameter{Name: p.Name, In: in, Description: p.Description, Required: p.Required, Schema: text()})
+	}
 	e.Security = []map[string][]string{}
-	if !route.Options.NoAPIToken {
+	if all := credentialsOf(route); len(all) > 0 {
 		statuses = append(statuses, "401")
-		e.Security = append(e.Security, map[string][]string{"token": {}})
+		e.Security = append(e.Security, all)
 	}
 	e.Responses = map[string]response{}
 	for _, status := range statuses {
@@ -136,8 +152,41 @@ func (s Service) describeRoute(route handlers.Route) (path string, e endpoint, e
 	return path, e, err
 }
 
+// credentialsOf names all the security schemes that a request must satisfy.
+func credentialsOf(route handlers.Route) map[string][]string {
+	all := map[string][]string{}
+	if !route.Options.NoAPIToken {
+		all["token"] = []string{}
+	}
+	if auth := route.Options.Auth; auth != nil {
+		name, _ := securityScheme(*auth)
+		all[name] = []string{}
+	}
+	return all
+}
+
+var notForNames = regexp.MustCompile(`[^\w.-]`)
+
+func securityScheme(auth handlers.Auth) (name string, scheme map[string]string) {
+	switch {
+	case auth.Header != "":
+		name, scheme = "header."+auth.Header, map[string]string{"type": "apiKey", "in": "header", "name": auth.Header}
+	case auth.Cookie != "":
+		name, scheme = "cookie."+auth.Cookie, map[string]string{"type": "apiKey", "in": "cookie", "name": auth.Cookie}
+	default:
+		kind := strings.ToLower(cmp.Or(auth.Scheme, "bearer"))
+		name, scheme = "http."+kind, map[string]string{"type": "http", "scheme": kind}
+	}
+	return notForNames.ReplaceAllString(name, "_"), scheme
+}
+
+// anyBytes is a body that is not JSON.
+var anyBytes = content{"*/*": {&schema{}}}
+
 func (s Service) addBodies(e *endpoint, route handlers.Route) error {
-	if in := route.Endpoint.In; in != nil {
+	if in := route.Endpoint.In; in == reflect.TypeFor[handlers.RawBody]() {
+		e.Request = &request{true, anyBytes}
+	} else if in != nil {
 		body, err := s.schemaOf(in, receive, byAddress)
 		if err != nil {
 			return err
@@ -145,7 +194,9 @@ func (s Service) addBodies(e *endpoint, route handlers.Route) error {
 		e.Request = &request{true, content{plainJSON: {body}}}
 	}
 	success := response{Description: "It has succeeded."}
-	if out := route.Endpoint.Out; out != nil {
+	if out := route.Endpoint.Out; out == reflect.TypeFor[[]byte]() && route.Endpoint.Status == 0 { // It is a Reply.
+		success.Content = anyBytes
+	} else if out != nil {
 		body, err := s.schemaOf(out, send, byValue)
 		if err != nil {
 			return err
@@ -223,8 +274,14 @@ func needsOf(endpoint node) ([]string, error) {
 	if endpoint.get("requestBody").exists() {
 		needs = append(needs, "a body")
 	}
-	if len(endpoint.get("security").list()) > 0 {
-		needs = append(needs, "a token")
+	for _, schemes := range endpoint.get("security").list() {
+		for _, name := range schemes.keys() {
+			if name == "token" {
+				needs = append(needs, "a token")
+			} else {
+				needs = append(needs, "the credentials "+name)
+			}
+		}
 	}
 	for _, p := range endpoint.get("parameters").list() {
 		p, err := members(p)

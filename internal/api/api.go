@@ -54,6 +54,9 @@ type Config struct {
 	Observe func(route string, status int, took time.Duration)
 
 	Log *slog.Logger
+
+	// ClockAhead is how far the test kit has moved the clock.
+	ClockAhead time.Duration
 }
 
 type api struct {
@@ -83,20 +86,30 @@ func New(cfg Config, modules ...handlers.Module) (_ http.Handler, err error) {
 	noRoute := a.authorized(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		mux.ServeHTTP(asProblem{w}, r)
 	}))
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if _, pattern := mux.Handler(r); routes[pattern] {
-			a.observe(w, r, pattern, mux)
-		} else if pattern != "" { // It is redirected, and the pattern may be the client's own path.
-			a.observe(w, r, "none", mux)
+	var all http.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if _, pattern := mux.Handler(r); pattern == "" {
+			noRoute.ServeHTTP(w, r)
 		} else {
-			a.observe(w, r, "none", noRoute)
+			mux.ServeHTTP(w, r)
 		}
+	})
+	for _, m := range slices.Backward(modules) {
+		if m.Hooks.AroundRoutes != nil {
+			all = m.Hooks.AroundRoutes(all)
+		}
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_, pattern := mux.Handler(r)
+		if !routes[pattern] { // If it is redirected, the pattern may be the client's own path.
+			pattern = "none"
+		}
+		a.observe(w, r.WithContext(job.WithReader(r.Context(), a.query)), pattern, all)
 	}), nil
 }
 
 // chain takes a request through the API's token, its span, the owner's middleware and then the route.
 func (a *api) chain(route handlers.Route) http.Handler {
-	handler := a.handler(route)
+	handler := requiring(route.Options.Parameters, a.handler(route))
 	for _, middleware := range slices.Backward(route.Options.Middleware) {
 		handler = middleware(handler)
 	}
@@ -105,6 +118,19 @@ func (a *api) chain(route handlers.Route) http.Handler {
 		return handler
 	}
 	return a.authorized(handler)
+}
+
+// requiring refuses a request that lacks a required parameter.
+func requiring(parameters []handlers.Parameter, next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		for _, p := range parameters {
+			if p.Required && (p.InHeader && r.Header.Get(p.Name) == "" || !p.InHeader && r.URL.Query().Get(p.Name) == "") {
+				idempotency.WriteProblem(w, http.StatusBadRequest, "The request lacks its "+p.Name+".")
+				return
+			}
+		}
+		next.ServeHTTP(w, r)
+	})
 }
 
 func (a *api) authorized(next http.Handler) http.Handler {

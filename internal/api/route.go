@@ -68,21 +68,31 @@ func (a *api) transact(ctx context.Context, work func(context.Context, *sql.Tx) 
 	})
 }
 
-func (a *api) read(r *http.Request, e job.Endpoint) (answer job.Answer, err error) {
-	ctx, done, err := a.admit(r.Context())
+// query is a [job.Reader].
+func (a *api) query(ctx context.Context, queries func(context.Context, postgres.SQL) error) error {
+	ctx, done, err := a.admit(ctx)
 	if err != nil {
-		return job.Answer{}, err
+		return err
 	}
 	defer done()
+	return a.DB.Read(ctx, queries)
+}
+
+func (a *api) read(r *http.Request, e job.Endpoint) (answer job.Answer, err error) {
 	if e.Read != nil {
-		err = a.DB.Read(ctx, func(ctx context.Context, db postgres.SQL) (err error) {
+		err = a.query(r.Context(), func(ctx context.Context, db postgres.SQL) (err error) {
 			answer, err = e.Read(r.WithContext(ctx), db)
 			return err
 		})
 		return answer, err
 	}
+	ctx, done, err := a.admit(r.Context())
+	if err != nil {
+		return job.Answer{}, err
+	}
+	defer done()
 	err = a.DB.TransactReadOnly(ctx, func(ctx context.Context, tx *postgres.Tx) (err error) {
-		emitter := emit.Emitter{Formats: a.Formats}
+		emitter := emit.Emitter{Formats: a.Formats, ClockAhead: a.ClockAhead}
 		answer, err = e.Serve(r.WithContext(idempotency.WithTx(ctx, tx.SQL())), &emitter)
 		if emitted, emitErr := emitter.Result(nil); emitErr != nil || len(emitted) > 0 {
 			return errors.New("a route that only reads cannot emit")
@@ -107,6 +117,7 @@ func (a *api) write(r *http.Request, seed string, e job.Endpoint) (job.Answer, e
 		Seed:          seed,
 		Span:          trace.SpanContextFromContext(ctx),
 		CorrelationID: flow,
+		ClockAhead:    a.ClockAhead,
 	}
 	tx := postgres.TxOf(ctx)
 	var answer job.Answer

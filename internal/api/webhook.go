@@ -48,7 +48,7 @@ func (h webhook) take(a *api, r *http.Request, body []byte) error {
 		pattern: http.MethodPost + " " + h.Path,
 		scope:   http.MethodPost + " " + h.scope(r),
 		id:      idempotency.StoredID(id),
-		content: content{sent: hashOf(r, body), read: hashOf(r, h.Readable(body))},
+		content: content{sent: hashOf(r, body), read: hashOf(r, h.Readable(r, body))},
 	}
 	ctx, done, err := a.admit(r.Context())
 	if err != nil {

@@ -1,6 +1,8 @@
 package job
 
 import (
+	"context"
+	"errors"
 	"net/http"
 	"reflect"
 
@@ -24,12 +26,31 @@ type Endpoint struct {
 	Verify func(r *http.Request, body []byte) (id string, err error)
 
 	// Readable returns what a webhook's Serve can read of a body.
-	Readable func(body []byte) []byte
+	Readable func(r *http.Request, body []byte) []byte
 }
 
-// Answer is a route's successful response. Its body is JSON, or empty.
+// Answer is a route's successful response. Its body is JSON, unless its header says otherwise.
 type Answer struct {
 	Status int
 	Header http.Header
 	Body   []byte
+}
+
+// Reader runs queries on one of the API's connections.
+type Reader func(ctx context.Context, queries func(context.Context, postgres.SQL) error) error
+
+type readerKey struct{}
+
+// WithReader returns a request's context, in which [Read] works.
+func WithReader(ctx context.Context, r Reader) context.Context {
+	return context.WithValue(ctx, readerKey{}, r)
+}
+
+// Read is the context's [Reader].
+func Read(ctx context.Context, queries func(context.Context, postgres.SQL) error) error {
+	read, ok := ctx.Value(readerKey{}).(Reader)
+	if !ok {
+		return errors.New("this request has not come through the service's handler, so it has no database")
+	}
+	return read(ctx, queries)
 }

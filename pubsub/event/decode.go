@@ -14,16 +14,18 @@ import (
 	"example.com/millrace/pubsub/internal/wire"
 )
 
-// Decode reads a JSON object into the struct at into. Names match in any case, and unknown ones are skipped.
+// Decode reads a JSON object into the struct at into, or a list into a slice. Names match in any case, and unknown ones are skipped.
 // A number may be written in any way that fits its field exactly: 100.0, 1e2 and "100" are all the integer 100.
 func Decode[T any](body []byte, into *T) error {
 	body = wire.Trim(body)
-	switch {
+	switch isList := reflect.TypeFor[T]().Kind() == reflect.Slice; {
 	case len(body) == 0:
 		return errors.New("the body is empty")
 	case !utf8.Valid(body): // The decoder would replace the bad bytes, and so merge different values.
 		return errors.New("the body is not UTF-8")
-	case body[0] != '{':
+	case isList && body[0] != '[':
+		return errors.New("the body is not a JSON list")
+	case !isList && body[0] != '{':
 		return errors.New("the body is not a JSON object")
 	}
 	untouched := *into
