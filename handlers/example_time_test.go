@@ -59,7 +59,7 @@ func ExampleRetry() {
 
 func ExampleTx_Schedule() {
 	startTrial := func(_ context.Context, tx *handlers.Tx, e Subscribed) error {
-		return tx.Schedule("trial:"+e.Customer, time.Now().Add(72*time.Hour), "trials", e.Customer, e)
+		return tx.Schedule("trial:"+e.Customer, tx.Now().Add(72*time.Hour), "trials", e.Customer, e)
 	}
 	endTrial := func(_ context.Context, tx *handlers.Tx, e Cancelled) error { return tx.Cancel("trial:" + e.Customer) }
 	kit, stop := start(consuming(handlers.Group("trials", "subscriptions", handlers.On(startTrial), handlers.On(endTrial))))

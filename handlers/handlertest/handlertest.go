@@ -41,7 +41,10 @@ type Kit struct {
 	formats    map[string]event.Format
 	middleware []message.HandlerMiddleware
 	elapsed    time.Duration // what Advance has added to the clock
-	headers    sync.Map      // of message.Metadata, by Emitted
+	trial      *trial        // is set while CheckProcess runs
+
+	mu   sync.Mutex
+	sent map[Emitted][]*message.Message // all that has been returned to the test
 }
 
 // New migrates a schema for the modules, and drops it when the test ends. It uses TEST_DATABASE_URL,
@@ -79,7 +82,7 @@ func newKit(t testing.TB, owned []handlers.Module) (_ *Kit, url string) {
 	}
 	url, db := testenv.Database(t, modules.Schemas(owned...)...)
 	testenv.Distribute(t, db, owned...)
-	return &Kit{DB: db, t: t, modules: owned, consumers: consumers, formats: formats}, url
+	return &Kit{DB: db, t: t, modules: owned, consumers: consumers, formats: formats, sent: map[Emitted][]*message.Message{}}, url
 }
 
 // withHooks returns the pool as app.Run would use it.
@@ -142,6 +145,12 @@ func (k *Kit) Publish(topic string, e handlers.Event) []Emitted {
 	return k.flow([]*message.Message{first}, true)
 }
 
+// Follow is [Kit.Publish] for events that the kit has returned, such as those of a request.
+func (k *Kit) Follow(emitted ...Emitted) []Emitted {
+	k.t.Helper()
+	return k.flow(k.messagesOf(emitted), false)
+}
+
 // flow returns what the messages cause to be emitted. mustHandle is for the first of them.
 func (k *Kit) flow(queue []*message.Message, mustHandle bool) (all []Emitted) {
 	k.t.Helper()
@@ -167,7 +176,8 @@ func (k *Kit) flow(queue []*message.Message, mustHandle bool) (all []Emitted) {
 
 // result is what became of the messages of one run.
 type result struct {
-	applied, ignored, stored atomic.Int64
+	applied                  atomic.Int64 // or in another way given their markers
+	givenUp, ignored, stored atomic.Int64
 	parked                   []string // the causes
 }
 
@@ -180,7 +190,7 @@ func (k *Kit) handled(consumer string, msgs ...*message.Message) *result {
 func (k *Kit) mustBeHandled(consumer string, r *result) *result {
 	k.t.Helper()
 	require.Empty(k.t, r.parked, "parked")
-	require.Zero(k.t, r.stored.Load(), "the event was stored to wait. If that is meant, use Waits.")
+	require.False(k.t, r.stored.Load() > 0 && k.trial == nil, "the event was stored to wait. If that is meant, use Waits.")
 	require.Zero(k.t, r.ignored.Load(), "the handler never ran: %s does not take this event's type, "+
 		"or a middleware stopped it. If that is meant, use Ignores.", consumer)
 	return r
@@ -198,8 +208,11 @@ func (k *Kit) runOn(rt *consume.Runtime, consumer string, replicas int, msgs ...
 	r := &result{}
 	rt.Observe = func(report consume.Report) {
 		switch report.Outcome {
-		case scheduler.Applied:
+		case scheduler.Applied, scheduler.Skipped:
 			r.applied.Add(1)
+		case scheduler.GivenUp:
+			r.applied.Add(1)
+			r.givenUp.Add(1)
 		case scheduler.Ignored:
 			r.ignored.Add(1)
 		case scheduler.Stored:
@@ -216,7 +229,7 @@ func (k *Kit) runOn(rt *consume.Runtime, consumer string, replicas int, msgs ...
 		defer c.Stop()
 		all.Go(func() error { return c.RunFrom(ctx, originOf(msgs), msgs...) })
 	}
-	require.NoError(k.t, all.Wait(), "the handler kept reporting an outage")
+	require.NoError(k.t, all.Wait(), "the event was neither handled, parked nor stored to wait")
 
 	r.parked = k.takeParked()
 	return r
@@ -238,6 +251,15 @@ func (k *Kit) takeParked() []string {
 	if len(causes) > 0 { // The keys that they held go on.
 		testenv.Exec(k.t, k.DB, `DELETE FROM millrace_waiting_keys WHERE (consumer, key) NOT IN (SELECT consumer, key FROM millrace_waiting_messages)`)
 	}
+	return slices.DeleteFunc(causes, func(cause string) bool { return cause == errInjected.Error() })
+}
+
+// GivenUp returns the causes of all that has been given up so far, the earliest first.
+func (k *Kit) GivenUp() []string {
+	k.t.Helper()
+	causes, err := postgres.Select(k.t.Context(), k.DB, func(cause *string) []any { return []any{cause} },
+		`SELECT substr(outcome, length($1) + 1) FROM processed_messages WHERE starts_with(outcome, $1) ORDER BY processed_at`, "given up: ")
+	require.NoError(k.t, err)
 	return causes
 }
 
@@ -252,10 +274,12 @@ func (k *Kit) runtime() *consume.Runtime {
 		Formats:     k.formats,
 		Middleware:  k.middleware,
 		Log:         k.log(),
+		Guard:       k.trial.guard(),
 
-		OutagesInProcess: true,
-		Unpaced:          true,
-		Turns:            1, // so that keys run in the order in which they fall due
+		ClockAhead: k.elapsed,
+		SkipPauses: true,
+		Unpaced:    true,
+		Turns:      1, // so that keys run in the order in which they fall due
 	}
 }
 

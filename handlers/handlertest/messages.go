@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"maps"
 	"reflect"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -85,9 +86,22 @@ type Emitted struct {
 // HeadersOf returns the headers of an event that the kit has returned. Of equal events, it knows the last.
 func (k *Kit) HeadersOf(e Emitted) map[string]string {
 	k.t.Helper()
-	headers, ok := k.headers.Load(e)
-	require.True(k.t, ok, "no such event was emitted")
-	return maps.Clone(headers.(message.Metadata))
+	return maps.Clone(event.ForWire(k.messagesOf([]Emitted{e})[0]).Metadata)
+}
+
+// messagesOf takes equal events for the latest of their kind.
+func (k *Kit) messagesOf(emitted []Emitted) []*message.Message {
+	k.t.Helper()
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	msgs := make([]*message.Message, len(emitted))
+	taken := map[Emitted]int{}
+	for i, e := range slices.Backward(emitted) {
+		taken[e]++
+		require.LessOrEqual(k.t, taken[e], len(k.sent[e]), "no such event was emitted")
+		msgs[i] = k.sent[e][len(k.sent[e])-taken[e]]
+	}
+	return msgs
 }
 
 func (k *Kit) takeEmitted() []Emitted {
@@ -127,7 +141,9 @@ func (k *Kit) describe(msgs []*message.Message) (emitted []Emitted) {
 		require.NoError(k.t, err)
 
 		e := Emitted{topic, msg.Metadata[event.Key], decoded.Type, string(own)}
-		k.headers.Store(e, event.ForWire(msg).Metadata)
+		k.mu.Lock()
+		k.sent[e] = append(k.sent[e], msg)
+		k.mu.Unlock()
 		emitted = append(emitted, e)
 	}
 	return emitted

@@ -58,6 +58,7 @@ type failing struct {
 }
 
 func (f *failing) Errorf(format string, args ...any) { f.report += fmt.Sprintf(format, args...) }
+func (f *failing) Failed() bool                      { return f.report != "" }
 func (f *failing) FailNow()                          { runtime.Goexit() }
 
 func TestCheckOnceCatchesAWriteOutsideTheTransaction(t *testing.T) {

@@ -36,7 +36,7 @@ func (k *Kit) Request(target, body string, headers ...string) Response {
 			_ = f.Prepare(k.t.Context(), topic) // As in the service, a failure is left for an emit to report.
 		}
 	}
-	routes, err := api.New(api.Config{DB: k.withHooks(), Service: "test", Formats: k.formats, Log: k.log()}, k.modules...)
+	routes, err := api.New(api.Config{DB: k.withHooks(), Service: "test", Formats: k.formats, Log: k.log(), ClockAhead: k.elapsed}, k.modules...)
 	require.NoError(k.t, err)
 	w := httptest.NewRecorder()
 	routes.ServeHTTP(w, r)
