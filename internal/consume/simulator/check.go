@@ -1,6 +1,7 @@
 package simulator
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -8,22 +9,21 @@ import (
 	"example.com/millrace/internal/consume/scheduler"
 )
 
-// apply commits an event's effect. The markers let it get here only once, so what can go wrong is the order.
-func (w *world) apply(r *replica, e *event) {
-	w.note(r, "applies", e)
+// checkMarking is called as an event gets its marker. That happens only once, so what can go wrong is the order.
+func (w *world) checkMarking(r *replica, e *event, outcome scheduler.Outcome) {
+	w.note(r, "marks as "+string(outcome), e)
 	if w.db.isDiscarded(e) {
-		w.fail("%s is applied after it was discarded", e)
+		w.fail("%s is %s after it was discarded", e, outcome)
 	}
 	for earlier := e.before; earlier != nil; earlier = earlier.before {
-		if !earlier.applied && !earlier.letGo && earlier.fate != ignored && !w.db.isDiscarded(earlier) {
+		if !earlier.hasMarker() && !earlier.letGo && earlier.fate != ignored && !w.db.isDiscarded(earlier) {
 			w.fail("%s overtakes %s", e, earlier)
 		}
 	}
-	e.applied = true
 }
 
 func (w *world) isSafe(e *event) bool {
-	return e.applied || e.fate == ignored || w.db.keyOf(e) != nil || w.db.LetterOf(e) != nil || w.db.isDiscarded(e)
+	return e.hasMarker() || e.fate == ignored || w.db.keyOf(e) != nil || w.db.LetterOf(e) != nil || w.db.isDiscarded(e)
 }
 
 func (w *world) checkEnd(r *replica, end scheduler.End) {
@@ -64,7 +64,8 @@ func (w *world) checkParking(r *replica, m *scheduler.Message, l scheduler.Lette
 	e, kind := m.Body.(*delivery).event, kindOf(l.Cause)
 	w.note(r, "parks", e)
 	forGood := kind == scheduler.Permanent || kind == scheduler.Unhandled || kind == scheduler.Unsettled
-	if !forGood && !m.Replayed && w.options.MaxAge == 0 && e.errors < w.options.MaxAttempts {
+	w.checkNotGivenUp(m, l.Cause)
+	if !forGood && !m.Replayed && !errors.Is(l.Cause, errHook) && w.options.MaxAge == 0 && e.errors < w.options.MaxAttempts {
 		w.fail("%s is parked after %d errors of its own", e, e.errors)
 	}
 	goesOn := kind == scheduler.Unhandled || kind == scheduler.Permanent && !w.options.HoldKey
@@ -85,6 +86,9 @@ func (w *world) bound() time.Duration {
 			bound += 6 * time.Minute // It may be parked only after the longest rest.
 		}
 	}
+	if w.givingUp > 0 {
+		bound += 2 * w.options.MaxAge // One deadline does for all of a key's messages.
+	}
 	return bound + 2*each*time.Duration(len(w.traffic))
 }
 
@@ -101,7 +105,7 @@ func (w *world) firstUnsettled() string {
 	for _, e := range w.events {
 		k := w.db.keyOf(e)
 		switch {
-		case e.applied, e.fate == ignored, w.db.LetterOf(e) != nil, w.db.isDiscarded(e):
+		case e.hasMarker(), e.fate == ignored, w.db.LetterOf(e) != nil, w.db.isDiscarded(e):
 		case k != nil && k.HeldBy != nil:
 		case k == nil && full && hasProblem:
 		case k != nil && k.Cause != "" && w.mayFailForGood(k.Rows[0].Body.(*delivery).event):
@@ -117,6 +121,9 @@ func (w *world) firstUnsettled() string {
 // would hold its key anyway, or holds nothing up. Its failures may be taken for its handler's, and spend no attempts.
 func (w *world) mayFailForGood(e *event) bool {
 	for ; e != nil; e = e.before {
+		if e.fate == locked && w.hasDeadline(e) {
+			continue
+		}
 		blocksQueue := e.ordering == scheduler.ByPartition || e.ordering == scheduler.ByKey && w.options.SkipParked
 		if e.fate == locked || e.fate == poison && !blocksQueue {
 			return true

@@ -46,6 +46,7 @@ type Row struct {
 	id           int64
 	key          string
 	failingSince time.Time
+	storedAt     time.Time
 }
 
 // Letter is a parked message.
@@ -185,7 +186,7 @@ func (s Store) Save(_ context.Context, key string, w scheduler.Wait, msgs []*sch
 			continue
 		}
 		s.lastID++
-		row := Row{Body: m.Body, id: s.lastID, key: key}
+		row := Row{Body: m.Body, id: s.lastID, key: key, storedAt: s.Now()}
 		if i == 0 && w.Cause != "" && w.Needs == "" {
 			row.Attempts, row.failingSince = w.Attempts, s.Now().Add(-w.FailingFor)
 		}
@@ -269,7 +270,9 @@ func (s Store) Load(_ context.Context, t scheduler.Turn) (page []*scheduler.Mess
 		return nil, nil
 	}
 	for _, r := range k.Rows {
-		page = append(page, &scheduler.Message{Body: r.Body, Key: k.Name, Row: r.id, Attempts: r.Attempts, FailingSince: r.failingSince})
+		page = append(page, &scheduler.Message{
+			Body: r.Body, Key: k.Name, Row: r.id, StoredAt: r.storedAt, Attempts: r.Attempts, FailingSince: r.failingSince,
+		})
 		if !k.Rows[0].failingSince.IsZero() {
 			break
 		}

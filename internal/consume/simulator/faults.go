@@ -61,7 +61,9 @@ func (w *world) keepStriking() {
 
 // strike does nothing while all that has been published is applied, since that would prove nothing.
 func (w *world) strike(r *replica) {
-	inHand := func(p *partition) bool { return slices.ContainsFunc(p.log, func(e *event) bool { return !e.applied }) }
+	inHand := func(p *partition) bool {
+		return slices.ContainsFunc(p.log, func(e *event) bool { return !e.hasMarker() })
+	}
 	if w.calm || len(w.strikes) == 0 || !slices.ContainsFunc(w.partitions, inHand) && !w.db.Paused {
 		return
 	}

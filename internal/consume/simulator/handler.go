@@ -34,7 +34,7 @@ func (r *replica) run(run *scheduler.Run) {
 	}
 	r.running++
 	r.lastRun = len(run.Messages)
-	r.after(opening+took, func() {
+	finish := func() {
 		r.transact(run)
 		if len(run.Messages) > 1 {
 			run.Opening = opening
@@ -46,7 +46,15 @@ func (r *replica) run(run *scheduler.Run) {
 			r.running--
 			r.step(run)
 		})
-	})
+	}
+	if first := run.Messages[0]; first.Calls && first.GiveUp == nil {
+		r.after(opening, func() {
+			r.beforeCall(first.Body.(*delivery))
+			r.after(took, finish)
+		})
+		return
+	}
+	r.after(opening+took, finish)
 }
 
 func (r *replica) transact(run *scheduler.Run) {
@@ -75,10 +83,8 @@ func (r *replica) transact(run *scheduler.Run) {
 			if checksLetters(w, m) {
 				w.db.Release(d)
 			}
-			if run.Results[i].Outcome = scheduler.Duplicate; !d.applied {
-				run.Results[i].Outcome = scheduler.Applied
-				w.apply(r, d.event)
-			}
+			run.Results[i].Outcome = r.mark(m)
+			d.note = note{}
 		}
 		return nil
 	}
@@ -104,7 +110,11 @@ func checksLetters(w *world, m *scheduler.Message) bool {
 func (r *replica) handle(m *scheduler.Message, alone bool) scheduler.Result {
 	w, d := r.w, m.Body.(*delivery)
 	result := r.attempt(m, d)
-	if result.Failure == scheduler.Error && alone {
+	if m.GiveUp == nil {
+		result.ByOwner = result.Failure == scheduler.Permanent && d.fate != unreadable && d.fate != invalidEmit
+		r.afterCall(m, result)
+	}
+	if (result.Failure == scheduler.Error || result.ByOwner) && alone && m.GiveUp == nil {
 		d.errors++
 	}
 	if result.Failure != 0 {
@@ -129,11 +139,17 @@ func (r *replica) attempt(m *scheduler.Message, d *delivery) scheduler.Result {
 		return scheduler.Result{Failure: scheduler.OtherVersion, Cause: cause(scheduler.OtherVersion), Needs: newType}
 	case w.now.Before(w.dbBackAt), d.resets != w.db.Resets:
 		return failure(scheduler.Outage)
-	case d.applied:
+	case d.hasMarker():
 		return scheduler.Result{}
+	case m.GiveUp != nil:
+		return r.runHook(d)
+	case m.Calls && d.call == noCall:
+		return skip(d)
+	case m.Calls && d.call == failedBefore:
+		return failure(scheduler.Outage)
 	case d.fate == poison, r.build.badHandler == d.handler:
 		return failure(scheduler.Error)
-	case d.fate == refused:
+	case d.fate == refused, d.fate == invalidEmit:
 		return failure(scheduler.Permanent)
 	case d.fate == locked, m.Calls && w.now.Before(w.providerBack):
 		return failure(scheduler.Outage)

@@ -25,6 +25,7 @@ type replica struct {
 	ignoresPause, rebuilds     bool
 
 	running, lastRun, calls, booked int
+	givenUpByBadBuild               int
 	problem                         error
 }
 
@@ -96,6 +97,7 @@ type delivery struct {
 	resets int
 	ack    func(scheduler.Outcome) // nil if it is from the store
 	ended  bool
+	call   call // of its latest run
 }
 
 // read describes an event as this build decodes it.
@@ -113,6 +115,7 @@ func (r *replica) describe(m *scheduler.Message, d *delivery) {
 	}
 	if d.fate != unreadable && d.fate != unhandled && !m.Ignored && (!d.newType || r.build.hasNewType) {
 		m.Handler, m.Calls = d.handler, d.handler <= w.callers
+		m.MayGiveUp = d.handler <= w.givingUp
 		m.Shares = w.batch || w.sharedTx && !m.Calls
 		m.Follows = w.sharedTx || d.ordering == scheduler.ByPartition
 	}

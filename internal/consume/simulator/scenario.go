@@ -15,7 +15,9 @@ type scenario struct {
 	options               scheduler.Options
 	window, maxWaiting    int
 	sharedTx, batch       bool
-	callers               int // So many of the handlers call a provider.
+	callers               int  // So many of the handlers call a provider.
+	givingUp              int  // So many have OnGiveUp.
+	onlyIf                bool // Those that call have OnlyIf.
 	acksOneByOne          bool
 	partitionCount        int
 	replicaCount          int
@@ -51,9 +53,13 @@ type event struct {
 	newType   bool          // Only the new build handles it.
 	notBefore time.Duration // Until then its handler asks for time.
 
+	hookFails bool          // OnGiveUp has an error for it.
+	needless  time.Duration // From then on, OnlyIf says no. It is zero if that never happens.
+
 	applied bool
-	letGo   bool // It was parked in a way that lets its key go on.
-	errors  int  // of its own tries, alone
+	process
+	letGo  bool // It was parked in a way that lets its key go on.
+	errors int  // of its own tries, alone
 }
 
 func (e *event) String() string { return fmt.Sprintf("%s#%d%s", e.key, e.id, e.fate) }
@@ -62,13 +68,14 @@ func (e *event) String() string { return fmt.Sprintf("%s#%d%s", e.key, e.id, e.f
 type fate string
 
 const (
-	healthy    fate = ""
-	poison     fate = "(poison)"     // Its handler always fails.
-	refused    fate = "(refused)"    // Its handler says that it never can succeed.
-	locked     fate = "(locked)"     // Its tenant or its type has an outage that does not end.
-	unreadable fate = "(unreadable)" // No handler can take it.
-	unhandled  fate = "(unhandled)"
-	ignored    fate = "(ignored)"
+	healthy     fate = ""
+	poison      fate = "(poison)"       // Its handler always fails.
+	refused     fate = "(refused)"      // Its handler says that it never can succeed.
+	invalidEmit fate = "(invalid emit)" // It fails for good, but not by its handler's word.
+	locked      fate = "(locked)"       // Its tenant or its type has an outage that does not end.
+	unreadable  fate = "(unreadable)"   // No handler can take it.
+	unhandled   fate = "(unhandled)"
+	ignored     fate = "(ignored)"
 )
 
 // build is a version of the service.
@@ -122,8 +129,16 @@ func chooseScenario(random *rand.Rand) scenario {
 	} else {
 		s.callers = random.IntN(s.options.Handlers + 1)
 	}
+	if random.IntN(3) == 0 {
+		s.givingUp = 1 + random.IntN(s.options.Handlers)
+		s.options.MaxAge = oneOf(random, 0, 500*ms, 4*time.Second, 15*time.Second)
+	}
+	s.onlyIf = s.callers > 0 && random.IntN(3) == 0
 	// Each seed has some kinds of fault and not others. With all of them at once, the harsher ones would hide the rest.
 	for _, kind := range strikes {
+		if kind.name == "rebuild" && (s.givingUp > 0 || s.onlyIf) { // A consumer with either cannot have Reset.
+			continue
+		}
 		for range oneOf(random, 0, 0, 1, 1, 3) {
 			s.strikes = append(s.strikes, kind)
 		}
@@ -162,11 +177,15 @@ func (s *scenario) chooseTraffic(random *rand.Rand) {
 		case (key < lockedKeys || e.handler == lockedHandler) && e.ordering == scheduler.ByKey:
 			e.fate = locked
 		case random.Float64() < oddFates:
-			e.fate = oneOf(random, poison, refused, unreadable, unhandled, ignored)
+			e.fate = oneOf(random, poison, refused, invalidEmit, unreadable, unhandled, ignored)
 		case random.Float64() < newTypes:
 			e.newType = true
 		case random.Float64() < postponed:
 			e.notBefore = min(at+time.Duration(random.Int64N(int64(8*time.Second))), s.stormLasts+2*time.Second)
+		}
+		e.hookFails = s.givingUp > 0 && random.IntN(10) == 0
+		if s.onlyIf && random.IntN(3) == 0 {
+			e.needless = at + time.Duration(random.Int64N(int64(3*time.Second)))
 		}
 		s.send(min(at, s.stormLasts), e)
 		if random.IntN(8) == 0 { // Its producer sends an earlier one again.
