@@ -87,6 +87,12 @@ func printRemarks(w io.Writer, s operator.Status) {
 		if len(c.Replicas) > 0 {
 			say(w, "%s is run by %s", c.Name, strings.Join(c.Replicas, ", "))
 		}
+		if c.GivenUp > 0 {
+			say(w, "%s has given up %d in the last hour; lookup tells why", c.Name, c.GivenUp)
+		}
+		if c.Skipped > 0 {
+			say(w, "%s has skipped %d calls that were no longer needed", c.Name, c.Skipped)
+		}
 		if len(c.IgnoredTypes) > 0 {
 			say(w, "%s has ignored %s", c.Name, c.IgnoredTypes)
 		}

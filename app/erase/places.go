@@ -56,6 +56,10 @@ var places = []place{
 		text: "key, correlation", set: `key = NULL, correlation = NULL`,
 	},
 	{
+		name: "causes of giving up", table: "processed_messages", key: "message_id, consumer", where: "outcome <> '' AND outcome <> 'skipped'",
+		text: "substr(outcome, length('given up: '))", set: `outcome = 'given up: (erased)'`,
+	},
+	{
 		name: "discarded letters", table: "millrace_discarded_letters", key: "consumer, digest",
 		text: "message_id, names, reason", set: `message_id = '', names = NULL, reason = '(erased)'`,
 	},
@@ -98,7 +102,7 @@ var places = []place{
 	},
 	{
 		name: "markers' ids", table: "processed_messages", key: "message_id, consumer", label: "consumer", text: "message_id, consumer, alias",
-		stays: "They stop duplicates. An event id goes after RETENTION. A business key, the event id beside it and a webhook's id never do.",
+		stays: "They stop duplicates. An event id goes after RETENTION. A business key and the event id beside it go after KeyRetention, if that is set. A webhook's id never does.",
 	},
 	{
 		name: "calls to providers", table: "millrace_provider_calls", key: "message_id, consumer", label: "consumer", text: "message_id",

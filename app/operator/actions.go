@@ -78,6 +78,8 @@ func (a Action) Sentence() string {
 	explained := map[string]string{
 		"applied":   "it was applied",
 		"duplicate": "it had been applied already, so nothing changed",
+		"given up":  "its handler failed for good, so it was given up",
+		"skipped":   "its call is no longer needed, so none was made",
 		"ignored":   "it holds no event for that consumer, so nothing changed",
 		"discarded": "a copy that comes later is skipped",
 	}

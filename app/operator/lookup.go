@@ -1,6 +1,7 @@
 package operator
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -54,6 +55,9 @@ type Processed struct {
 	ProcessedAt time.Time `json:"processedAt"`
 	EventID     string    `json:"eventId"`
 
+	// Outcome is empty if it was applied. Otherwise it is "skipped", or "given up: " and the cause.
+	Outcome string `json:"outcome,omitempty"`
+
 	// These are empty if it has none, or was applied before they were kept.
 	Key           string `json:"key,omitempty"`
 	CorrelationID string `json:"correlationId,omitempty"`
@@ -62,7 +66,8 @@ type Processed struct {
 	hour     int32  // in which its indexes have it
 }
 
-func (p Processed) detail() string {
+func (p Processed) episode() Episode {
+	state, cause, hasCause := strings.Cut(cmp.Or(p.Outcome, "applied"), ": ")
 	detail := "event " + p.EventID
 	if p.Key != "" {
 		detail += ", key " + p.Key
@@ -70,7 +75,10 @@ func (p Processed) detail() string {
 	if p.CorrelationID != "" {
 		detail += ", correlation id " + p.CorrelationID
 	}
-	return detail
+	if hasCause {
+		detail += ": " + cause
+	}
+	return Episode{At: p.ProcessedAt, State: state, Where: p.Consumer, Detail: detail}
 }
 
 // Note is the latest time that a consumer ignored the message or failed at it, or that the timer fired.

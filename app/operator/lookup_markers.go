@@ -45,9 +45,9 @@ func (o *Operator) findMarkersWithin(ctx context.Context, names, businessKeys []
 			  AND ` + column + ` = ANY(` + names + `)` + latest
 	}
 	return postgres.Select(ctx, o.svc.DB, func(p *Processed) []any {
-		return []any{&p.Consumer, &p.ProcessedAt, &p.EventID, &p.Key, &p.CorrelationID, &p.storedAs, &p.hour}
+		return []any{&p.Consumer, &p.ProcessedAt, &p.EventID, &p.Outcome, &p.Key, &p.CorrelationID, &p.storedAs, &p.hour}
 	}, `
-		SELECT consumer, processed_at, event_id, coalesce(key, ''),
+		SELECT consumer, processed_at, event_id, outcome, coalesce(key, ''),
 		       CASE correlation WHEN '' THEN event_id ELSE coalesce(correlation, '') END, message_id, `+hourOf+`
 		FROM (SELECT *, coalesce(nullif(alias, ''), message_id) AS event_id FROM (
 			(SELECT * FROM processed_messages WHERE message_id = ANY($1))
@@ -56,4 +56,11 @@ func (o *Operator) findMarkersWithin(ctx context.Context, names, businessKeys []
 			UNION (`+named("key", "$6::text[]")+`)
 			UNION (`+named("correlation", "$2::text[]")+`)
 		) found) markers`+latest, slices.Concat(names, businessKeys), names, maxFound+1, from, to, names[:1])
+}
+
+// latestGivenUp returns the last few messages that were given up in the last day.
+func (o *Operator) latestGivenUp(ctx context.Context) ([]Processed, error) {
+	return postgres.Select(ctx, o.svc.DB, func(p *Processed) []any { return []any{&p.Consumer, &p.ProcessedAt, &p.EventID, &p.Outcome} }, `
+		SELECT consumer, processed_at, coalesce(nullif(alias, ''), message_id), outcome FROM processed_messages
+		WHERE outcome <> '' AND outcome <> 'skipped' AND processed_at > now() - interval '1 day' ORDER BY processed_at DESC LIMIT 5`)
 }

@@ -25,6 +25,9 @@ type Status struct {
 	// Causes holds the five largest groups of dead letters.
 	Causes []Cause `json:"causes"`
 
+	// GivenUp holds the latest five messages that were given up in the last day.
+	GivenUp []Processed `json:"givenUp"`
+
 	// Keys holds, for each consumer, the keys that wait because something has failed.
 	Keys []Trouble `json:"keys"`
 
@@ -42,6 +45,8 @@ type ConsumerStatus struct {
 	PerSecond   float64   `json:"perSecond"` // over the last minute
 	Applied     int64     `json:"applied"`
 	Duplicates  int64     `json:"duplicates"`
+	GivenUp     int64     `json:"givenUp"`
+	Skipped     int64     `json:"skipped"` // by OnlyIf
 	Retries     int64     `json:"retries"`
 	Lost        int64     `json:"lost"`        // dropped by the broker before they were read, at least
 	DeadLetters int64     `json:"deadLetters"` // now
@@ -91,6 +96,9 @@ func (o *Operator) Status(ctx context.Context) (Status, error) {
 	for i, group := range s.Causes {
 		s.Causes[i].Consumer = o.svc.PresentName(group.Consumer)
 	}
+	for i, p := range s.GivenUp {
+		s.GivenUp[i].Consumer = o.svc.PresentName(p.Consumer)
+	}
 	for i, trouble := range s.Keys {
 		s.Keys[i].Consumer = o.svc.PresentName(trouble.Consumer)
 	}
@@ -133,6 +141,9 @@ func (o *Operator) readStatus(ctx context.Context) (s Status, err error) {
 	if s.Outbox, err = o.unsent(ctx); err != nil {
 		return s, err
 	}
+	if s.GivenUp, err = o.latestGivenUp(ctx); err != nil {
+		return s, err
+	}
 	if s.Causes, err = o.Causes(ctx, Filter{Limit: 5}); err != nil {
 		return s, err
 	}
@@ -153,7 +164,8 @@ func (o *Operator) countOutcomes(ctx context.Context) ([]ConsumerStatus, error) 
 	}
 	return postgres.Select(ctx, o.svc.DB, func(c *ConsumerStatus) []any {
 		return []any{
-			&c.Name, &c.Topic, &c.PerSecond, &c.Applied, &c.Duplicates, &c.Retries, &c.Lost, &c.DeadLetters, &c.Unhandled, &c.Ignored,
+			&c.Name, &c.Topic, &c.PerSecond, &c.Applied, &c.Duplicates, &c.GivenUp, &c.Skipped,
+			&c.Retries, &c.Lost, &c.DeadLetters, &c.Unhandled, &c.Ignored,
 			(*pq.StringArray)(&c.IgnoredTypes), (*pq.StringArray)(&c.Replicas), (*pq.Int64Array)(&c.PerMinute),
 		}
 	}, `
@@ -166,6 +178,7 @@ func (o *Operator) countOutcomes(ctx context.Context) ([]ConsumerStatus, error) 
 			FROM millrace_consumer_activity, unnest(types) AS type
 			WHERE count > 0 AND outcome = 'ignored' AND at > now() - interval '1 hour' GROUP BY 1, 2)
 		SELECT consumer, coalesce(topic, ''), coalesce(recent, 0) / 60.0, coalesce(applied, 0), coalesce(duplicates, 0),
+		       coalesce(given_up, 0), coalesce(skipped, 0),
 		       coalesce(retries, 0), coalesce(lost, 0), coalesce(parked, 0), coalesce(unhandled, 0), coalesce(ignored, 0),
 		       ARRAY(SELECT type FROM ignored_types WHERE consumer = c.consumer AND place <= 20 ORDER BY type),
 		       ARRAY(SELECT replica FROM millrace_consumer_replicas
@@ -182,6 +195,8 @@ func (o *Operator) countOutcomes(ctx context.Context) ([]ConsumerStatus, error) 
 				sum(count) FILTER (WHERE finished AND ago <= 0) AS recent,
 				sum(count) FILTER (WHERE outcome = 'applied') AS applied,
 				sum(count) FILTER (WHERE outcome = 'duplicate') AS duplicates,
+				sum(count) FILTER (WHERE outcome = 'given up') AS given_up,
+				sum(count) FILTER (WHERE outcome = 'skipped') AS skipped,
 				sum(count) FILTER (WHERE outcome IN ('retried', 'waited')) AS retries,
 				sum(count) FILTER (WHERE outcome = 'ignored') AS ignored,
 				sum(count) FILTER (WHERE outcome = 'lost') AS lost

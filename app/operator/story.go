@@ -12,7 +12,7 @@ import (
 // Episode is one line of a lookup's story.
 type Episode struct {
 	At     time.Time
-	State  string // applied, parked, discarded, waiting, scheduled, fired, ignored, retried, or that of a [Trace]
+	State  string // applied, given up, skipped, parked, discarded, waiting, scheduled, fired, ignored, retried, or that of a [Trace]
 	Where  string // a consumer, or a timer's topic
 	Detail string
 	Letter int64 // set if it is parked
@@ -24,7 +24,7 @@ func (l Lookup) Story() (story []Episode) {
 		story = append(story, Episode{At: t.At, State: t.State, Where: t.Where, Detail: t.Detail})
 	}
 	for _, p := range l.Processed {
-		story = append(story, Episode{At: p.ProcessedAt, State: "applied", Where: p.Consumer, Detail: p.detail()})
+		story = append(story, p.episode())
 	}
 	for _, p := range l.Parked {
 		detail := fmt.Sprintf("dead letter %d: %s", p.ID, p.Reason)
