@@ -50,11 +50,21 @@ edit() {
   cat "$work/edited" >"$1"
 }
 
+# The demo must be able to charge an order twice, and a service must not. On Citus a unique column decides the shard.
+make_payments_unique() {
+  edit handlers/payments/migrations/001_payments.sql \
+    -e 's/^-- In the demo .*/-- It is unique as a second line of defence, behind the marker./' \
+    -e 's/^( +order_id +text NOT NULL),/\1 UNIQUE,/'
+  edit handlers/payments/migrations/002_refunds.sql -e '/^CREATE INDEX payments_order /d'
+  edit handlers/payments/payments.go -e 's/(Name: "payments", By:) "wallet_id"/\1 "order_id"/'
+}
+
 add_code() {
   if [ -n "$bare" ]; then
     cp -R "$root/scripts/_new/bare/." .
   else
     copy_files . main.go {async,open}api.json handlers/{orders,payments,shipping}
+    make_payments_unique
   fi
   copy_files . main_test.go
   for file in {async,open}api.json; do

@@ -23,7 +23,7 @@ func Module() handlers.Module {
 		Distributed: []handlers.Table{{Name: "orders", By: "id"}}, // This matters only on Citus.
 		Consumers: []handlers.Consumer{
 			handlers.Plain("orders.place", "checkouts", place).With(shared),
-			handlers.Group("orders.settle", "payments", handlers.On(markPaid), handlers.On(markDeclined)).With(shared),
+			handlers.Group("orders.settle", "payments", handlers.On(markPaid), handlers.On(markDeclined), handlers.On(markRefunded)).With(shared),
 		},
 		Emits: []handlers.Emission{
 			handlers.EmitsBy("orders", func(e OrderPlaced) string { return e.WalletID }),

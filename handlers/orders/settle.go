@@ -19,6 +19,14 @@ type PaymentCharged struct{ decision }
 // PaymentDeclined says that the wallet could not pay.
 type PaymentDeclined struct{ decision }
 
+// PaymentRefunded says that the order could not be shipped, and that its wallet has the money back.
+type PaymentRefunded struct{ decision }
+
+func markRefunded(ctx context.Context, tx *handlers.Tx, e PaymentRefunded) error {
+	_, err := tx.ExecContext(ctx, `UPDATE orders SET status = 'refunded' WHERE id = $1`, e.OrderID)
+	return err
+}
+
 func markPaid(ctx context.Context, tx *handlers.Tx, e PaymentCharged) error {
 	return settle(ctx, tx, e.OrderID, "paid")
 }

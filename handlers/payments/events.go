@@ -28,6 +28,17 @@ type PaymentDeclined struct {
 	Reason string `json:"reason"`
 }
 
+// ShipmentFailed is what this package reads of an order that will never be shipped.
+type ShipmentFailed struct {
+	OrderID string `json:"orderId"`
+}
+
+// Validate implements handlers.Event.
+func (e ShipmentFailed) Validate() error { return handlers.CheckID("orderId", e.OrderID) }
+
+// PaymentRefunded says that the wallet has its money back.
+type PaymentRefunded struct{ OrderPlaced }
+
 // WalletCredited adds money to a wallet.
 type WalletCredited struct {
 	WalletID string `json:"walletId"`

@@ -1,5 +1,5 @@
-// Package payments is half of the sample: it keeps wallets and charges orders
-// to them. It has a consumer of each kind: plain, batch and external.
+// Package payments is half of the sample: it keeps wallets, charges orders to them,
+// and refunds those that cannot be shipped. It has a consumer of each kind: plain, batch and external.
 package payments
 
 import (
@@ -39,10 +39,13 @@ func Module(receiptURL string) handlers.Module {
 		Consumers: []handlers.Consumer{
 			handlers.Batch("payments.charge", "orders", charge, byOrder).With(shared),
 			handlers.Plain("payments.credit", "wallets", credit).With(shared),
+			handlers.Plain("payments.refund", "shipments", refund, handlers.KeyedBy(func(e ShipmentFailed) string { return e.OrderID })).
+				With(handlers.Options{Ignore: []string{"ShipmentBooked", "DeliveryDue"}}),
 		},
 		Emits: []handlers.Emission{
 			handlers.EmitsBy("payments", func(e PaymentCharged) string { return e.WalletID }),
 			handlers.EmitsBy("payments", func(e PaymentDeclined) string { return e.WalletID }),
+			handlers.EmitsBy("payments", func(e PaymentRefunded) string { return e.WalletID }),
 		},
 		Routes: []handlers.Route{
 			handlers.Post("/wallets/{id}/credits", postCredit),

@@ -1,10 +1,12 @@
 package shipping
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"net/http"
+	"strings"
 	"time"
 
 	"example.com/millrace/handlers"
@@ -29,6 +31,15 @@ type ShipmentBooked struct {
 // Validate implements handlers.Event.
 func (e ShipmentBooked) Validate() error { return handlers.CheckID("tracking", e.Tracking) }
 
+// ShipmentFailed says that the order will never be shipped, and why.
+type ShipmentFailed struct {
+	OrderID string `json:"orderId"`
+	Reason  string `json:"reason"`
+}
+
+// Validate implements handlers.Event.
+func (e ShipmentFailed) Validate() error { return handlers.CheckID("orderId", e.OrderID) }
+
 // DeliveryDue is the timer's event.
 type DeliveryDue struct {
 	OrderID string `json:"orderId"`
@@ -45,21 +56,14 @@ type carrier struct {
 	deadline time.Duration // for a delivery
 }
 
-// booking is the carrier's answer. It has a tracking number, or else the reason why not.
+// booking is the carrier's answer.
 type booking struct {
 	Tracking string `json:"tracking"`
-	Reason   string `json:"reason"`
 }
 
 // book runs outside any transaction, and may run again under the same key.
 func (c carrier) book(ctx context.Context, idempotencyKey string, e PaymentCharged) (b booking, err error) {
-	answer, err := provider.Do(ctx, c.api, idempotencyKey, provider.Request{Method: http.MethodPost, JSON: e})
-	if refusal, ok := provider.Answered(err, http.StatusPaymentRequired); ok { // That is a result, and no failure.
-		if json.Unmarshal(refusal.Body, &b) != nil || handlers.CheckID("reason", b.Reason) != nil {
-			b.Reason = "payment required"
-		}
-		return booking{Reason: b.Reason}, nil
-	}
+	answer, err := provider.Post(ctx, c.api, idempotencyKey, e)
 	if err != nil {
 		return b, err
 	}
@@ -70,10 +74,6 @@ func (c carrier) book(ctx context.Context, idempotencyKey string, e PaymentCharg
 }
 
 func (c carrier) record(ctx context.Context, tx *handlers.Tx, e PaymentCharged, b booking) error {
-	if b.Tracking == "" {
-		_, err := tx.ExecContext(ctx, `INSERT INTO refused_shipments (order_id, reason) VALUES ($1, $2)`, e.OrderID, b.Reason)
-		return err
-	}
 	_, err := tx.ExecContext(ctx, `INSERT INTO shipments (order_id, tracking) VALUES ($1, $2)`, e.OrderID, b.Tracking)
 	if err != nil {
 		return err
@@ -81,8 +81,31 @@ func (c carrier) record(ctx context.Context, tx *handlers.Tx, e PaymentCharged, 
 	if err := tx.Emit("shipments", e.OrderID, ShipmentBooked{e.OrderID, b.Tracking}); err != nil {
 		return err
 	}
-	deadline := time.Now().Add(c.deadline)
+	deadline := tx.Now().Add(c.deadline)
 	return tx.Schedule(timerOf(e.OrderID), deadline, "shipments", e.OrderID, DeliveryDue{e.OrderID})
+}
+
+// giveUp runs once the carrier has refused the order, or has not taken it in time. It never runs if the carrier may have booked it.
+func giveUp(ctx context.Context, tx *handlers.Tx, e PaymentCharged, cause error) error {
+	reason := reasonOf(cause)
+	if _, err := tx.ExecContext(ctx, `INSERT INTO refused_shipments (order_id, reason) VALUES ($1, $2)`, e.OrderID, reason); err != nil {
+		return err
+	}
+	return tx.Emit("shipments", e.OrderID, ShipmentFailed{e.OrderID, reason})
+}
+
+func reasonOf(cause error) string {
+	answer, answered := errors.AsType[*provider.Error](cause)
+	if !answered {
+		return "not booked in time"
+	}
+	var refusal struct {
+		Reason string `json:"reason"`
+	}
+	if json.Unmarshal(answer.Body, &refusal) != nil || handlers.CheckID("reason", refusal.Reason) != nil {
+		return strings.ToLower(cmp.Or(http.StatusText(answer.Status), "refused"))
+	}
+	return refusal.Reason
 }
 
 // markOverdue checks the status, because the timer may have fired just before it was cancelled.

@@ -115,7 +115,9 @@ func TestARefusalIsRecordedAndNotTriedAgain(t *testing.T) {
 	t.Setenv("CARRIER_TOKEN", "token")
 	t.Setenv("CARRIER_RATE", "50")
 	kit := handlertest.New(t, shipping.Module())
-	assert.Empty(t, kit.CheckRepeatable("shipping.book", paid))
+	assert.Equal(t, []handlertest.Emitted{
+		{Topic: "shipments", Key: "o1", Type: "ShipmentFailed", JSON: `{"orderId":"o1","reason":"the account is overdrawn"}`},
+	}, kit.CheckRepeatable("shipping.book", paid))
 	assert.Equal(t, "the account is overdrawn", kit.Text(`SELECT reason FROM refused_shipments`))
 	assert.Equal(t, "none", status(kit))
 }

@@ -5,9 +5,8 @@ CREATE TABLE wallets (
     balance bigint NOT NULL CHECK (balance >= 0)
 ) WITH (fillfactor = 50);
 
--- order_id has no foreign key, since another service may own the orders. It is
--- not unique either, so that the demo measures the middleware and nothing else.
--- In your own tables, add that constraint as a second line of defence.
+-- order_id has no foreign key, since another service may own the orders.
+-- In the demo it is not unique, so that the middleware alone is measured. scripts/new.sh makes it so.
 CREATE TABLE payments (
     order_id   text NOT NULL,
     wallet_id  text NOT NULL,

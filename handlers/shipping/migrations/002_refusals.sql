@@ -1,5 +1,5 @@
 -- +goose Up
--- The carrier's answer to an order that it will not take, such as when the account is not paid.
+-- An order that the carrier will not take, or did not take in time.
 CREATE TABLE refused_shipments (
     order_id text PRIMARY KEY,
     reason   text NOT NULL
