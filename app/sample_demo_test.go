@@ -81,7 +81,7 @@ func TestTheMatrix(t *testing.T) {
 func TestChaos(t *testing.T) {
 	eachBrokerInTurn(t, []string{"sql"}, func(t *testing.T, name string) {
 		rate := testenv.Long(20, 50)
-		run := shell{t: t}.demo("chaos", "--broker", name, "--seed", "3", "--duration", "20s", "--rate", fmt.Sprint(rate), "--no-baseline")[0]
+		run := shell{t: t}.demo("chaos", "--broker", name, "--seed", "3", "--duration", "20s", "--rate", fmt.Sprint(rate), "--no-baseline", "--carrier")[0]
 		assert.Equal(t, "correct", run.Verdict)
 		assert.Equal(t, 20*rate, run.Orders)
 		assert.Positive(t, run.Faults)

@@ -24,6 +24,7 @@ type chaosCmd struct {
 	Pace     time.Duration `default:"500ms" help:"The average pause between two faults of replicas. Deploys are twice as far apart, and faults of servers 25 times."`
 	Rate     int           `default:"200" help:"Checkouts per second; up to 2000."`
 	Distant  bool          `help:"Put the database 1 ms away."`
+	Carrier  bool          `help:"Also ship each order, with a carrier that refuses, fails and goes away."`
 	Baseline bool          `default:"true" negatable:"" help:"Afterwards, run the same load with no faults, to compare how long its backlog takes."`
 	Mode     mode          `default:"idempotent" enum:"idempotent,at-least-once" help:"at-least-once shows that the audit can fail."`
 }
@@ -32,6 +33,7 @@ type chaosResult struct {
 	run
 	timeBooks
 	edits.Books
+	Carrier  carrierBooks   `json:"carrier,omitzero"`
 	Replayed int            `json:"replayed"` // dead letters of bad builds
 	Faults   int            `json:"faults"`
 	ByKind   map[string]int `json:"faultsByKind"`
@@ -60,6 +62,9 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings process.S
 	}
 	if cmd.Pace <= 0 {
 		return errors.New("--pace must be positive")
+	}
+	if cmd.Carrier && cmd.Mode != idempotent {
+		return errors.New("--carrier needs --mode idempotent")
 	}
 	result, err := cmd.runOnNewServers(ctx, parent, settings, cmd.Duration)
 	if err != nil {
@@ -94,6 +99,9 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings process.S
 			fmt.Printf("across deploys: doubled %d, lost %d, out of order %d; parked by bad builds and replayed %d\n",
 				e.Doubled, e.Lost, e.OutOfOrder, result.Replayed)
 		}
+		if cmd.Carrier {
+			fmt.Println(result.Carrier)
+		}
 		fmt.Println("when the faults ended,", result.Backlog)
 		if result.BacklogNoFaults != nil {
 			fmt.Println("with no faults,", result.BacklogNoFaults)
@@ -110,6 +118,13 @@ func (cmd chaosCmd) Run(ctx context.Context, parent *Command, settings process.S
 func (cmd chaosCmd) runOnNewServers(ctx context.Context, parent *Command, settings process.Settings, faultsFor time.Duration) (chaosResult, error) {
 	c := &chaos{random: cmd.dice(0), builds: cmd.dice(2), fired: map[string]int{}}
 	defer c.close()
+	if cmd.Carrier {
+		var err error
+		if c.carrier, err = startCarrier(ctx); err != nil {
+			return chaosResult{}, err
+		}
+		defer c.carrier.stop()
+	}
 	if err := c.start(ctx, settings, parent, cmd.Mode); err != nil {
 		return chaosResult{}, err
 	}
@@ -147,6 +162,13 @@ func (cmd chaosCmd) runAndAudit(ctx context.Context, c *chaos, faultsFor time.Du
 	end, loadEnds := time.Now().Add(faultsFor), time.Now().Add(cmd.Duration)
 	group.Go(func() error { return c.strikeUntil(running, end, 25*cmd.Pace, cmd.dice(1), c.serverFaults) })
 	group.Go(func() error { return c.strikeUntil(running, end, cmd.Pace, c.random, c.replicaFaults) })
+	if c.carrier != nil {
+		random := cmd.dice(3)
+		goAway := chaosFault{"carrier away", 1, func(ctx context.Context) error { return c.carrier.goAway(ctx, random) }}
+		group.Go(func() error {
+			return c.strikeUntil(running, end, 2*bookingDeadline, random, func() []chaosFault { return []chaosFault{goAway} })
+		})
+	}
 	group.Go(func() error {
 		if err := c.strikeUntil(running, end, 2*cmd.Pace, c.builds, c.deploys); err != nil {
 			return err
@@ -194,14 +216,14 @@ func (c *chaos) awaitRest(ctx context.Context, result *chaosResult) (err error) 
 		}
 		c.replayBadBuilds(ctx)
 		var now allBooks
-		now, err = c.stage.auditAll(ctx)
+		now, err = c.auditAll(ctx)
 		waiting, waitingErr := c.stage.waiting(ctx, "")
-		changed := err == nil && now != allBooks{result.books, result.timeBooks, result.Books}
-		if quiet++; err != nil || waitingErr != nil || changed || waiting+now.money.Lost+now.time.Left+now.edits.Lost > 0 {
+		changed := err == nil && now != allBooks{result.books, result.timeBooks, result.Books, result.Carrier}
+		if quiet++; err != nil || waitingErr != nil || changed || waiting+now.money.Lost+now.time.Left+now.edits.Lost+now.carrier.HalfWay > 0 {
 			quiet = 0
 		}
 		if changed {
-			result.books, result.timeBooks, result.Books = now.money, now.time, now.edits
+			result.books, result.timeBooks, result.Books, result.Carrier = now.money, now.time, now.edits, now.carrier
 			moved = time.Now()
 			result.Backlog.Finished = time.Since(result.Backlog.since).Seconds()
 			if now.money.Lost == 0 && result.Backlog.Settled == 0 {
@@ -213,22 +235,29 @@ func (c *chaos) awaitRest(ctx context.Context, result *chaosResult) (err error) 
 }
 
 type allBooks struct {
-	money books
-	time  timeBooks
-	edits edits.Books
+	money   books
+	time    timeBooks
+	edits   edits.Books
+	carrier carrierBooks
 }
 
-func (s *stage) auditAll(ctx context.Context) (all allBooks, err error) {
+func (c *chaos) auditAll(ctx context.Context) (all allBooks, err error) {
+	s := c.stage
 	if all.money, err = s.audit(ctx, ""); err != nil || !s.job.auditsMore() {
 		return all, err
 	}
 	if all.time, err = s.auditTime(ctx); err != nil {
 		return all, err
 	}
-	all.edits, err = edits.Audit(ctx, s.db)
+	if all.edits, err = edits.Audit(ctx, s.db); err != nil || c.carrier == nil {
+		return all, err
+	}
+	all.carrier, err = c.carrier.audit(ctx, s)
+	all.money.Expected -= all.carrier.RefundedMoney
+	all.money.Parked -= all.carrier.Unknown
 	return all, err
 }
 
 func (r chaosResult) clean() bool {
-	return r.NotOnce+r.timeBooks.OutOfOrder+r.Left == 0 && r.Books == edits.Books{Orders: r.Checkouts}
+	return r.NotOnce+r.timeBooks.OutOfOrder+r.Left+r.Carrier.faults() == 0 && r.Books == edits.Books{Orders: r.Checkouts}
 }

@@ -20,6 +20,7 @@ type chaos struct {
 	stage    *stage
 	replicas [3]replica
 	stops    []func()
+	carrier  *carrier // is optional
 
 	builds            *rand.Rand // chooses what is deployed
 	current, previous build
@@ -65,7 +66,11 @@ func (c *chaos) start(ctx context.Context, settings process.Settings, parent *Co
 		return err
 	}
 	c.on.settings.BrokerURL = withClient(c.on.settings.BrokerURL, parent.Client)
-	if c.stage, err = newStage(ctx, &c.on, job{Mode: m, Build: &build{Edits: edits.Widest}}); err != nil {
+	j := job{Mode: m, Build: &build{Edits: edits.Widest}}
+	if c.carrier != nil {
+		j.CarrierURL = "http://" + c.carrier.addr
+	}
+	if c.stage, err = newStage(ctx, &c.on, j); err != nil {
 		return err
 	}
 	c.queuesMadeAt = time.Now()

@@ -35,8 +35,8 @@ func setReminder(ctx context.Context, tx *handlers.Tx, o payments.OrderPlaced) e
 		INSERT INTO reminders (order_id, step, waited)
 		VALUES ($1, 'set', EXISTS (SELECT FROM millrace_waiting_messages WHERE event_id = $2))`, o.OrderID, meta.ID)
 	return errors.Join(err,
-		tx.Schedule("soon "+o.OrderID, time.Now().Add(2*time.Second), "reminders", o.WalletID, o),
-		tx.Schedule("never "+o.OrderID, time.Now().Add(24*time.Hour), "reminders", o.WalletID, o))
+		tx.Schedule("soon "+o.OrderID, tx.Now().Add(2*time.Second), "reminders", o.WalletID, o),
+		tx.Schedule("never "+o.OrderID, tx.Now().Add(24*time.Hour), "reminders", o.WalletID, o))
 }
 
 func fireReminder(ctx context.Context, tx *handlers.Tx, o payments.OrderPlaced) error {

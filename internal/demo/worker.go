@@ -25,6 +25,7 @@ type job struct {
 	Mode        mode
 	Checkpoints bool
 	ReceiptURL  string
+	CarrierURL  string    // set by chaos only, if it is asked to
 	Build       *build    // set by chaos only
 	Bench       contender // set by the benchmark only
 }
@@ -57,6 +58,9 @@ type reply struct {
 
 func (j job) modules() []handlers.Module {
 	modules := []handlers.Module{orders.Module(), payments.Module(j.ReceiptURL)}
+	if j.CarrierURL != "" {
+		modules = append(modules, shippingTo(j.CarrierURL))
+	}
 	if j.auditsMore() {
 		modules = append(modules, reminders, j.Build.Edits.Module())
 	}
