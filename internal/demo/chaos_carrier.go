@@ -76,25 +76,29 @@ func (c *carrier) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	c.calls[key]++
 	isFirst := c.calls[key] == 1
 
-	switch percent := crc32.ChecksumIEEE([]byte(order.OrderID)) % 100; {
+	percent := crc32.ChecksumIEEE([]byte(order.OrderID)) % 100
+	switch {
 	case percent < 10:
 		w.WriteHeader(http.StatusPaymentRequired)
+		return
 	case percent < 15:
 		w.WriteHeader(http.StatusTooManyRequests)
+		return
 	case percent < 17, percent < 22 && isFirst:
 		w.WriteHeader(http.StatusServiceUnavailable)
+		return
+	}
+
+	c.bookings[key] = order.OrderID
+	switch {
+	case percent >= 98: // It never says that it has booked.
+		w.WriteHeader(http.StatusInternalServerError)
+	case percent >= 96 && !isFirst: // It refuses a repeat without looking at its key.
+		w.WriteHeader(http.StatusPaymentRequired)
+	case percent >= 91 && isFirst:
+		panic(http.ErrAbortHandler)
 	default:
-		c.bookings[key] = order.OrderID
-		switch {
-		case percent < 24: // It never says that it has booked.
-			w.WriteHeader(http.StatusInternalServerError)
-		case percent < 26 && !isFirst: // It refuses a repeat without looking at its key.
-			w.WriteHeader(http.StatusPaymentRequired)
-		case percent < 31 && isFirst:
-			panic(http.ErrAbortHandler)
-		default:
-			fmt.Fprintf(w, `{"tracking": "T%08x"}`, crc32.ChecksumIEEE([]byte(key)))
-		}
+		fmt.Fprintf(w, `{"tracking": "T%08x"}`, crc32.ChecksumIEEE([]byte(key)))
 	}
 }
 
