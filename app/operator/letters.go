@@ -95,7 +95,7 @@ func (o *Operator) replayAlone(
 		return "", err
 	}
 
-	outcome, err := o.svc.Runtime.Replay(ctx, c, msg, consume.Replay{Digest: letter.digest, Force: force})
+	outcome, err := o.svc.Runtime.Replay(ctx, c, msg, consume.Replay{Digest: letter.digest, Reason: letter.Reason, Force: force})
 	if err != nil {
 		ending, cancel := context.WithTimeout(context.WithoutCancel(ctx), operate.Patience)
 		defer cancel()

@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"net/http/httptest"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -100,4 +101,40 @@ func TestAnOperatorSeesWhatWasGivenUp(t *testing.T) {
 	metrics := httptest.NewRecorder()
 	promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(metrics, httptest.NewRequestWithContext(t.Context(), "GET", "/", nil))
 	assert.Contains(t, metrics.Body.String(), `outcome="given up",service="billing"} 1`)
+}
+
+func TestAReplayGivesUpOnlyWhatOnGiveUpHasFailedFor(t *testing.T) {
+	t.Parallel()
+	db := ownersPool(t)
+	c := config(t, db, "billing")
+	var mended atomic.Bool
+	charge := func(context.Context, *handlers.Tx, OrderPlaced) error {
+		return handlers.Outage(errors.New("the bank is closed"))
+	}
+	undo := func(context.Context, *handlers.Tx, OrderPlaced, error) error {
+		if !mended.Load() {
+			return errors.New("the undo is broken")
+		}
+		return nil
+	}
+	inASecond := handlers.Options{Retry: handlers.Retry{MaxAge: time.Second}}
+	c.Modules[0].Consumers = []handlers.Consumer{handlers.Plain("billing.charge", "billing.orders", charge, handlers.OnGiveUp(undo)).With(inASecond)}
+	svc := migrated(t, c)
+	run(t, svc)
+	emit(t, db, svc, "order", (*sql.Tx).Commit)
+	testenv.AwaitValue(t, db, 1, `SELECT count(*) FROM millrace_dead_letters`)
+	id := testenv.Value[int64](t, db, `SELECT id FROM millrace_dead_letters`)
+	op := operator.New(svc)
+	_, err := op.Replay(t.Context(), id, false)
+	require.ErrorContains(t, err, "the undo is broken")
+
+	mended.Store(true)
+	testenv.Exec(t, db, `UPDATE millrace_dead_letters SET reason = 'another cause. ' || reason`)
+	_, err = op.Replay(t.Context(), id, false)
+	require.ErrorContains(t, err, "the bank is closed")
+
+	testenv.Exec(t, db, `UPDATE millrace_dead_letters SET reason = replace(reason, 'another cause. ', '')`)
+	action, err := op.Replay(t.Context(), id, false)
+	require.NoError(t, err)
+	assert.Equal(t, "given up", action.Result)
 }

@@ -128,9 +128,5 @@ func (c *Consumer) giveUp(msg *message.Message) ([]*message.Message, error) {
 	j := c.newJob(t, msg)
 	j.Cause = cause
 	j.Emitter.Seed = "given up\n" + t.seed // After a restore the work may go the other way, and must not use the same ids.
-	emitted, err := c.applyInTime(job.With(ctx, j), t.handler.GiveUp, []*job.Job{j})
-	if err != nil {
-		return nil, fmt.Errorf("OnGiveUp failed: %w. It was called for this: %s", err, cause.Error())
-	}
-	return emitted, nil
+	return c.applyInTime(job.With(ctx, j), t.handler.GiveUp, []*job.Job{j})
 }

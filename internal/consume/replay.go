@@ -3,6 +3,7 @@ package consume
 import (
 	"cmp"
 	"context"
+	"strings"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -15,7 +16,8 @@ import (
 
 // Replay is an operator's request to run a parked message again.
 type Replay struct {
-	Digest []byte // of its dead letter
+	Digest []byte // of its dead letter,
+	Reason string // and why that was parked
 	Force  bool   // accepts a message that is too old to be proved new, or whose call has an unknown outcome
 }
 
@@ -35,6 +37,7 @@ func (rt *Runtime) Replay(ctx context.Context, spec handlers.Consumer, msg *mess
 	ended := make(chan scheduler.Result, 1)
 	d := &delivery{Delivery: backend.Delivery{Message: msg.Copy(), At: time.Now()}, replay: r}
 	d.state.Replayed = true
+	d.state.Overdue = strings.HasPrefix(r.Reason, scheduler.ErrGiveUpFailed.Error())
 	d.ended = func(r scheduler.Result) { ended <- r }
 	c.accept(ctx, []*delivery{d}, c.submit)
 

@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -19,9 +20,15 @@ const (
 	year = 365 * 24 * time.Hour
 )
 
+// ErrGiveUpFailed begins the cause of a message that would have been given up.
+var ErrGiveUpFailed = errors.New("OnGiveUp failed")
+
 // fail decides what a failure means for the first message of a queue: it is parked, is given up, or runs again when it is due.
 func (s *Scheduler) fail(m *Message, r Result) {
 	ofHook := m.GiveUp != nil
+	if ofHook && r.Failure != Unsettled {
+		r.Cause = fmt.Errorf("%w: %w. It was called for this: %s", ErrGiveUpFailed, r.Cause, m.GiveUp.Error())
+	}
 	m.last, m.alone, m.GiveUp = r, true, nil
 	if r.Failure == OtherVersion && !m.Replayed {
 		m.due = s.now.Add(100 * year) // A version that takes its type makes it due.
@@ -51,7 +58,7 @@ func (s *Scheduler) fail(m *Message, r Result) {
 		m.last.Outcome = Retried
 		isLast = outOfTime || r.Failure != Error || m.Attempts >= s.MaxAttempts || ofHook
 	}
-	if isLast && !ofHook && s.mayGiveUp(m, r) {
+	if (isLast || m.Overdue) && !ofHook && s.mayGiveUp(m, r) {
 		if m.GiveUp = r.Cause; r.Failure == Error {
 			s.streaks[m.Handler].givenUp++
 		}
@@ -84,13 +91,14 @@ func (s *Scheduler) timeLeft(m *Message) time.Duration {
 // mayGiveUp is asked after a message's last try. Giving up cannot be undone, so it needs the word of the owner's code,
 // or a failure that is not suspected of being the build's. An operator's replay is one try, and tells nothing of the build.
 func (s *Scheduler) mayGiveUp(m *Message, r Result) bool {
+	hadAllTries := m.MayGiveUp && (!m.Replayed || m.Overdue)
 	switch r.Failure {
 	case Permanent:
 		return m.MayGiveUp && r.ByOwner
 	case Error:
-		return m.MayGiveUp && !m.Replayed && !s.isFailing(s.streaks[m.Handler])
+		return hadAllTries && !s.isFailing(s.streaks[m.Handler])
 	case Outage, Postponed:
-		return m.MayGiveUp && !m.Replayed
+		return hadAllTries
 	default:
 		return false
 	}

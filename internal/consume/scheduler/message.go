@@ -36,6 +36,7 @@ type Message struct {
 	Follows  bool // and even with the one before it in its queue.
 	Ignored  bool
 	Replayed bool // It is a dead letter to which an operator gives one attempt.
+	Overdue  bool // That letter was parked with ErrGiveUpFailed.
 
 	// MayGiveUp says that its handler has OnGiveUp. While GiveUp is set, a run calls that with this cause, in place of the handler.
 	MayGiveUp bool

@@ -65,7 +65,8 @@ func (w *world) checkParking(r *replica, m *scheduler.Message, l scheduler.Lette
 	w.note(r, "parks", e)
 	forGood := kind == scheduler.Permanent || kind == scheduler.Unhandled || kind == scheduler.Unsettled
 	w.checkNotGivenUp(m, l.Cause)
-	if !forGood && !m.Replayed && !errors.Is(l.Cause, errHook) && w.options.MaxAge == 0 && e.errors < w.options.MaxAttempts {
+	e.hookFailed = errors.Is(l.Cause, scheduler.ErrGiveUpFailed)
+	if !forGood && !m.Replayed && !e.hookFailed && w.options.MaxAge == 0 && e.errors < w.options.MaxAttempts {
 		w.fail("%s is parked after %d errors of its own", e, e.errors)
 	}
 	goesOn := kind == scheduler.Unhandled || kind == scheduler.Permanent && !w.options.HoldKey

@@ -179,6 +179,10 @@ func (w *world) replay(like *replica) bool {
 	r := w.command("replay", like.build)
 	m := r.read(l.Body.(*delivery).event, r.resets, func(scheduler.Outcome) { l.replayingUntil = time.Time{} })
 	m.Replayed, m.Ignored = true, false
+	m.Overdue = l.Body.(*delivery).hookFailed
+	if w.chance(0.5) { // The operator has mended the hook.
+		l.Body.(*delivery).hookFails = false
+	}
 	r.step(scheduler.Arrived{Source: &scheduler.Source{}, Messages: []*scheduler.Message{m}})
 	return true
 }

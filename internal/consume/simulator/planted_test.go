@@ -48,12 +48,12 @@ var planted = map[string]struct{ file, right, wrong, verdict string }{
 		"../scheduler/store.go", "NoLetterAsOf = l.at", "NoLetterAsOf = l.at.Add(time.Hour)", "after it was discarded"},
 	"a bad build gives up a topic": {
 		"../scheduler/failure.go", " && !s.isFailing(s.streaks[m.Handler])\n", "\n", "by a bad build"},
-	"a bad build gives up what is out of time": {
-		"../scheduler/failure.go", " && r.Failure != Error && !ofHook", " && !ofHook", "is parked after|by a bad build|has not ended"},
 	"an error of ours counts as the owner's word": {
 		"../scheduler/failure.go", " && r.ByOwner", "", "too soon|by a replay"},
 	"a deadline parks": {
-		"../scheduler/failure.go", "return m.MayGiveUp && !m.Replayed\n", "return false\n", "and not given up"},
+		"../scheduler/failure.go", "return hadAllTries\n", "return false\n", "and not given up"},
+	"any replay gives up": {
+		"../scheduler/failure.go", " && (!m.Replayed || m.Overdue)", "", "by a replay"},
 	"a call in doubt is given up": {
 		"process.go", "case d.note.exists:\n\t\treturn", "case false:\n\t\treturn", "is also given up"},
 	"a window full of failing keys is never stored": {

@@ -1,9 +1,6 @@
 package simulator
 
 import (
-	"errors"
-	"fmt"
-
 	"example.com/millrace/internal/consume/scheduler"
 )
 
@@ -12,6 +9,7 @@ import (
 // process is what has become of an event, other than being applied.
 type process struct {
 	givenUp, skipped bool
+	hookFailed       bool // It has been parked for that.
 	note             note
 	tookEffect       bool // at the provider, whatever it has answered
 }
@@ -71,14 +69,12 @@ func (r *replica) afterCall(m *scheduler.Message, result scheduler.Result) {
 	w.checkOneEnd(d.event)
 }
 
-var errHook = errors.New("OnGiveUp failed")
-
 func (r *replica) runHook(d *delivery) scheduler.Result {
 	switch {
 	case d.note.exists:
 		return failure(scheduler.Unsettled)
 	case d.hookFails:
-		return scheduler.Result{Failure: scheduler.Error, Cause: fmt.Errorf("%w: %w", errHook, cause(scheduler.Error))}
+		return failure(scheduler.Error)
 	}
 	return scheduler.Result{}
 }
@@ -118,6 +114,7 @@ func (r *replica) checkGivingUp(m *scheduler.Message) {
 	outOfTime := w.options.MaxAge > 0 && w.now.Sub(since) >= w.options.MaxAge
 	switch kind := kindOf(m.GiveUp); {
 	case kind == scheduler.Permanent && e.fate != invalidEmit:
+	case m.Overdue:
 	case m.Replayed:
 		w.fail("%s is given up by a replay, for %s", e, m.GiveUp)
 	case kind == scheduler.Postponed && w.options.MaxAge > 0:
