@@ -95,6 +95,8 @@ func TestAnErasedTextIsNotInADump(t *testing.T) {
 		(SELECT count(*) FROM millrace_timers), (SELECT count(*) >= 2 FROM millrace_consumer_activity WHERE names IS NOT NULL))`)
 	s.awaitDrained("take")
 
+	testenv.Exec(t, db, `INSERT INTO processed_messages (consumer, message_id, outcome) VALUES ('other', '5', 'given up: ada@example.com has left')`)
+
 	before := dump()
 	assert.Contains(t, s.run("", "erase", "--dry-run", "ada@example.com"), "Can be erased from stored HTTP answers: 1.")
 	assert.Equal(t, strings.Count(before, "ada"), strings.Count(dump(), "ada"))
@@ -102,7 +104,7 @@ func TestAnErasedTextIsNotInADump(t *testing.T) {
 	for _, line := range []string{
 		"Erased from stored HTTP answers: 1.", "Erased from consumed messages on sql://: 5.", "Erased from what markers keep for lookups: 2.",
 		"Left in topics on sql:// that have no consumer: 1 (welcomes).", "Left in dead letters: 1 (1).",
-		"Left in waiting messages: 1.", "Left in timers: 1 (reminder).",
+		"Left in waiting messages: 1.", "Left in timers: 1 (reminder).", "Erased from causes of giving up: 1.",
 	} {
 		assert.Contains(t, report, line)
 	}

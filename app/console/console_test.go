@@ -229,6 +229,17 @@ func TestAModulesPageIsInsideTheLayoutAndBehindTheLogin(t *testing.T) {
 	}
 }
 
+func TestTheConsoleShowsWhatWasGivenUpAndWhy(t *testing.T) {
+	t.Parallel()
+	op, db := newOperator(t, "shop")
+	testenv.Exec(t, db, `INSERT INTO processed_messages (consumer, message_id, outcome) VALUES ('place', 'e2', 'given up: <b>refused')`)
+	pages, err := console.New(op, console.Config{Token: token})
+	require.NoError(t, err)
+	v := visit(t, pages)
+	assert.Regexp(t, `(?s)Lately given up.*"/\?id=e2">e2<.*&lt;b&gt;refused`, v.logIn("/"))
+	assert.Regexp(t, `(?s)>given up<.*&lt;b&gt;refused`, v.get("/?id=e2"))
+}
+
 func TestTheConsoleRegistersNothingOnTheDefaultMux(t *testing.T) {
 	for _, path := range []string{"/", "/debug/pprof/", "/metrics"} {
 		_, pattern := http.DefaultServeMux.Handler(httptest.NewRequest("GET", path, nil))
