@@ -61,12 +61,34 @@ func recordVisit(ctx context.Context, tx *handlers.Tx, e Visited) error {
 	return err
 }
 
+// processSteps record a visit after a call that takes no time, or on giving up.
+func processSteps() map[string]handlers.Consumer {
+	call := func(context.Context, string, Visited) (bool, error) { return true, nil }
+	refuse := func(context.Context, string, Visited) (bool, error) {
+		return false, handlers.Permanent(errors.New("refused"))
+	}
+	record := func(ctx context.Context, tx *handlers.Tx, e Visited, _ bool) error { return recordVisit(ctx, tx, e) }
+	undo := func(ctx context.Context, tx *handlers.Tx, e Visited, _ error) error { return recordVisit(ctx, tx, e) }
+	isNeeded := func(ctx context.Context, db handlers.SQL, e Visited) (yes bool, err error) {
+		err = db.QueryRowContext(ctx, `SELECT $1 <> ''`, e.Visitor).Scan(&yes)
+		return yes, err
+	}
+	return map[string]handlers.Consumer{
+		"call":    handlers.Call("visits.record", "visits", call, record),
+		"only-if": handlers.Call("visits.record", "visits", call, record, handlers.OnlyIf(isNeeded)),
+		"give-up": handlers.Call("visits.record", "visits", refuse, record, handlers.OnGiveUp(undo)),
+	}
+}
+
 func visitsModule() handlers.Module {
 	reset := func(ctx context.Context, tx *handlers.Tx) error {
 		_, err := tx.ExecContext(ctx, `TRUNCATE visits`)
 		return err
 	}
 	record := handlers.Plain("visits.record", "visits", recordVisit).With(handlers.Options{SharedTx: true})
+	if step, ok := processSteps()[os.Getenv("TEST_VISITS")]; ok {
+		record = step
+	}
 	if os.Getenv("TEST_READ_MODEL") != "" {
 		record = record.With(handlers.Options{Reset: reset})
 	}
@@ -230,6 +252,9 @@ func BenchmarkFeatures(b *testing.B) {
 		{name: "sql", broker: "sql", run: (*site).drain},
 		{name: "100kB", large: 3000, size: 100_000, run: (*site).drain},
 		{name: "100kB-sql", broker: "sql", large: 3000, size: 100_000, run: (*site).drain},
+		{name: "call", large: 10_000, env: "TEST_VISITS=call", run: (*site).drain},
+		{name: "only-if", large: 10_000, env: "TEST_VISITS=only-if", run: (*site).drain},
+		{name: "give-up", large: 10_000, env: "TEST_VISITS=give-up", run: (*site).drain},
 		{name: "timers", run: func(s *site) {
 			s.send()
 			s.serveUntil("millrace_timers", "TEST_VISITS=remind")
