@@ -25,7 +25,7 @@ func TestTheStepsForAContractNeedNoServer(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "saved by PowerShell.json")
 	require.NoError(t, os.WriteFile(path, []byte(earlier), 0o600))
 	assert.Contains(t, s.fail("", "contract", "check", path), "topic payments, type PaymentDeclined, field why: it is gone, or renamed")
-	assert.Contains(t, s.with("SERVICE_NAME=other").run(document, "contract", "check", "-"), "types sent to millrace: 3, and read from it: 3")
+	assert.Contains(t, s.with("SERVICE_NAME=other").run(document, "contract", "check", "-"), "types sent to millrace: 4, and read from it: 4")
 	assert.Contains(t, s.fail("", "contract", "check", "missing.json"), "missing.json: no such file")
 	assert.Contains(t, s.with("TOPIC_FORMATS=orders=avro").fail("", "contract"), `there is no format "avro"`)
 }

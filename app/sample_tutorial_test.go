@@ -38,9 +38,9 @@ func TestTheTutorial(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "overlay.json"), description, 0o600))
 
-	cmd := exec.CommandContext(t.Context(), "go", "test", "-v", "-overlay", filepath.Join(dir, "overlay.json"), "-run", "Refund", "./handlers/payments")
+	cmd := exec.CommandContext(t.Context(), "go", "test", "-v", "-overlay", filepath.Join(dir, "overlay.json"), "-run", "Voucher", "./handlers/payments")
 	cmd.Dir, cmd.Env = "..", append(os.Environ(), "TEST_DATABASE_URL="+testenv.URL(t, "postgres"))
 	output, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", output)
-	assert.Contains(t, string(output), "--- PASS: TestAnOrderIsRefundedOnce")
+	assert.Contains(t, string(output), "--- PASS: TestAVoucherIsRedeemedOnce")
 }
