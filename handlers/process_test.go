@@ -209,7 +209,7 @@ func TestTheKitWaitsOutAnOutageOfAnyLength(t *testing.T) {
 	kit := handlertest.New(t, handlers.Module{Name: "m", Consumers: []handlers.Consumer{c}})
 	kit.Waits("notify", Subscribed{"cus_1"})
 	kit.Advance(365 * 24 * time.Hour)
-	assert.Less(t, h.calls.Load(), int64(200))
+	assert.Less(t, h.calls.Load(), int64(100))
 
 	h.status.Store(200)
 	kit.Advance(6 * time.Minute)
