@@ -84,13 +84,13 @@ func TestAServiceOwnsTheSample(t *testing.T) {
 	f.run("millrace/scripts/new.sh example.com/acme/shop shop")
 	f = f.in("shop")
 	assert.Contains(t, f.run(".ci/run"), "ok  \texample.com/acme/shop/handlers/payments")
+	f.tryDev("shop", `"balance":7500`)
 	f.write("handlers/payments/unique_test.go", `package payments_test
 		import ("testing"; "example.com/acme/shop/handlers/payments"; "example.com/millrace/handlers/handlertest")
 		func TestTwice(t *testing.T) {
 			handlertest.New(t, payments.Module("")).Int("INSERT INTO payments VALUES ('o', 'a', 1, 'charged'), ('o', 'b', 1, 'charged') RETURNING 1")
 		}`)
 	assert.Contains(t, f.fail("go test ./handlers/payments -run TestTwice"), "payments_order_id_key")
-	f.tryDev("shop", `"balance":7500`)
 	assert.Contains(t, f.fail("RECEIPT_URL=nowhere ./shop migrate"), "RECEIPT_URL must be a URL")
 }
 
