@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -87,17 +88,24 @@ func TestRowsKeepTheirOrderThroughRefusalsAndDeaths(t *testing.T) {
 		next := b.subscribe("t")
 		ids := numbered("abcd", 150)
 		require.NoError(t, b.add("t", ids...).Commit())
-		name := testenv.Name()
-		b.relay(postgres.New(testenv.Open(t, b.url+"&application_name="+name)), &unreliable{
+		var died atomic.Bool
+		b.relay(postgres.New(b.db), &unreliable{
 			Broker: b.broker,
 			random: rand.New(rand.NewPCG(5, 0)),
 			die: func() {
-				_, _ = b.db.ExecContext(t.Context(),
-					`SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = $1`, name)
+				// The relay is known by its locks. A pooler passes sessions from test to test, with their application_name.
+				var ended bool
+				err := b.db.QueryRowContext(t.Context(), `
+					SELECT pg_terminate_backend(pid) FROM pg_locks GROUP BY pid
+					HAVING bool_or(locktype = 'advisory') AND bool_or(relation = 'millrace_outbox'::regclass)`).Scan(&ended)
+				if err == nil && ended {
+					died.Store(true)
+				}
 			},
 		})
 		requireFirstCopiesInOrder(t, ids, next)
 		testenv.AwaitValue(t, b.db, 0, `SELECT count(*) FROM millrace_outbox`)
+		assert.True(t, died.Load(), "no relay was killed")
 	})
 }
 
